@@ -1,0 +1,1 @@
+"""GGUF in; traced graphs and packed parameters out."""

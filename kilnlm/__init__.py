@@ -1,0 +1,1 @@
+"""Turn a Llama-family GGUF file into IREE artifacts, and generate text from them."""

@@ -1,0 +1,1 @@
+"""Run a bundle. Nothing here imports torch or the IREE compiler."""

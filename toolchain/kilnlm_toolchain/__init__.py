@@ -1,0 +1,1 @@
+"""Targets, kernels, schedules, compiling, tuning and Android packaging."""

@@ -1,0 +1,59 @@
+"""What a family of kernels provides: a layout for the weights, and MLIR for a step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Protocol
+
+import numpy as np
+
+from kilnlm_runtime.manifest import Graph, Plan
+from kilnlm_toolchain.schedule import Schedule, Settings, Shape
+from kilnlm_toolchain.step import Step
+from kilnlm_toolchain.targets import Target
+from kilnlm_toolchain.tensors import TensorSource
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One entry of an archive. Its bytes are made block by block, as they are written."""
+
+    name: str
+    size: int
+    blocks: Iterable[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that a module is compiled from. No weights are needed."""
+
+    step: Step
+    target: Target
+    graphs: tuple[Graph, ...]
+    seq: int
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Emitted:
+    mlir: str  # self-contained: it names no other file
+    flags: tuple[str, ...]  # for iree-compile
+    plan: Plan
+
+
+class Backend(Protocol):
+    ARCHIVE: str  # the file that holds its layout
+    NATIVE_TYPES: frozenset[str]  # of matrices; the exporter widens the others first
+
+    def parameters(self, step: Step, source: TensorSource) -> list[Parameter]:
+        """Pack the weights. This needs neither torch nor a compiler, and depends on no schedule."""
+
+    def emit(self, job: Job) -> Emitted:
+        """Write the entry points that `kilnlm_runtime.abi` lists."""
+
+    def candidates(self, shape: Shape) -> list[Settings]:
+        """Settings for `kilnlm tune` to try on a shape."""
+
+
+def custom_backend(target: Target) -> Backend:
+    return import_module(f"kilnlm_toolchain.{target.device}.backend")
