@@ -1,0 +1,3 @@
+from kilnlm.cli import main
+
+main()
