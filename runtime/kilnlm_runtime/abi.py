@@ -17,6 +17,7 @@ order of position, and every earlier position of that slot is in the cache or in
 """
 
 MAX_BATCH = 8  # rows in a call to `decode`
+MAX_THREADS = 64  # on a CPU
 STOP_TOKENS = 16  # length of `stop`
 NO_TOKEN = -1  # pads `stop`, and stands for the steps that `decode` did not take
 NOT_FINITE = -2  # replaces a token whose logits were not all finite
