@@ -20,6 +20,7 @@ __all__ = ["console", "main", "notice", "printable"]
 
 # In the order of the help page.
 COMMANDS: list[str] = [
+    "convert",
 ]
 
 
