@@ -20,6 +20,9 @@ __all__ = ["console", "main", "notice", "printable"]
 
 # In the order of the help page.
 COMMANDS: list[str] = [
+    "generate",
+    "chat",
+    "serve",
     "convert",
 ]
 

@@ -1,0 +1,71 @@
+"""What `generate`, `chat` and `serve` have in common: their options, and loading the model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kilnlm.cli.terminal import notice
+from kilnlm.cli.text_input import read_text
+
+if TYPE_CHECKING:
+    from kilnlm_runtime.model import Model
+    from kilnlm_runtime.results import Result
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="BUNDLE|MODEL", help="A bundle, or a model to export into the cache folder first."
+    ),
+]
+Target = Annotated[str | None, typer.Option(help="One of the bundle's targets. By default, the best here.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default, one for each core.")]
+Template = Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's template.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int, typer.Option(help="Sample among this many tokens. 0 is all.")]
+TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that hold this probability.")]
+MinP = Annotated[float, typer.Option(help="Drop tokens less likely than this share of the likeliest.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+RepetitionPenalty = Annotated[float, typer.Option(help="Divides the logits of tokens seen so far.")]
+PresencePenalty = Annotated[float, typer.Option(help="Taken once from the logit of each generated token.")]
+FrequencyPenalty = Annotated[
+    float, typer.Option(help="Taken from a token's logit each time it is generated.")
+]
+Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
+
+
+def generation_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's parameters that are named as options of `Model`, checked before any slow work."""
+    from kilnlm_runtime.options import Options, checked_options
+
+    options = {name: value for name, value in parameters.items() if name in Options.__struct_fields__}
+    checked_options(options)
+    return options
+
+
+def load_model(source: str, target: str | None, threads: int | None, template: Path | None = None) -> "Model":
+    from kilnlm_runtime.model import Model
+
+    template_source = read_text(template) if template else None
+    bundle = Path(source)
+    # A folder is a bundle, sound or not, unless it is a Hugging Face checkpoint.
+    if not bundle.is_dir() or (bundle / "config.json").exists():
+        from kilnlm_exporter.export import cached_bundle
+
+        bundle = cached_bundle(source, progress=True)
+    model = Model(bundle, target, threads)
+    if template_source is not None:
+        model.tokenizer.chat_template = template_source
+    return model
+
+
+def report_rates(result: "Result") -> None:
+    timings = result.timings
+    cached = f" (+{timings.cached_tokens} cached)" if timings.cached_tokens else ""
+    notice(
+        f"prefill: {timings.prompt_tokens - timings.cached_tokens} tokens{cached}, "
+        f"{timings.prefill_rate:.1f} tokens/s; "
+        f"decode: {timings.decode_tokens} tokens, {timings.decode_rate:.1f} tokens/s",
+        "dim",
+    )

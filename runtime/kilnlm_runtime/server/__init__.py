@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over one bundle. `docs/server.md` describes it."""
