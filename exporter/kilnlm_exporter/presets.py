@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 
 from kilnlm_exporter import rope
 from kilnlm_exporter.architectures import Blueprint, read_blueprint
@@ -95,7 +96,7 @@ def _build(name: str, quant: str) -> tuple[dict[str, Any], Blueprint, TensorSour
         "llama.feed_forward_length": model.ffn_width,
         "llama.attention.head_count": model.heads,
         "llama.attention.head_count_kv": model.kv_heads,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "llama.attention.layer_norm_rms_epsilon": float(np.float32(1e-5)),  # as a file would hold it
         "llama.rope.freq_base": model.rope_base,
     }
     blueprint = read_blueprint(metadata, model.vocab, problems=[])

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import kilnlm
+from tests.support.needs import shared_folder
+from tests.support.tiny_models import write_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also run the tests that are marked `large`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: downloads or exports a larger model; runs only with --large")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("--large"):
+        pytest.skip("runs only with --large")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache. The workers of one run share it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kilnlm-cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILNLM_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    return shared_folder()
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """An F32 Llama with a context of 256, and 300 tokens: the bytes, two for ChatML, and letter pairs."""
+    return write_tiny(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny_gguf):
+    """The folder of `tiny_gguf`'s default export. Copy it before changing it."""
+    folder = tiny_gguf.with_name("bundle")
+    kilnlm.export(tiny_gguf, folder)
+    return folder

@@ -1,0 +1,42 @@
+"""The oracle: llama.cpp's own programs."""
+
+import json
+import subprocess
+
+from kilnlm_exporter import llama_cpp_peer
+from tests.support.needs import require_program
+
+
+def logits(gguf, text, cache_type="f32"):
+    """The ids of `text` (with BOS if the model takes one), and float32 logits for each."""
+    require_program(llama_cpp_peer.PROGRAM)
+    options = ["-t", "1", "-fa", "off", "-ctk", cache_type, "-ctv", cache_type]
+    return llama_cpp_peer.run_program(gguf, text, len(text.encode()) + 8, options)
+
+
+def tokenize(gguf, text, add_bos=True, special=True):
+    """With `add_bos`, the model's own rule applies."""
+    options = ["--no-bos"] * (not add_bos) + ["--no-parse-special"] * (not special)
+    output = _run(
+        "llama-tokenize", "-m", gguf, "--stdin", "--ids", "--no-escape", *options, stdin=text.encode()
+    )
+    return json.loads(output)
+
+
+def quantize(gguf, output, type):
+    _run("llama-quantize", gguf, output, type, "1")
+    return output
+
+
+def split(gguf, prefix, tensors_per_shard):
+    """Returns the shards, in order."""
+    _run("llama-gguf-split", "--split-max-tensors", tensors_per_shard, gguf, prefix)
+    return sorted(prefix.parent.glob(f"{prefix.name}-*-of-*.gguf"))
+
+
+def _run(program, *arguments, stdin=b""):
+    process = subprocess.run(
+        [require_program(program), *map(str, arguments)], input=stdin, capture_output=True
+    )
+    assert process.returncode == 0, process.stderr.decode(errors="replace")[-2000:]
+    return process.stdout

@@ -1,0 +1,24 @@
+"""What a test needs from outside the repository. Without it the test skips, but in CI it fails."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def require(available, what):
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def require_program(name):
+    path = shutil.which(name)
+    require(path, f"{name} on PATH")
+    return path
+
+
+def shared_folder():
+    folder = Path(__file__).resolve().parents[3] / "shared"
+    require((folder / "data").is_dir(), "the public test data in ../shared")
+    return folder
