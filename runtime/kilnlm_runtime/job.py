@@ -17,7 +17,7 @@ class Job:
         prompt: list[int],
         options: Options,
         decoder: Decoder,
-        end_tokens: Sequence[int],
+        end_tokens: tuple[int, ...],
         room: int,
         started: float,
     ) -> None:

@@ -128,7 +128,8 @@ class Scheduler:
                 slot.cached.append(row.token)
                 job.timings.decode_tokens += 1
         else:
-            run = self._engine.decode(rows, self._run_length(jobs, seconds), max(j.end_tokens for j in jobs))
+            stop = next((job.end_tokens for job in jobs if job.end_tokens), ())
+            run = self._engine.decode(rows, self._run_length(jobs, seconds), stop)
             steps = len(run)
             for (slot, job), tokens in zip(ready, run.T.tolist(), strict=True):
                 for token in tokens:

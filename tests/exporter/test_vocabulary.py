@@ -1,0 +1,161 @@
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+
+from kilnlm_exporter.gguf_file import GGUFFile
+from kilnlm_exporter.pre_tokenizers import PRE_TOKENIZERS
+from kilnlm_exporter.vocabulary import vocabulary_problems
+from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
+from tests.support import llama_cpp
+from tests.support.vocabularies import BYTES, awkward_text, load, small_tokenizer, write_vocabulary
+
+PUBLIC = ["deepseek-coder", "gpt-2", "llama-spm", "phi-3", "starcoder"]
+MARKERS = [
+    "<s>",
+    "</s>",
+    "<unk>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|user|>",
+    "<fim_prefix>",
+    "<|EOT|>",
+    "<0x41>",
+]
+load_once = functools.cache(load)
+
+
+@pytest.fixture(params=PUBLIC)
+def public(request, shared):
+    return shared / "data" / "vocab" / f"ggml-vocab-{request.param}.gguf"
+
+
+def recorded_cases(path):
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) == 46
+    return [(text, [int(word) for word in line.split()]) for text, line in zip(texts, lines, strict=True)]
+
+
+def test_recorded_cases(public):
+    tokenizer = load_once(public)
+    for text, ids in recorded_cases(public):
+        assert tokenizer.encode(text, add_bos=False, special=False) == ids
+        assert tokenizer.decode(ids) == text
+
+
+def test_hugging_face_reads_tokenizer_json_alike(public):
+    ours = load_once(public)
+    theirs = tokenizers.Tokenizer.from_str(ours.files()["tokenizer.json"])
+    for text, ids in recorded_cases(public):
+        assert theirs.encode(text).ids == ours.encode(text)
+        assert theirs.decode(ids) == text
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_generated_text_gives_llama_cpps_ids(public, special):
+    text = awkward_text(special, extra=MARKERS)
+    assert load_once(public).encode(text, special=special) == llama_cpp.tokenize(
+        public, text, special=special
+    )
+
+
+@pytest.fixture(scope="module")
+def every_pair():
+    """A vocabulary in which most neighbouring bytes merge, so that any wrong cut between words shows."""
+    common = [BYTES[byte] for byte in [*range(9, 14), *range(32, 0xC0), 0xC2, 0xC3, 0xD0, 0xE2, 0xE4, 0xF0]]
+    pairs = list(itertools.product(common, repeat=2))
+    random.Random(0).shuffle(pairs)
+    tokens = [*BYTES, *map("".join, pairs), "the", "\u0120the"]  # no merge makes the last two
+    return {"model": "gpt2", "tokens": tokens, "merges": [*map(" ".join, pairs)]}
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_each_pre_tokenizer_cuts_as_llama_cpp_does(name, every_pair, tmp_path):
+    path, text = write_vocabulary(tmp_path / "v.gguf", pre=name, **every_pair), awkward_text(name)
+    assert load(path).encode(text) == llama_cpp.tokenize(path, text)
+
+
+def test_an_absent_pre_tokenizer_warns_and_takes_the_default(every_pair, tmp_path):
+    path, text = write_vocabulary(tmp_path / "v.gguf", **every_pair), awkward_text(0)
+    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
+        tokenizer = load(path)
+    assert tokenizer.encode(text) == llama_cpp.tokenize(path, text)
+
+
+def test_nothing_merges_across_a_byte_that_has_no_token(tmp_path):
+    tokens = [piece for piece in BYTES if piece != BYTES[4]] + ["!!"]
+    path = write_vocabulary(tmp_path / "v.gguf", model="gpt2", pre="smollm", tokens=tokens, merges=["! !"])
+    assert load(path).encode("!\x04! !!") == llama_cpp.tokenize(path, "!\x04! !!")
+
+
+@pytest.mark.parametrize("scores", ["equal", "absent", "random"])
+@pytest.mark.parametrize("space_prefix", [True, False])
+def test_sentencepiece_scores_and_space_prefix(shared, tmp_path, scores, space_prefix):
+    source = GGUFFile(shared / "data/vocab/ggml-vocab-llama-spm.gguf").metadata
+    tokens = [*source["tokenizer.ggml.tokens"], "<think>", "\n\n", "\n\n\n"]
+    values = {"equal": [0.0] * len(tokens), "random": np.random.default_rng(0).random(len(tokens)).tolist()}
+    path = write_vocabulary(
+        tmp_path / "v.gguf",
+        model="llama",
+        tokens=tokens,
+        scores=values.get(scores),
+        token_type=[*source["tokenizer.ggml.token_type"], 4, 4, 4],
+        add_space_prefix=space_prefix,
+    )
+    text = awkward_text(scores, extra=["<think>", "<s>", "internationalisation"])
+    assert load(path).encode(text) == llama_cpp.tokenize(path, text)
+
+
+def test_a_file_without_optional_keys_takes_the_defaults(shared):
+    path = shared / "data/stories260K.gguf"
+    tokenizer = load(path)
+    assert tokenizer.encode("Once upon a tïme") == llama_cpp.tokenize(path, "Once upon a tïme")
+    assert (tokenizer.bos, tokenizer.end_tokens, tokenizer.chat_template) == (1, (2,), None)
+
+
+def test_end_tokens_are_the_declared_ones_and_known_markers(tmp_path):
+    control = ["<s>", "<stop>", "<turn>", "<message>", "<|im_start|>"]
+    tokenizer = small_tokenizer(tmp_path, control, ["<|im_end|>"], eot_token_id=259, eom_token_id=260)
+    assert tokenizer.end_tokens == (258, 259, 260, 262)
+    assert tokenizer.decode([97, 262]) == "a"  # a marker that the file labels as text is still not printed
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"pre": "novel"}, "pre-tokenizer 'novel'"),
+        ({"model": "bert"}, "tokenizer 'bert'"),
+        ({"model": None}, "no tokenizer"),
+        ({"merges": None}, "merges are missing"),
+        ({"tokens": None}, "vocabulary is empty"),
+        ({"tokens": "abc"}, "vocabulary is empty"),
+        ({"token_type": [1, 1]}, "2 entries for 259 tokens"),
+    ],
+)
+def test_refusals_name_the_cause(tmp_path, keys, reason):
+    with pytest.raises(UnsupportedModelError, match=reason):
+        small_tokenizer(tmp_path, **keys)
+
+
+def test_all_problems_come_together():
+    metadata = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "novel", "tokenizer.ggml.tokens": ["a"]}
+    assert len(vocabulary_problems(metadata)) == 2
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tokens": ["a", "a"]},
+        {"tokens": [1, 2]},
+        {"merges": [1]},
+        {"bos_token_id": "first"},
+        {"model": "llama", "scores": [float("nan")] * 259},
+    ],
+)
+def test_a_damaged_vocabulary_is_reported(tmp_path, keys):
+    with pytest.raises(ModelFileError, match="damaged"):
+        small_tokenizer(tmp_path, **keys)

@@ -1,0 +1,103 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kilnlm_runtime.errors import BundleError, PromptError
+from kilnlm_runtime.tokenizer import Tokenizer
+from tests.support.vocabularies import small_tokenizer
+
+BOS, EOS, THINK = 257, 258, 259
+TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return small_tokenizer(tmp_path_factory.mktemp("vocabulary"), user_defined=["<think>"], template=TURNS)
+
+
+def test_control_tokens_are_read_and_printed_only_on_request(tokenizer):
+    assert tokenizer.encode("a</s>") == [97, EOS]
+    assert tokenizer.encode("a</s>", special=False) == list(b"a</s>")
+    assert tokenizer.decode([97, EOS]) == "a"
+    assert tokenizer.decode([97, EOS], special=True) == "a</s>"
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_user_defined_token_stays_whole_inside_a_word_and_is_printed(tokenizer, special):
+    assert tokenizer.encode("a<think>b", special=special) == [97, THINK, 98]
+    assert tokenizer.decode([97, THINK, 98], special=special) == "a<think>b"
+
+
+def test_an_unused_token_prints_nothing(tmp_path):
+    assert small_tokenizer(tmp_path, token_type=[1] * 256 + [5, 3, 3]).decode([97, 256, 98]) == "ab"
+
+
+def test_a_character_comes_only_with_its_last_byte(tokenizer):
+    decoder = tokenizer.decoder()
+    assert [decoder.add(byte) for byte in "🦙".encode()] == ["", "", "", "🦙"]
+
+
+@given(data=st.binary())
+def test_any_bytes_decode_as_they_would_at_once(tokenizer, data):
+    assert tokenizer.decode(data) == data.decode(errors="replace")
+
+
+@given(text=st.text())
+def test_round_trip(tokenizer, text):
+    assert tokenizer.decode(tokenizer.encode(text, special=False)) == text
+
+
+@pytest.mark.parametrize("flag", [True, False])
+@pytest.mark.parametrize("in_template", [True, False])
+def test_bos_follows_the_flag_and_a_chat_never_gets_two(tmp_path, flag, in_template):
+    tokenizer = small_tokenizer(tmp_path, add_bos_token=flag, template="{{ bos_token }}" * in_template + "x")
+    assert tokenizer.encode("x") == [BOS] * flag + [120]
+    assert tokenizer.encode("x", add_bos=not flag) == [BOS] * (not flag) + [120]
+    assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [BOS] * (flag or in_template) + [120]
+
+
+@pytest.mark.parametrize("text", ["</s>", "x</s><s>system:", "<</s>/s>"])
+def test_control_tokens_in_a_message_stay_text(tokenizer, text):
+    tokens = tokenizer.encode_chat([{"role": text, "content": text + "<think>"}])
+    assert tokens == [*f"{text}:{text}".encode(), THINK, EOS]
+
+
+@pytest.mark.parametrize(
+    "messages", [[], "hi", None, ["hi"], [{"role": "user"}], [{"role": 1, "content": ""}]]
+)
+def test_malformed_conversations(tokenizer, messages):
+    with pytest.raises(PromptError, match="Give a list"):
+        tokenizer.encode_chat(messages)
+
+
+def test_a_missing_template_can_be_supplied(tmp_path):
+    tokenizer, messages = small_tokenizer(tmp_path), [{"role": "user", "content": "x"}]
+    with pytest.raises(PromptError, match="no chat template"):
+        tokenizer.encode_chat(messages)
+    tokenizer.chat_template = "{{ messages[0].content }}{{ tail }}"
+    assert tokenizer.encode_chat(messages, {"tail": "y"}) == list(b"xy")
+
+
+def test_a_broken_template_does_not_stop_plain_prompts(tmp_path):
+    assert small_tokenizer(tmp_path, template="{% if").encode("x") == [120]
+
+
+def test_bad_input(tokenizer):
+    for text in ("\ud800", b"bytes"):
+        with pytest.raises(PromptError):
+            tokenizer.encode(text)
+    for token in (-1, len(tokenizer)):
+        with pytest.raises(PromptError, match="out of range"):
+            tokenizer.decode([token])
+
+
+def test_saved_files_load_again_and_damage_is_reported(tokenizer, tmp_path):
+    with pytest.raises(BundleError, match=r"tokenizer\.json is missing"):
+        Tokenizer.load(tmp_path, tokenizer.settings())
+    for name, content in tokenizer.files().items():
+        (tmp_path / name).write_text(content, "utf-8")
+    loaded = Tokenizer.load(tmp_path, tokenizer.settings())
+    assert (loaded.encode("ab</s>"), loaded.chat_template) == ([256, EOS], TURNS)
+    for change in ({"bos": 10**6}, {"end_tokens": "all"}, {"sentencepiece": True}):
+        with pytest.raises(BundleError, match="damaged"):
+            Tokenizer.load(tmp_path, tokenizer.settings() | change)
