@@ -1,79 +1,101 @@
 """The float reference: the plain torch model over dequantised weights, held one op's worth at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 import torch
 
 from kilnlm_exporter import ops
 from kilnlm_exporter.config import ModelConfig
 from kilnlm_exporter.model import Transformer
+from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.tensors import Tensor, TensorSource, dequantize, row_blocks
 
-# These can take gigabytes as floats, so the ops that use them read only some rows at a time.
-_VOCABULARY_MATRICES = ("token_embd.weight", "output.weight")
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Trace(NamedTuple):
+    residuals: list[np.ndarray]  # after the embedding, then after each layer's attention and feed-forward
+    logits: np.ndarray  # [tokens, vocab]
 
 
 class Reference:
-    """Each call runs one sequence from position 0, with no rounding of activations or of the cache."""
+    """Each call runs one sequence from position 0.
 
-    def __init__(self, config: ModelConfig, source: TensorSource, dtype: torch.dtype = torch.float32) -> None:
-        self._weights = _Weights(source, dtype)
-        blockwise = SimpleNamespace(**vars(ops) | {"embed": self._embed, "head": self._head})
-        self._model = Transformer(config, self._weights, blockwise)
+    By default nothing is rounded. Given `rounding`, the cache has that type, and a matrix's input is rounded
+    as fast kernels may round it: to its float type, or to 8 bits in each of its blocks. That shows how much
+    error a correct module can have on this model.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        source: TensorSource,
+        dtype: torch.dtype = torch.float32,
+        rounding: CacheType | None = None,
+    ) -> None:
+        self._source, self._dtype, self._rounding = source, dtype, rounding
+        # A matrix stays a description until one of the three ops below needs its values.
+        weights: dict[str, Any] = {
+            name: self._rows(tensor, 0, 1)[0] if tensor.rows == 1 else tensor
+            for name, tensor in source.tensors.items()
+        }
+        loading = {"embed": self._embed, "project": self._project, "head": self._head}
+        self._model = Transformer(config, weights, SimpleNamespace(**vars(ops) | loading))
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        """[len(tokens), vocab]."""
-        return self._model(*self._inputs(tokens)).numpy()
+        return self.trace(tokens).logits
 
     def residuals(self, tokens: Sequence[int]) -> list[np.ndarray]:
-        """The residual stream: after the embedding, then after each layer's attention and feed-forward."""
-        return [x.numpy() for x in self._model.residuals(*self._inputs(tokens))]
+        return self.trace(tokens).residuals
 
-    def _inputs(self, tokens: Sequence[int]) -> tuple[Any, ...]:
-        positions = torch.arange(len(tokens))
-        caches = self._model.new_caches(1, len(tokens), self._weights.dtype)
-        return torch.tensor([int(token) for token in tokens]), torch.zeros_like(positions), positions, caches
+    def trace(self, tokens: Sequence[int]) -> Trace:
+        ids, positions = torch.tensor([int(token) for token in tokens]), torch.arange(len(tokens))
+        caches = self._model.new_caches(
+            1, len(tokens), torch.float16 if self._rounding == "f16" else self._dtype
+        )
+        stream = list(self._model.residuals(ids, torch.zeros_like(positions), positions, caches))
+        return Trace([x.numpy() for x in stream], self._model.head(stream[-1]).numpy())
 
     def _embed(self, tokens: torch.Tensor, table: Tensor, scale: float) -> torch.Tensor:
         used, indices = tokens.unique(return_inverse=True)
-        rows = [self._weights.rows(table, token, token + 1) for token in used.tolist()]
+        rows = [self._rows(table, token, token + 1) for token in used.tolist()]
         return ops.embed(indices, torch.cat(rows), scale)
+
+    def _project(
+        self, x: torch.Tensor, norm: torch.Tensor | None, epsilon: float, matrices: list[Tensor], *rest: Any
+    ) -> list[torch.Tensor]:
+        x = self._rounded(ops.rms_norm(x, norm, epsilon), matrices)
+        values = [
+            torch.cat([self._rows(matrix, *rows) for rows in row_blocks(matrix)]) for matrix in matrices
+        ]
+        return ops.project(x, None, epsilon, values, *rest)
 
     def _head(
         self, x: torch.Tensor, norm: torch.Tensor, epsilon: float, matrix: Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        logits = x.new_empty(len(x), matrix.rows)
-        for start, stop in row_blocks(matrix):
-            rows = self._weights.rows(matrix, start, stop)
-            logits[:, start:stop] = ops.head(
-                x, norm, epsilon, rows, None if bias is None else bias[start:stop]
-            )
-        return logits
+        """In blocks of rows, since this matrix alone can take gigabytes as floats."""
+        x = self._rounded(ops.rms_norm(x, norm, epsilon), [matrix])
+        logits = torch.cat([x @ self._rows(matrix, *rows).T for rows in row_blocks(matrix)], 1)
+        return logits if bias is None else logits + bias
+
+    def _rows(self, tensor: Tensor, start: int, stop: int) -> torch.Tensor:
+        values = dequantize(self._source.read(tensor.name, start, stop), tensor.type)
+        return torch.tensor(values, dtype=self._dtype)
+
+    def _rounded(self, x: torch.Tensor, matrices: list[Tensor]) -> torch.Tensor:
+        if self._rounding:
+            for type in sorted({matrix.type for matrix in matrices}):
+                x = _round_for(x, type)
+        return x
 
 
-class _Weights(Mapping[str, Any]):
-    def __init__(self, source: TensorSource, dtype: torch.dtype) -> None:
-        self.source, self.dtype = source, dtype
-
-    def rows(self, tensor: Tensor, start: int, stop: int) -> torch.Tensor:
-        return torch.tensor(
-            dequantize(self.source.read(tensor.name, start, stop), tensor.type), dtype=self.dtype
-        )
-
-    def __getitem__(self, name: str) -> torch.Tensor | Tensor:
-        tensor = self.source.tensors[name]
-        if name in _VOCABULARY_MATRICES:
-            return tensor
-        values = torch.empty(tensor.rows, tensor.columns, dtype=self.dtype)
-        for start, stop in row_blocks(tensor):
-            values[start:stop] = self.rows(tensor, start, stop)
-        return values.squeeze(0)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.source.tensors)
-
-    def __len__(self) -> int:
-        return len(self.source.tensors)
+def _round_for(x: torch.Tensor, type: str) -> torch.Tensor:
+    if type in _FLOATS:
+        return x.to(_FLOATS[type]).to(x.dtype).where(x.abs() < torch.finfo(_FLOATS[type]).max, x)
+    blocks = x.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0]))
+    steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks / steps).round() * steps).flatten(1)
