@@ -88,7 +88,8 @@ def test_penalties_and_bias_follow_their_formulas():
         seen = (counts > 0) | np.isin(np.arange(400), prompt)
         expected = np.where(seen, np.where(logits > 0, logits / 1.3, logits * 1.3), logits)
         expected = expected - 0.4 * (counts > 0) - 0.1 * counts + 2.0 * (np.arange(400) == 7)
-        assert (token := sampler(logits)) == expected.argmax()
+        token = sampler(logits)
+        assert token == expected.argmax()
         counts[token] += 1
     assert np.count_nonzero(counts) > 64  # enough to make the sampler's tables grow
     np.testing.assert_array_equal(logits, original)

@@ -67,7 +67,7 @@ def awkward_text(seed, pieces=4000, extra=()):
             "'lL",
             "'d",
             "'",
-            "ſ",
+            "\u017f",
             "the",
             "The",
             "THE",
