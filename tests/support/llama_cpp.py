@@ -10,7 +10,7 @@ from tests.support.needs import require_program
 def logits(gguf, text, cache_type="f32"):
     """The ids of `text` (with BOS if the model takes one), and float32 logits for each."""
     require_program(llama_cpp_peer.PROGRAM)
-    options = ["-t", "1", "-fa", "off", "-ctk", cache_type, "-ctv", cache_type]
+    options = ["-t", "1", "--no-mmap", "-fa", "off", "-ctk", cache_type, "-ctv", cache_type]
     return llama_cpp_peer.run_program(gguf, text, len(text.encode()) + 8, options)
 
 

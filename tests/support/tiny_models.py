@@ -13,8 +13,8 @@ from kilnlm_exporter.presets import synthetic_vocabulary
 from kilnlm_toolchain.seeded import encode, random_rows
 from kilnlm_toolchain.tensors import Tensor
 
-# 67 tokens, or fewer in a vocabulary that has merges for it.
-TEXT = "THE QUICK BROWN FOX JUMPS OVER 13 LAZY DOGS; (why? Nobody knows!) #"
+# 68 tokens, one for each byte. With an odd vocabulary, llama-results needs a multiple of 4.
+TEXT = "THE QUICK BROWN FOX JUMPS OVER 13 LAZY DOGS; (WHY? NOBODY KNOWS!) #x"
 QKV = ("attn_q", "attn_k", "attn_v")
 PROJECTIONS = (*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 
