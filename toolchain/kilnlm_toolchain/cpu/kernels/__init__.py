@@ -1,0 +1,1 @@
+"""One file for each op of a step, and for the pieces that they share."""

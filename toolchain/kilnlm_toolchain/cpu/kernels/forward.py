@@ -1,0 +1,159 @@
+"""What each worker runs: the step's ops in order, once or for several greedy tokens."""
+
+from collections.abc import Mapping
+
+from kilnlm_runtime.abi import NO_TOKEN, STOP_TOKENS
+from kilnlm_toolchain.cpu.kernels.argmax import best_token
+from kilnlm_toolchain.cpu.kernels.attend import attend
+from kilnlm_toolchain.cpu.kernels.frame import FRAME_BYTES, Frame, Output
+from kilnlm_toolchain.cpu.kernels.kv_cache import Heads
+from kilnlm_toolchain.cpu.kernels.numerics import reduce
+from kilnlm_toolchain.cpu.kernels.project import Matrix, Projection, head, project
+from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, rotation
+from kilnlm_toolchain.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.program import Variable, kernel, loop, stack_memory, when, while_
+from kilnlm_toolchain.cpu.settings import knobs_for
+from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, pointer_to, select
+from kilnlm_toolchain.schedule import ROWS, Rule, shape_of
+from kilnlm_toolchain.step import (
+    Activation,
+    AddNorm,
+    Attend,
+    Embed,
+    Head,
+    Norm,
+    Op,
+    Project,
+    Rotation,
+    Step,
+    linears,
+)
+from kilnlm_toolchain.tensors import Tensor
+
+# The parameters of `Forward.run`: the dispatch's bindings, its constants, then the worker and their count.
+BINDINGS = ("weights", "rows", "stop", "counters", "state", "out", "taken")
+CONSTANTS = ("output", "count", "first", "steps", "ops", "capacity")
+PARAMETERS = (*BINDINGS, *CONSTANTS, "worker", "workers")
+_NO_WINDOW = 1 << 40
+
+
+def projection_of(op: Project | Head, rules: tuple[Rule, ...]) -> Projection:
+    return Projection(
+        op.x.width,
+        _epsilon(op.norm),
+        tuple(Matrix(x.matrix.type, x.matrix.rows, x.bias is not None) for x in linears(op)),
+        tuple(knobs_for(shape_of(op, rows), rules) for rows in ROWS),
+        op.gate if isinstance(op, Project) else None,
+        isinstance(op, Project) and op.residual is not None,
+    )
+
+
+def _epsilon(norm: Norm | None) -> float | None:
+    return None if norm is None else norm.epsilon
+
+
+class Forward:
+    def __init__(self, step: Step, weights: Mapping[Tensor, int], rules: tuple[Rule, ...]) -> None:
+        self._step, self._weights, self._rules = step, weights, rules
+
+    def run(self, *parameters: Value) -> None:
+        weights, rows, stop, counters, state, out, taken = map(pointer_to, parameters[: len(BINDINGS)])
+        output, count, first, steps, ops, capacity, worker, workers = parameters[len(BINDINGS) :]
+        frame, m = Frame(stack_memory(FRAME_BYTES)), machine()
+        frame.weights, frame.out, frame.output, frame.capacity = weights, out, output, capacity
+        frame.shared = state
+        frame.private = state + m.shared_bytes + worker * m.private_bytes
+        frame.cache = state + m.shared_bytes + workers * m.private_bytes
+        frame.rows, frame.first, frame.step = count, first, 0
+        frame.tokens, frame.slots, frame.positions = rows, rows + 4 * count, rows + 8 * count
+        frame.counters, frame.worker, frame.workers = counters, worker, workers
+        frame.phase_end, frame.unreported = 0, 0
+
+        going = Variable(steps > 0)
+        with while_(lambda: going.value):
+            self._ops(frame, ops)
+            going.value = steps < 0
+            with when(output.equals(Output.TOKENS)):
+                going.value = _emit_tokens(frame, steps, stop, taken)
+        with when(output.equals(Output.RESIDUAL)):
+            width = self._step.width
+            for row in tasks(frame, count):
+                stream = state + self._offset(self._step.head.x) + row * row_bytes(width)
+                for at in loop(0, 4 * width, 4):
+                    (out + row * (4 * width) + at).store((stream + at).load(F32))
+
+    def _ops(self, frame: Frame, limit: Value) -> None:
+        last_attention = self._step.ops.index(self._step.attentions[-1])
+        clock = Variable(machine().isa.clock())
+        for index, op in enumerate(self._step.ops):
+            with when(limit > index):
+                # Once the cache is complete, only the rows whose output is wanted go on.
+                self._op(frame, op, frame.first if index > last_attention else constant(0))
+                clock.value = _record_ticks(frame.place, constant(index), clock.value)
+
+    def _offset(self, value: Activation | Tensor | Norm | None) -> Value:
+        if isinstance(value, Activation):
+            return constant(machine().activations[value])
+        tensor = value.weight if isinstance(value, Norm) else value
+        return constant(0 if tensor is None else self._weights[tensor])
+
+    def _op(self, frame: Frame, op: Op, first: Value) -> None:
+        place, at = frame.place, self._offset
+        match op:
+            case Embed(out, table, scale):
+                embed(place, at(table), at(out), table.type, table.columns, scale)
+            case Rotation(out, frequencies, magnitude):
+                rotation(place, at(frequencies), at(out), frequencies.columns, magnitude)
+            case AddNorm(out, x, norm):
+                add_norm(place, first, at(x), at(norm), at(out), x.width, norm.epsilon)
+            case Head(x, norm, linear):
+                head(
+                    place, projection_of(op, self._rules), at(x), at(norm), at(linear.matrix), at(linear.bias)
+                )
+            case Project(outs, x, norm):
+                targets = outs * len(op.linears) if op.gate else outs
+                triples = zip(op.linears, targets, strict=True)
+                offsets = [at(part) for linear, out in triples for part in (linear.matrix, linear.bias, out)]
+                project(place, projection_of(op, self._rules), first, at(x), at(norm), *offsets)
+            case Attend():
+                pairs = op.rotation.width // 2 if op.rotation else 0
+                epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm)
+                heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *epsilons)
+                offsets = [at(part) for part in (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.rotation)]
+                attend(place, heads, *offsets, constant(op.layer), constant(op.window or _NO_WINDOW))
+
+
+@kernel
+def _record_ticks(place: Value, op: Value, since: Value) -> Value:
+    frame, now = Frame(place), Variable(since)
+    with when(frame.output.equals(Output.TICKS) & frame.worker.equals(0)):
+        now.value = machine().isa.clock()
+        (frame.out + 8 * op).store(now.value - since)
+    return now.value
+
+
+def _emit_tokens(frame: Frame, steps: Value, stop: Value, taken: Value) -> Value:
+    """Write this step's tokens, make them the next step's input, and return whether there is one."""
+    count = frame.rows - frame.first
+    tokens = frame.out + 4 * frame.step * count
+    frame.step += 1
+
+    def continues() -> Value:
+        # Tokens are written once, so a worker that lags decides as the others did.
+        going = Variable(frame.step < steps)
+        for row in loop(0, count):
+            token = (tokens + 4 * row).load(I32)
+            stops = select(stop.load(I32[STOP_TOKENS]).equals(token), constant(1, I32), 0)
+            going.value &= (token >= 0) & reduce(stops, lambda a, b: a | b).equals(0)
+        return going.value
+
+    for _ in tasks(frame, 1):
+        for row in loop(0, count):
+            (tokens + 4 * row).store(best_token(frame, frame.first + row))
+        with when(~continues()):
+            taken.store(frame.step.to(I32))
+            for index in loop(frame.step * count, steps * count):
+                (frame.out + 4 * index).store(constant(NO_TOKEN, I32))
+    frame.tokens = tokens
+    return continues()

@@ -1,0 +1,102 @@
+"""Normalise and rotate heads, and put keys and values in the cache, whose layout `machine` gives."""
+
+from dataclasses import dataclass
+
+from kilnlm_toolchain.cpu.formats import SLICE
+from kilnlm_toolchain.cpu.kernels.frame import Frame
+from kilnlm_toolchain.cpu.kernels.numerics import inverse_rms, load_slice
+from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.program import kernel, loop, stack_memory
+from kilnlm_toolchain.cpu.values import F16, F32, I16, I32, Value
+from kilnlm_toolchain.cpu.weights import padded
+from kilnlm_toolchain.step import Pairing
+
+
+@dataclass(frozen=True)
+class Heads:
+    """All that is compiled into attention."""
+
+    count: int
+    kv_count: int
+    size: int
+    scale: float
+    pairs: int  # that are rotated
+    pairing: Pairing
+    q_epsilon: float | None  # of the norm, if there is one
+    k_epsilon: float | None
+
+    @property
+    def group(self) -> int:
+        return self.count // self.kv_count
+
+    @property
+    def width(self) -> int:
+        return self.count * self.size
+
+
+def cache_of(frame: Frame, heads: Heads, slot: Value, layer: Value, kv_head: Value) -> tuple[Value, Value]:
+    """The places of one head's keys and values."""
+    half = frame.capacity * (padded(heads.size) * machine().cache_element)
+    slot_place = frame.cache + slot * frame.capacity * machine().position_bytes
+    keys = slot_place + (layer * heads.kv_count + kv_head) * 2 * half
+    return keys, keys + half
+
+
+def load_cached(place: Value, lanes: int) -> Value:
+    if machine().cache_element == 4:
+        return place.load(F32[lanes])
+    return machine().isa.widen_halves(place.load(I16[lanes]))
+
+
+def _narrow(values: Value) -> Value:
+    return values if machine().cache_element == 4 else values.to(F16)
+
+
+@kernel
+def position_head(
+    place: Value,
+    heads: Heads,
+    source: Value,
+    out: Value,
+    norm: Value,
+    rotation: Value,
+    row: Value,
+    query: bool,
+) -> None:
+    """Rotated pairs come out as two halves, whatever the pairing: queries and keys only have to agree."""
+    frame = Frame(place)
+    epsilon = heads.q_epsilon if query else heads.k_epsilon
+    values = source.load(F32[heads.size]) * (heads.scale if query else 1)
+    if epsilon is not None:
+        values *= (frame.weights + norm).load(F32[heads.size]) * inverse_rms(source, heads.size, epsilon)
+    if 2 * heads.pairs < heads.size:
+        out.store(values)
+    if pairs := heads.pairs:
+        table = frame.shared + rotation + row * row_bytes(2 * pairs)
+        cos, sin = table.load(F32[pairs]), (table + 4 * pairs).load(F32[pairs])
+        if heads.pairing == "halves":
+            a, b = (values.shuffle(range(start, start + pairs)) for start in (0, pairs))
+        else:
+            a, b = (values.shuffle(range(start, 2 * pairs, 2)) for start in (0, 1))
+        out.store(a * cos - b * sin)
+        (out + 4 * pairs).store(a * sin + b * cos)
+
+
+@kernel
+def store_entry(place: Value, heads: Heads, *arguments: Value) -> None:
+    k, v, norm, rotation, layer, row, kv_head = arguments
+    frame, element = Frame(place), machine().cache_element
+    position = frame.position(row)
+    keys, values = cache_of(frame, heads, frame.slot(row), layer, kv_head)
+    head = row * row_bytes(heads.kv_count * heads.size) + kv_head * (4 * heads.size)
+
+    key = stack_memory(4 * heads.size)
+    position_head(place, heads, frame.shared + k + head, key, norm, rotation, row, False)
+    key.store(_narrow(key.load(F32[heads.size])))
+    column = keys + (position // SLICE * (heads.size * SLICE) + position % SLICE) * element
+    for index in loop(0, heads.size):
+        (column + index * (SLICE * element)).store((key + index * element).load(I16 if element == 2 else I32))
+
+    for index in loop(0, heads.size, SLICE):
+        target = values + (index * frame.capacity + position * SLICE) * element
+        target.store(_narrow(load_slice(frame.shared + v + head, index, heads.size)))

@@ -1,0 +1,77 @@
+"""Float32 arithmetic on vectors. NaN passes through all of it, so that a bad weight reaches the logits."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from kilnlm_toolchain.cpu.formats import SLICE
+from kilnlm_toolchain.cpu.program import Variable, loop
+from kilnlm_toolchain.cpu.values import (
+    F32,
+    I32,
+    Value,
+    constant,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from kilnlm_toolchain.step import Gate
+
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+
+
+def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine a power of two of lanes, in halves."""
+    while (lanes := vector.type.lanes) > 2:
+        vector = combine(vector.shuffle(range(lanes // 2)), vector.shuffle(range(lanes // 2, lanes)))
+    return combine(vector.lane(0), vector.lane(1))
+
+
+def total(vector: Value) -> Value:
+    return reduce(vector, lambda a, b: a + b)
+
+
+def lane_indices(start: Value, lanes: int = SLICE) -> Value:
+    return constant(range(lanes), I32[lanes]) + start.to(I32)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    result = constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    """Good to about 2e-7. The argument is held within 87 of zero."""
+    x = minimum(maximum(x, -87), 87)
+    shifted = multiply_add(x, 1 / math.log(2), ROUNDER + 127)
+    power = shifted - (ROUNDER + 127)
+    log_2_high = 0.693359375  # few enough bits that its product with `power` is exact
+    rest = multiply_add(power, log_2_high - math.log(2), multiply_add(power, -log_2_high, x))
+    return polynomial(rest, [1 / math.factorial(n) for n in range(7)]) * (shifted.bits_as(I32) << 23).bits_as(
+        F32
+    )
+
+
+def open_gate(gate: Gate, x: Value) -> Value:
+    """Both gates are `x * sigmoid(something)`."""
+    scale = -2 * math.sqrt(2 / math.pi)
+    negated = x * -1 if gate == "silu" else x * multiply_add(x * x, 0.044715 * scale, scale)
+    return x / (1 + exp(negated))
+
+
+def load_slice(row: Value, column: Value, width: int) -> Value:
+    """32 values from `column` on, with zeros past the row's width."""
+    values = (row + 4 * column).load(F32[SLICE])
+    return select(lane_indices(column) < width, values, 0) if width % SLICE else values
+
+
+def inverse_rms(row: Value, width: int, epsilon: float) -> Value:
+    squares = Variable(constant(0, F32[SLICE]))
+    for column in loop(0, width, SLICE):
+        values = load_slice(row, column, width)
+        squares.value = multiply_add(values, values, squares.value)
+    return 1 / intrinsic("sqrt", F32, total(squares.value) * (1 / width) + epsilon)

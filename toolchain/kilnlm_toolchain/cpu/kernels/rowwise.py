@@ -1,0 +1,89 @@
+"""The small ops, which give each row a task of its own."""
+
+import math
+
+from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, WORDS, Block, FloatFormat, QuantFormat
+from kilnlm_toolchain.cpu.kernels.argmax import forget_best
+from kilnlm_toolchain.cpu.kernels.frame import Frame
+from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, polynomial
+from kilnlm_toolchain.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.program import kernel, loop
+from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, multiply_add, select
+
+# They sum to 2 pi. The first two have so few bits that whole turns come off a large angle exactly.
+_TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
+
+
+@kernel
+def embed(place: Value, table: Value, out: Value, type: str, width: int, scale: float) -> None:
+    """A token out of range gives NaN, and reads nothing outside the table."""
+    frame, format = Frame(place), FORMATS[type]
+    blocks = format.blocks(width)
+    for row in tasks(frame, frame.rows):
+        forget_best(frame, row)
+        valid = (frame.token(row) >= 0) & (frame.token(row) < machine().vocab)
+        token, factor = select(valid, frame.token(row), 0), select(valid, constant(scale, F32), math.nan)
+        for index in loop(0, blocks):
+            at = frame.weights + table + (token // PANEL * blocks + index) * format.block_bytes
+            block = Block(format, machine().isa, at, token % PANEL)  # the token's row is in lane 0
+            target = frame.shared + out + row * row_bytes(width) + index * (4 * format.columns)
+            if isinstance(format, QuantFormat):
+                _expand_quantized(format, block, target, factor)
+            else:
+                _expand_floats(format, block, target, factor)
+
+
+def _expand_floats(format: FloatFormat, block: Block, target: Value, factor: Value) -> None:
+    for unit in loop(0, SLICE // format.columns_per_unit):
+        for index, column in enumerate(format.unpack(block, unit)):
+            (target + 4 * (unit * format.columns_per_unit + index)).store(column.lane(0) * factor)
+
+
+def _expand_quantized(format: QuantFormat, block: Block, target: Value, factor: Value) -> None:
+    for part in loop(0, format.slices):
+        weights = format.unpack(block, part)
+        offset = 0 if weights.offset is None else weights.offset.lane(0)
+        for index, word in enumerate(weights.quants.words):
+            quants = word.bits_as(I8).shuffle(range(4)).to(I32, signed=False) - weights.quants.zero
+            scale = weights.scales[index * len(weights.scales) // WORDS].lane(0)
+            (target + 4 * (part * SLICE + 4 * index)).store(
+                multiply_add(quants.to(F32), scale, offset) * factor
+            )
+
+
+@kernel
+def rotation(place: Value, frequencies: Value, out: Value, pairs: int, magnitude: float) -> None:
+    frame = Frame(place)
+    lanes = math.gcd(pairs, 8)
+    for row in tasks(frame, frame.rows):
+        for pair in loop(0, pairs, lanes):
+            frequency = (frame.weights + frequencies + 4 * pair).load(F32[lanes])
+            angle = frequency * frame.position(row).to(F32)
+            turns = multiply_add(angle, 0.5 / math.pi, ROUNDER) - ROUNDER
+            for piece in _TURN_PIECES:
+                angle = multiply_add(turns, -piece, angle)
+            cos, sin = (
+                polynomial(
+                    angle * angle, [(-1) ** n * magnitude / math.factorial(2 * n + odd) for n in range(11)]
+                )
+                for odd in range(2)
+            )
+            target = frame.shared + out + row * row_bytes(2 * pairs) + 4 * pair
+            target.store(cos)
+            (target + 4 * pairs).store(sin * angle)
+
+
+@kernel
+def add_norm(
+    place: Value, first: Value, x: Value, norm: Value, out: Value, width: int, epsilon: float
+) -> None:
+    frame = Frame(place)
+    for task in tasks(frame, frame.rows - first):
+        source, target = (frame.shared + at + (first + task) * row_bytes(width) for at in (x, out))
+        factor = inverse_rms(source, width, epsilon)
+        for at in loop(0, 4 * width, 4 * SLICE):
+            values, weights, stream = (
+                (p + at).load(F32[SLICE]) for p in (source, frame.weights + norm, target)
+            )
+            (target + at).store(multiply_add(values * factor, weights, stream))

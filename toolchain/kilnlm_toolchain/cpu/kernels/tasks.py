@@ -1,0 +1,76 @@
+"""How the workers of one dispatch share a step, with no trip through IREE's scheduler between ops.
+
+A step is a series of phases, and a phase a number of independent tasks, numbered on through the call.
+Each worker has a contiguous share of every phase, so it streams contiguous weights. It empties its
+share, then the others', then waits for the phase to be complete. So it only ever waits for tasks that
+are running: a worker that starts late, or never, cannot stall the rest.
+
+    counters: [tasks complete][next task of worker 0's share][of worker 1's]...   zero at the start
+
+A kernel may touch the state only inside a task. Outside one, the others may be many phases ahead.
+"""
+
+from collections.abc import Iterator
+
+from kilnlm_runtime.abi import MAX_THREADS
+from kilnlm_toolchain.cpu.kernels.frame import Frame
+from kilnlm_toolchain.cpu.machine import machine
+from kilnlm_toolchain.cpu.program import (
+    Variable,
+    atomic_load,
+    atomic_update,
+    compare_and_swap,
+    kernel,
+    when,
+    while_,
+)
+from kilnlm_toolchain.cpu.values import Value, as_value, maximum
+
+_COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
+COUNTER_BYTES = (1 + MAX_THREADS) * _COUNTER_STRIDE
+
+
+def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
+    """A phase: `for task in tasks(...)` runs this worker's part, and ends when every task is complete."""
+    frame.phase_start = frame.phase_end
+    frame.phase_end += as_value(count)
+    frame.shares_emptied = 0
+    task = Variable(0)
+
+    def claimed() -> Value:
+        task.value = _next_task(frame.place)
+        return task.value >= 0
+
+    with while_(claimed):
+        yield task.value
+
+
+@kernel
+def _next_task(place: Value) -> Value:
+    """Claim a task, and return its index within the phase. If none is left, wait and return -1."""
+    frame = Frame(place)
+    start, end, workers = frame.phase_start, frame.phase_end, frame.workers
+    task = Variable(-1)
+
+    def pending() -> Value:
+        return atomic_load(frame.counters) < end
+
+    with while_(lambda: (task.value < 0) & (frame.shares_emptied < workers)):
+        owner = (frame.worker + frame.shares_emptied) % workers
+        share_start, share_end = (start + (end - start) * (owner + i) // workers for i in range(2))
+        counter = frame.counters + (1 + owner) * _COUNTER_STRIDE
+        seen = atomic_load(counter)
+        candidate = maximum(seen, share_start)
+        with when(candidate < share_end), when(compare_and_swap(counter, seen, candidate + 1)):
+            task.value = candidate - start
+            frame.unreported += 1
+        with when(candidate >= share_end):
+            frame.shares_emptied += 1
+            with when(frame.unreported > 0):
+                atomic_update("add", frame.counters, frame.unreported)
+                frame.unreported = 0
+            with when(~pending()):
+                frame.shares_emptied = workers
+    with when(task.value < 0), while_(pending):
+        machine().isa.pause()
+    return task.value
