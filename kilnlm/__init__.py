@@ -1,1 +1,76 @@
-"""Turn a Llama-family GGUF file into IREE artifacts, and generate text from them."""
+"""Turn a Llama-family GGUF file into IREE artifacts, and generate text from them.
+
+Names load on first use, so that running a bundle never imports the exporter, and `--help` is quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kilnlm_runtime.errors import (
+    BundleError,
+    ContextFullError,
+    DeviceError,
+    ExportError,
+    KilnError,
+    ModelFileError,
+    NumericalError,
+    PromptError,
+    ScheduleError,
+    UnsupportedModelError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from kilnlm.loading import load, load_tokenizer
+    from kilnlm_exporter.convert import convert
+    from kilnlm_exporter.export import export
+    from kilnlm_exporter.recompile import recompile
+    from kilnlm_runtime.model import Model, Stream
+    from kilnlm_runtime.results import Result, Timings, TokenLogprob
+    from kilnlm_runtime.tokenizer import Tokenizer
+
+__all__ = [
+    "BundleError",
+    "ContextFullError",
+    "DeviceError",
+    "ExportError",
+    "KilnError",
+    "Model",
+    "ModelFileError",
+    "NumericalError",
+    "PromptError",
+    "Result",
+    "ScheduleError",
+    "Stream",
+    "Timings",
+    "TokenLogprob",
+    "Tokenizer",
+    "UnsupportedModelError",
+    "UsageError",
+    "convert",
+    "export",
+    "load",
+    "load_tokenizer",
+    "recompile",
+]
+
+_HOMES = {
+    "kilnlm.loading": ("load", "load_tokenizer"),
+    "kilnlm_exporter.convert": ("convert",),
+    "kilnlm_exporter.export": ("export",),
+    "kilnlm_exporter.recompile": ("recompile",),
+    "kilnlm_runtime.model": ("Model", "Stream"),
+    "kilnlm_runtime.results": ("Result", "Timings", "TokenLogprob"),
+    "kilnlm_runtime.tokenizer": ("Tokenizer",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'kilnlm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

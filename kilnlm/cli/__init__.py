@@ -20,10 +20,12 @@ __all__ = ["console", "main", "notice", "printable"]
 
 # In the order of the help page.
 COMMANDS: list[str] = [
+    "export",
     "generate",
     "chat",
     "serve",
     "convert",
+    "recompile",
 ]
 
 

@@ -16,6 +16,8 @@ order of position, and every earlier position of that slot is in the cache or in
     profile(rows, state) -> (tensor<OPSxi64>, state)             `prefill`, timed: clock ticks in each op
 """
 
+from collections.abc import Iterable
+
 MAX_BATCH = 8  # rows in a call to `decode`
 MAX_THREADS = 64  # on a CPU
 STOP_TOKENS = 16  # length of `stop`
@@ -25,3 +27,8 @@ TIMED_OUT = -3  # replaces a token when a GPU kernel gave up a bounded wait
 
 PARAMETER_SCOPE = "model"
 END_TOKENS_PARAMETER = "end_tokens"  # the `stop` that `generate` uses
+
+
+def stop_list(tokens: Iterable[int]) -> list[int]:
+    """A `stop` argument. Tokens past its length are left for the caller to watch for."""
+    return [*tokens, *[NO_TOKEN] * STOP_TOKENS][:STOP_TOKENS]

@@ -72,17 +72,19 @@ class Bundle:
                 problem = f"cannot be read ({error.strerror})"
             raise BundleError(f"The bundle {self.path} is damaged: {name} {problem}. {_REMEDY}")
 
+    def module(self, target: str) -> Module:
+        if target not in self.manifest.targets:
+            names = ", ".join(self.manifest.targets)
+            raise UsageError(f"The bundle has no target {target!r}. Choose from {names}, or export for it.")
+        return self.manifest.targets[target]
+
     def choose_target(self, target: str | None = None) -> str:
         """The named target if it can run here, or else the best that can."""
         targets = self.manifest.targets
-        if target is not None and target not in targets:
-            raise UsageError(
-                f"The bundle has no target {target!r}. Choose from {', '.join(targets)}, or export for it."
-            )
         reasons = []
         for name in [target] if target else sorted(targets, key=lambda n: _rank(targets[n]), reverse=True):
             try:
-                self._check_runnable(targets[name])
+                self._check_runnable(self.module(name))
                 return name
             except DeviceError as error:
                 reasons.append(f"Target {name}: {error}")

@@ -64,12 +64,13 @@ class Engine:
     def decode(self, rows: Sequence[Row], steps: int = 1, stop: Sequence[int] = ()) -> np.ndarray:
         """Greedy tokens as [steps taken, rows]. It ends early once any row gives a token in `stop`."""
         if len({row.slot for row in rows}) != len(rows) or len(rows) > abi.MAX_BATCH or steps < 1:
-            raise UsageError(f"Decode at least one step of at most {abi.MAX_BATCH} rows, each in its own slot.")
+            raise UsageError(
+                f"Decode at least one step of at most {abi.MAX_BATCH} rows, each in its own slot."
+            )
         (chunk,) = self._chunks(rows, steps)
-        stop = tuple(stop)[: abi.STOP_TOKENS]
+        stop = tuple(stop)
         if stop not in self._stop_lists:
-            padded = [*stop] + [abi.NO_TOKEN] * (abi.STOP_TOKENS - len(stop))
-            self._stop_lists[stop] = self.module.upload(np.array(padded, np.int32))
+            self._stop_lists[stop] = self.module.upload(np.array(abi.stop_list(stop)))
         tokens = self.module.download(self._step("decode", chunk, steps, self._stop_lists[stop])[0])
         return self._checked(tokens[tokens[:, 0] != abi.NO_TOKEN])
 

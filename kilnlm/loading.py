@@ -1,0 +1,24 @@
+"""Open a bundle's model, or just a tokenizer."""
+
+import os
+from pathlib import Path
+
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.model import Model
+from kilnlm_runtime.tokenizer import Tokenizer
+
+
+def load(bundle: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Model:
+    """Load a bundle. By default it runs on the best target that this machine can, with a thread a core."""
+    return Model(Bundle(bundle), target, threads)
+
+
+def load_tokenizer(gguf_or_bundle: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer of a bundle or of a GGUF file, which may hold a vocabulary only."""
+    path = Path(gguf_or_bundle)
+    if path.is_dir():
+        return Tokenizer.load(path, Bundle(path).manifest.tokenizer)
+    from kilnlm_exporter.gguf_file import GGUFFile
+    from kilnlm_exporter.vocabulary import tokenizer_from_gguf
+
+    return tokenizer_from_gguf(GGUFFile(path))
