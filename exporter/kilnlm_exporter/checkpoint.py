@@ -54,7 +54,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for name in weight_files(folder):
         tensors |= _read_header(folder / name)
     return tensors

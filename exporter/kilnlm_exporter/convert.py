@@ -42,6 +42,7 @@ class _RopeParameters(msgspec.Struct, forbid_unknown_fields=True):
     high_freq_factor: float = 4.0
     beta_fast: float = 32.0
     beta_slow: float = 1.0
+    partial_rotary_factor: float = 1.0
     finetuned: bool = False
 
 
@@ -153,7 +154,7 @@ def _config_problems(settings: _LlamaConfig) -> Iterator[str]:
         yield f"its activation is {quoted(settings.hidden_act)}, not SiLU"
     if settings.quantization_config:
         yield "its weights are already quantised (quantization_config)"
-    if settings.partial_rotary_factor != 1:
+    if settings.partial_rotary_factor != 1 or settings.rope.partial_rotary_factor != 1:
         yield "it rotates only part of each head (partial_rotary_factor)"
 
 
@@ -161,7 +162,7 @@ def _model_metadata(settings: _LlamaConfig) -> dict[str, Any]:
     heads, scaling = settings.num_attention_heads, settings.rope
     head_size = settings.head_dim or settings.hidden_size // max(heads, 1)
     context = settings.max_position_embeddings
-    values = {
+    values: dict[str, Any] = {
         "vocab_size": settings.vocab_size,
         # GGUF's llama has no sliding window. Within the first window, that makes no difference.
         "context_length": min(context, settings.sliding_window or context),

@@ -89,7 +89,9 @@ def _steps(part: Json | None) -> list[Json]:
     """A normaliser or a pre-tokenizer, as a flat list."""
     if part and part["type"] == "Sequence":
         return [
-            step for inner in part.get("normalizers", part.get("pretokenizers")) for step in _steps(inner)
+            step
+            for inner in part.get("normalizers") or part.get("pretokenizers", [])
+            for step in _steps(inner)
         ]
     return [part] if part else []
 
@@ -164,5 +166,12 @@ def _chat_template(folder: Path, settings: Json) -> Json:
     if path.exists():
         template = path.read_text("utf-8", "replace")
     elif isinstance(template, list):
-        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        template = next(
+            (
+                each.get("template")
+                for each in template
+                if isinstance(each, dict) and each.get("name") == "default"
+            ),
+            None,
+        )
     return {"tokenizer.chat_template": template} if isinstance(template, str) else {}

@@ -1,11 +1,15 @@
 """Turns any MODEL that a user may name into a local GGUF file."""
 
 import hashlib
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 from kilnlm_exporter import hub
 from kilnlm_exporter.cache import cache_folder
+from kilnlm_exporter.gguf_file import GGUFFile
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.errors import ModelFileError
 
 
 def resolve_model(model: str | Path, progress: bool = False) -> Path:
@@ -15,6 +19,18 @@ def resolve_model(model: str | Path, progress: bool = False) -> Path:
     if isinstance(model, str) and model.startswith(hub.SCHEME):
         return hub.download_gguf(model)
     return Path(model)
+
+
+def find_source(bundle: Bundle) -> Path | None:
+    """The very file that a bundle was exported from, if it is beside the bundle, here, or in the cache."""
+    source = bundle.manifest.source
+    name = Path(source.name).name
+    converted = (cache_folder() / "converted").glob("*")
+    for folder in (bundle.path.resolve().parent, Path(), *converted):
+        with suppress(ModelFileError, OSError, ValueError):
+            if GGUFFile(folder / name).sha256() == source.sha256:
+                return folder / name
+    return None
 
 
 def _converted(model: str | Path, progress: bool) -> Path:
