@@ -19,6 +19,16 @@ def runtime_version() -> str:
     return metadata.version("iree-base-runtime")
 
 
+class _Value:
+    """A buffer on a device. IREE crashes if one is freed after its device, as in a traceback it could be."""
+
+    def __init__(self, view: Any, device: Any) -> None:
+        self.view, self._device = view, device
+
+    def __del__(self) -> None:
+        self.view = None
+
+
 class LoadedModule:
     def __init__(self, vmfb: Path, archive: Path, device: str = "cpu", threads: int | None = None) -> None:
         if threads is not None and not 1 <= threads <= abi.MAX_THREADS:
@@ -48,31 +58,34 @@ class LoadedModule:
         """Arguments are integers or device values. One result is returned bare, and several as a list."""
         given, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(3)
         for argument in arguments:
-            if isinstance(argument, rt.HalBufferView):
-                given.push_ref(argument)
+            if isinstance(argument, _Value):
+                given.push_ref(argument.view)
             else:
                 given.push_int(argument)
         try:
             self._context.invoke(self._functions[name], given, results)
         except _IREE_ERRORS as error:
+            del given, results  # they hold buffers too
             raise _out_of_memory(error) or DeviceError(
                 f"IREE failed in `{name}`: {_reason(error)}. Check the bundle with `kilnlm verify`."
             ) from None
-        values = [results.get_as_object(index, rt.HalBufferView) for index in range(len(results))]
+        views = [results.get_as_object(index, rt.HalBufferView) for index in range(len(results))]
+        values = [_Value(view, self._device) for view in views]
         return values[0] if len(values) == 1 else values
 
     def upload(self, array: np.ndarray) -> Any:
         """An int32 array as a device value."""
-        return self._device.allocator.allocate_buffer_copy(
+        view = self._device.allocator.allocate_buffer_copy(
             memory_type=rt.MemoryType.DEVICE_LOCAL,
             allowed_usage=rt.BufferUsage.DEFAULT,
             device=self._device,
             buffer=np.ascontiguousarray(array, np.int32),
             element_type=rt.HalElementType.INT_32,
         )
+        return _Value(view, self._device)
 
     def download(self, value: Any) -> np.ndarray:
-        return np.array(rt.DeviceArray(self._device, value).to_host())
+        return np.array(rt.DeviceArray(self._device, value.view).to_host())
 
 
 def _open_device(device: str, threads: int) -> Any:

@@ -31,10 +31,6 @@ class Engine:
         self._state: Any = None
         self._stop_lists: dict[tuple[int, ...], Any] = {}
 
-    def __del__(self) -> None:
-        # IREE crashes if a buffer is freed after its device, so these go before the module does.
-        self._state, self._stop_lists = None, {}
-
     def reserve(self, slots: int) -> bool:
         """Make room for `slots` sequences. Returns True if that took a new cache, which is empty."""
         if slots <= self.slots:
