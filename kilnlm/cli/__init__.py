@@ -25,6 +25,8 @@ COMMANDS: list[str] = [
     "chat",
     "serve",
     "convert",
+    "inspect",
+    "verify",
     "recompile",
 ]
 

@@ -53,7 +53,7 @@ def load_model(source: str, target: str | None, threads: int | None, template: P
     if not bundle.is_dir() or (bundle / "config.json").exists():
         from kilnlm_exporter.export import cached_bundle
 
-        bundle = cached_bundle(source, progress=True)
+        bundle = cached_bundle(source, progress=True, target=target)
     model = Model(bundle, target, threads)
     if template_source is not None:
         model.tokenizer.chat_template = template_source

@@ -13,6 +13,10 @@ from kilnlm_exporter.vocabulary import tokenizer_from_gguf
 from kilnlm_runtime.encoders import BYTE_ALPHABET
 
 BYTES = sorted(BYTE_ALPHABET, key=BYTE_ALPHABET.get)
+_WORDS = """'s 'S 't 're 'RE 'Ve 'm 'll 'lL 'd ' \u017f the The THE camelCase HTTPServer naïve Straße e\u0301
+    привет Привет 你好 こんにちは 한국어 مرحبا नमस्ते 👩\u200d👩\u200d👧
+    1 12 123 1234567 3.14 ... !? // $+ ~ ^ | ` _"""
+_SPACES = "\n\t\v\f\x1c\x85\xa0\u1680\u2003\u2028\u3000\u180e\u200b\ufeff\u2581"  # and lookalikes
 
 
 def write_vocabulary(path, template=None, **keys):
@@ -54,81 +58,7 @@ def _characters_by_category():
 def awkward_text(seed, pieces=4000, extra=()):
     """Runs of every Unicode category, between contractions, numbers and all kinds of white space."""
     rng = random.Random(seed)
-    common = [
-        *[
-            "'s",
-            "'S",
-            "'t",
-            "'re",
-            "'RE",
-            "'Ve",
-            "'m",
-            "'ll",
-            "'lL",
-            "'d",
-            "'",
-            "\u017f",
-            "the",
-            "The",
-            "THE",
-            "camelCase",
-            "HTTPServer",
-            "naïve",
-            "Straße",
-        ],
-        *[
-            "привет",
-            "Привет",
-            "你好",
-            "こんにちは",
-            "한국어",
-            "مرحبا",
-            "नमस्ते",
-            "1",
-            "12",
-            "123",
-            "1234567",
-            "3.14",
-            "...",
-            "!?",
-            "//",
-            "$+",
-            "~",
-            "^",
-            "|",
-            "`",
-            "_",
-        ],
-        *[
-            " ",
-            " ",
-            " ",
-            "  ",
-            " " * 19,
-            "\n",
-            "\n\n",
-            "\r\n",
-            "\t",
-            "\v",
-            "\f",
-            "\x1c",
-            "\x85",
-            "\xa0",
-            "\u1680",
-        ],
-        *[
-            "\u2003",
-            "\u2028",
-            "\u3000",
-            "\u180e",
-            "\u200b",
-            "\ufeff",
-            "\u2581",
-            "👩\u200d👩\u200d👧",
-            "e\u0301",
-        ],
-        *extra,
-    ]
+    common = [*_WORDS.split(), *_SPACES, *" " * 3, "  ", " " * 19, "\n\n", "\r\n", *extra]
     text = []
     for _ in range(pieces):
         pool = common if rng.random() < 0.7 else rng.choice(_characters_by_category())

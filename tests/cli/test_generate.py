@@ -1,0 +1,185 @@
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from kilnlm.cli import main
+from kilnlm.cli.terminal import printable
+from kilnlm.cli.text_input import read_text
+from kilnlm_runtime.errors import PromptError
+from kilnlm_runtime.model import Model
+from kilnlm_runtime.scheduler import Scheduler
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit status, stdout and stderr."""
+
+    def command(*arguments, stdin=b""):
+        monkeypatch.setattr("warnings.showwarning", None)  # so that the command's own is undone
+        monkeypatch.setattr(sys, "argv", ["kilnlm", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture(scope="module")
+def model(tiny_bundle):
+    return Model(tiny_bundle)
+
+
+def test_text_goes_to_stdout_and_rates_to_stderr(run, tiny_bundle, model):
+    status, out, err = run("generate", tiny_bundle, "HELLO", "--max-tokens", 9, "--ignore-eos")
+    assert (status, out) == (0, model.generate("HELLO", 9, ignore_eos=True).text + "\n")
+    assert "prefill: 5 tokens" in err
+    assert "decode: 8 tokens" in err
+
+
+def test_json_ids_and_sampling(run, tiny_bundle, model):
+    options = ["--temperature", 0.8, "--top-k", 9, "--seed", 3, "--logprobs", 2, "-n", 6]
+    result = json.loads(run("generate", tiny_bundle, "72, 73", "--ids", "--json", *options)[1])
+    expected = model.generate("HI", 6, temperature=0.8, top_k=9, seed=3)
+    assert (result["text"], result["tokens"]) == (expected.text, expected.tokens)
+    assert (len(result["logprobs"]), result["finish_reason"]) == (
+        len(expected.tokens),
+        expected.finish_reason,
+    )
+    assert result["timings"]["prefill_rate"] > 0
+
+
+def test_a_model_is_exported_once_and_reused(run, tiny_gguf, tiny_bundle, private_cache):
+    expected = run("generate", tiny_bundle, "HELLO")[1]
+    written = []
+    for _ in range(2):
+        assert run("generate", tiny_gguf, "HELLO")[:2] == (0, expected)
+        written.append({path: path.stat().st_mtime_ns for path in private_cache.rglob("model.irpa")})
+    assert written[0]
+    assert written[0].items() <= written[1].items()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
+    text = "Café 🦙\n\n  第二\n"
+    (tmp_path / "prompt").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_text(tmp_path / "prompt") == text
+
+
+@pytest.mark.parametrize("data", ["café au lait".encode("cp1252"), b"a long text with a \0", b"\xff\xfea"])
+def test_a_file_that_is_not_text_is_refused(tmp_path, data):
+    (tmp_path / "prompt").write_bytes(data)
+    with pytest.raises(PromptError, match="Save it as UTF-8"):
+        read_text(tmp_path / "prompt")
+
+
+def test_prompts_from_a_file_and_from_stdin(run, tiny_bundle, tmp_path):
+    data = "A\r\nB\r\n".encode("utf-16")
+    (tmp_path / "prompt").write_bytes(data)
+    for source in (["-f", tmp_path / "prompt"], ["-"], []):
+        out = run("generate", tiny_bundle, "--json", *source, stdin=data)[1]
+        assert json.loads(out)["prompt_tokens"] == list(b"A\nB")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([""], "prompt is empty"),
+        (["A" * 300], "too long"),
+        (["300", "--ids"], "out of range"),
+        (["one", "--ids"], "whole numbers"),
+        (["A", "--top-p", "2"], "top_p"),
+        (["A", "--mode", "fast"], "mode"),
+        (["A", "--target", "cuda"], "no target"),
+        (["A", "-f", "file"], "two prompts"),
+        (["-f", "missing\x1b[2J"], r"Cannot read missing\x1b[2J"),
+    ],
+)
+def test_a_failure_is_a_message_on_stderr(run, tiny_bundle, arguments, cause):
+    status, out, err = run("generate", tiny_bundle, *arguments)
+    assert status != 0
+    assert out == ""
+    assert err.startswith("error: ")
+    assert cause in err
+
+
+def test_serve_names_a_port_that_is_taken(run, tiny_bundle):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, err = run("serve", tiny_bundle, "--port", taken.getsockname()[1])
+    assert status != 0
+    assert "Choose another --host or --port" in err
+
+
+def test_terminal_controls_are_spelled_out():
+    assert printable("a\x1b[31m\r\x9b\u202e\té\n") == "a\\x1b[31m\\r\\x9b\\u202e\té\n"
+
+
+def test_a_closed_pipe_ends_it_quietly(tiny_bundle):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "kilnlm", "generate", tiny_bundle, "HELLO"]
+    process = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert process.returncode != 0
+    assert process.stderr == b""
+
+
+@pytest.fixture
+def ctrl_c_at_third_step(monkeypatch):
+    steps, step = [], Scheduler.step
+
+    def counted(scheduler, seconds):
+        steps.append(seconds)
+        if len(steps) == 3:
+            signal.raise_signal(signal.SIGINT)
+        step(scheduler, 0)
+
+    monkeypatch.setattr(Scheduler, "step", counted)
+
+
+@pytest.mark.usefixtures("ctrl_c_at_third_step")
+def test_ctrl_c_ends_generate_quietly(run, tiny_bundle):
+    status, _, err = run("generate", tiny_bundle, "HELLO", "--ignore-eos")
+    assert (status, err.strip()) == (130, "")
+
+
+@pytest.fixture
+def conversations(monkeypatch):
+    """The contents of the messages of each turn that is sent."""
+    sent, stream_chat = [], Model.stream_chat
+
+    def recorded(model, messages, **options):
+        sent.append([message["content"] for message in messages])
+        return stream_chat(model, messages, logit_bias={65: 100}, **options)  # every token is "A"
+
+    monkeypatch.setattr(Model, "stream_chat", recorded)
+    return sent
+
+
+def test_chat_keeps_the_conversation_until_reset(run, tiny_bundle, conversations):
+    lines = "ONE\r\n\r\nTWO\r\n/reset\r\nTHREE\r\n/exit\r\nFOUR".encode("utf-8-sig")
+    status, out, err = run("chat", tiny_bundle, "--system", "S", "-n", 3, stdin=lines)
+    assert (status, out) == (0, "AAA\n" * 3)
+    assert conversations == [["S", "ONE"], ["S", "ONE", "AAA", "TWO"], ["S", "THREE"]]
+    assert "cached" in err
+
+
+@pytest.mark.usefixtures("ctrl_c_at_third_step")
+def test_ctrl_c_stops_an_answer_and_keeps_the_conversation(run, tiny_bundle, conversations):
+    assert run("chat", tiny_bundle, "-n", 5, stdin=b"ONE\nTWO\n")[:2] == (0, "AA\nAAAAA\n")
+    assert conversations[1] == ["ONE", "AA", "TWO"]
+
+
+@pytest.mark.usefixtures("conversations")
+def test_chat_reports_a_full_context(run, tiny_bundle):
+    status, _, err = run("chat", tiny_bundle, stdin=b"ONE\nTWO\n")
+    assert status != 0
+    assert "The context is full" in err
+    assert "too long" in err

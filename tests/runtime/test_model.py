@@ -1,0 +1,259 @@
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+import pytest
+
+from kilnlm_exporter.architectures import open_model
+from kilnlm_exporter.reference import Reference
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.errors import BundleError, ContextFullError, NumericalError, PromptError, UsageError
+from kilnlm_runtime.model import Model
+from tests.support.tiny_models import TEXT
+
+END, CONTEXT, SEQ = 257, 256, 64
+NEAR_TIE = 0.02  # the cache is f16, and the reference is f32
+PROMPTS = [TEXT[start : start + size] for start, size in enumerate([1, 40, 7, 2, 33, 19, 5, 56, 12, 3, 26])]
+QUESTION = [{"role": "user", "content": TEXT[:30]}]
+
+
+@pytest.fixture
+def model(tiny_bundle):
+    return Model(tiny_bundle, threads=1)
+
+
+@pytest.fixture(scope="module")
+def reference(tiny_gguf):
+    source = open_model(tiny_gguf)
+    logits = Reference(source.config, source.source).logits
+
+    def before_each_token(result):
+        return logits(result.prompt_tokens + result.tokens[:-1])[len(result.prompt_tokens) - 1 :]
+
+    return before_each_token
+
+
+@pytest.fixture
+def assert_greedy(reference):
+    def check(result):
+        logits = reference(result)
+        assert (logits.max(1) - logits[np.arange(len(logits)), result.tokens]).max() < NEAR_TIE
+
+    return check
+
+
+def changed_bundle(folder, **changes):
+    bundle = Bundle(folder)
+    bundle.manifest = msgspec.structs.replace(bundle.manifest, **changes)
+    return bundle
+
+
+def count_rows(model, monkeypatch, method):
+    """A list that gets the number of rows in each call to one of the engine's methods."""
+    sizes, original = [], getattr(model.engine, method)
+    monkeypatch.setattr(
+        model.engine, method, lambda rows, *a, **k: sizes.append(len(rows)) or original(rows, *a, **k)
+    )
+    return sizes
+
+
+@pytest.mark.parametrize("mode", ["kv", "redecode"])
+def test_greedy_tokens_follow_the_reference(model, assert_greedy, mode):
+    result = model.generate(TEXT[:9], max_tokens=30, mode=mode, ignore_eos=True)
+    assert (len(result.tokens), result.finish_reason, result.context_full) == (30, "length", False)
+    assert result.text == model.tokenizer.decode(result.tokens)
+    assert_greedy(result)
+    timings = result.timings
+    assert (timings.prompt_tokens, timings.cached_tokens, timings.decode_tokens) == (9, 0, 29)
+    assert min(timings.prefill_rate, timings.decode_rate, timings.first_token_seconds) > 0
+
+
+def test_ids_and_text_give_the_same(model):
+    assert model.generate(np.array(list(b"HELLO"))).tokens == model.generate("HELLO").tokens
+
+
+def test_greedy_decoding_takes_many_steps_in_a_call(model, monkeypatch):
+    calls = count_rows(model, monkeypatch, "decode")
+    model.generate("A", max_tokens=200, ignore_eos=True)
+    assert 0 < len(calls) < 50
+
+
+def test_the_joined_stream_is_the_text(model):
+    stream = model.stream("HELLO", max_tokens=100, ignore_eos=True)
+    pieces = list(stream)
+    assert len(pieces) > 1
+    assert "".join(pieces) == stream.result.text == model.generate("HELLO", 100, ignore_eos=True).text
+
+
+@pytest.mark.parametrize(("mode", "positions"), [("kv", CONTEXT), ("redecode", SEQ)])
+def test_running_out_of_room(model, assert_greedy, mode, positions):
+    prompt = list(TEXT.encode() * 4)[: positions - 5]
+    result = model.generate(prompt, max_tokens=50, mode=mode, ignore_eos=True)
+    assert (len(result.tokens), result.finish_reason, result.context_full) == (5, "length", True)
+    assert_greedy(result)
+    for prompt in ([65] * positions, "A" * 100_000):
+        with pytest.raises(ContextFullError, match=f"too long.* {positions} tokens"):
+            model.generate(prompt, mode=mode)
+
+
+@pytest.mark.parametrize("options", [{"mode": "kv"}, {"mode": "redecode"}, {"logprobs": 0}])
+def test_any_end_token_stops_and_is_left_out(model, tiny_bundle, options):
+    free = model.generate("HELLO", 20, ignore_eos=True, **options).tokens
+    ends = model.tokenizer.settings() | {"end_tokens": [END, free[12], free[15]]}
+    result = Model(changed_bundle(tiny_bundle, tokenizer=ends)).generate("HELLO", 20, **options)
+    first = min(at for at, token in enumerate(free) if token in ends["end_tokens"])
+    assert (result.tokens, result.finish_reason) == (free[:first], "stop")
+
+
+def test_a_stop_string_across_tokens(model):
+    options = {"max_tokens": 60, "ignore_eos": True}
+    text = model.generate("HELLO", **options).text
+    stop = text[20:26]
+    stream = model.stream("HELLO", stop=["never", stop], **options)
+    assert "".join(stream) == text[: text.index(stop)]
+    assert stream.result.finish_reason == "stop"
+    assert model.generate("HELLO", stop=text[-3:] + "never", **options).text == text
+
+
+def test_zero_tokens(model):
+    result = model.generate("A", max_tokens=0)
+    assert (result.text, result.tokens, result.finish_reason) == ("", [], "length")
+
+
+@pytest.mark.parametrize(
+    "prompt", ["", [], [300], [5, -1], [1.5], [[1]], b"bytes", None, "\ud800"], ids=ascii
+)
+def test_a_bad_prompt_fails_at_the_call(model, prompt):
+    for method in (model.generate, model.stream, model.logits):
+        with pytest.raises(PromptError):
+            method(prompt)
+
+
+def test_a_bundle_with_one_graph(tiny_bundle):
+    redecode = Model(changed_bundle(tiny_bundle, graphs=("redecode",)))
+    assert len(redecode.generate("A", None, ignore_eos=True).tokens) == SEQ - 1
+    with pytest.raises(UsageError, match="greedy tokens only"):
+        redecode.generate("A", temperature=1.0)
+    with pytest.raises(UsageError, match="--graph kv"):
+        redecode.logits([1])
+    with pytest.raises(UsageError, match="--graph redecode"):
+        Model(changed_bundle(tiny_bundle, graphs=("kv",))).generate("A", mode="redecode")
+
+
+def test_sampling_repeats_with_a_seed_alone_and_in_a_batch(model):
+    options = {"max_tokens": 12, "temperature": 1.0, "top_k": 5, "ignore_eos": True}
+    first = model.generate("A", seed=1, **options).tokens
+    assert first == model.generate_batch(["HELLO", "A"], seed=1, **options)[1].tokens
+    assert first != model.generate("A", seed=2, **options).tokens
+
+
+def test_a_batch_decodes_eight_at_once(model, assert_greedy, monkeypatch):
+    calls = count_rows(model, monkeypatch, "decode")
+    results = model.generate_batch(PROMPTS, max_tokens=25, ignore_eos=True)
+    assert max(calls) == 8
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert (result.prompt_tokens, len(result.tokens)) == (model.tokenizer.encode(prompt), 25)
+        assert_greedy(result)
+    assert model.generate_batch([]) == []
+    with pytest.raises(UsageError, match="list of prompts"):
+        model.generate_batch("one prompt")
+
+
+@pytest.mark.parametrize("size", range(2, 9))
+def test_logits_in_a_batch_agree_with_logits_alone(model, reference, size):
+    for result in model.generate_batch(PROMPTS[:size], max_tokens=6, logprobs=20, ignore_eos=True):
+        alone = model.logits(result.prompt_tokens + result.tokens[:-1])[-6:]
+        for logits, tolerance in ((alone, 2e-3), (reference(result), NEAR_TIE)):
+            expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+            for row, entry in zip(expected, result.logprobs, strict=True):
+                tokens, values = zip(*entry.top, strict=True)
+                np.testing.assert_allclose(values, row[list(tokens)], atol=tolerance)
+
+
+def test_a_later_turn_prefills_only_what_is_new(model, assert_greedy, monkeypatch):
+    options = {"max_tokens": 8, "logit_bias": {65: 100}}  # an answer that tokenizes as it was generated
+    first = model.chat(QUESTION, **options)
+    messages = [*QUESTION, {"role": "assistant", "content": first.text}, {"role": "user", "content": "WHY?"}]
+    rows = count_rows(model, monkeypatch, "prefill")
+    second = model.chat(messages, max_tokens=8, ignore_eos=True)
+    assert second.timings.cached_tokens == len(first.prompt_tokens) + 7
+    assert sum(rows) == len(second.prompt_tokens) - second.timings.cached_tokens
+    assert_greedy(second)
+
+
+def test_reuse_ends_where_the_conversation_differs(model, assert_greedy):
+    first = model.chat(QUESTION, 8, ignore_eos=True)
+    assert model.chat(QUESTION, 8, ignore_eos=True).timings.cached_tokens == len(first.prompt_tokens) - 1
+    edited = model.chat([{"role": "user", "content": TEXT[:20] + "?!"}], 8, ignore_eos=True)
+    assert 20 < edited.timings.cached_tokens < 30
+    assert_greedy(edited)
+    model.logits([1, 2, 3])  # overwrites the cache
+    assert model.chat(QUESTION, 8, ignore_eos=True).tokens == first.tokens
+
+
+def test_a_conversation_is_never_cut_to_fit(model):
+    with pytest.raises(ContextFullError):
+        model.chat(QUESTION * 9)
+    assert model.chat(QUESTION, ignore_eos=True).context_full
+
+
+def test_an_open_stream_survives_other_calls(model, assert_greedy):
+    stream = model.stream("HELLO", 40, ignore_eos=True, logprobs=0)
+    next(stream)
+    model.logits([1, 2, 3])
+    next(stream)
+    others = model.generate_batch(PROMPTS[:3], 5, ignore_eos=True)  # replaces the cache with a larger one
+    list(stream)
+    for result in (stream.result, *others):
+        assert_greedy(result)
+
+
+def test_a_dropped_stream_frees_its_slot(model, monkeypatch):
+    next(model.stream("HELLO", 200, ignore_eos=True, logprobs=0))
+    sampled = count_rows(model, monkeypatch, "logits")
+    assert len(model.generate("A", 3, ignore_eos=True).tokens) == 3
+    assert not sampled
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), NumericalError("not finite")], ids=repr)
+def test_a_failed_step_leaves_the_model_usable(model, assert_greedy, monkeypatch, error):
+    def fail(*arguments, decode=model.engine.decode):
+        decode(*arguments)
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine, "decode", fail)
+        with pytest.raises(type(error)):
+            model.chat(QUESTION, 20, ignore_eos=True)
+    assert_greedy(model.chat(QUESTION, 20, ignore_eos=True))
+
+
+def test_threads_share_a_model(model, assert_greedy):
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(lambda prompt: model.generate(prompt, 20, ignore_eos=True), PROMPTS):
+            assert_greedy(result)
+
+
+def test_a_changed_tokenizer_file_is_damage(tiny_bundle, tmp_path):
+    path = shutil.copytree(tiny_bundle, tmp_path / "bundle") / "tokenizer.json"
+    path.write_bytes(path.read_bytes().replace(b'"ab"', b'"zz"'))
+    with pytest.raises(BundleError, match=r"tokenizer\.json"):
+        Model(path.parent)
+
+
+def test_the_runtime_works_without_torch_and_the_compiler(model, tiny_bundle):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["torch", "iree.compiler", "iree.turbine", "gguf", "transformers"]))
+import kilnlm, kilnlm.cli, kilnlm_runtime.server.process
+model = kilnlm.load({str(tiny_bundle)!r})
+model.chat([dict(role="user", content="HI")], 3, temperature=1.0)
+print(model.generate("HELLO", 8).tokens)
+sys.argv = ["kilnlm", "generate", {str(tiny_bundle)!r}, "HELLO"]
+kilnlm.cli.main()
+"""
+    output = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
+    assert output.decode().startswith(f"{model.generate('HELLO', 8).tokens}\n")

@@ -1,0 +1,81 @@
+"""A real `kilnlm serve` process on loopback."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+
+# A tiny model ends any answer in milliseconds. This holds each step back, so that a test can act meanwhile.
+_SLOWED = """
+import time, kilnlm.cli
+from kilnlm_runtime.scheduler import Scheduler
+step = Scheduler.step
+Scheduler.step = lambda self: (time.sleep(0.1), step(self, 0))
+kilnlm.cli.main()
+"""
+
+
+class ServerProcess:
+    def __init__(self, process, port, key):
+        self.process, self.port, self.key = process, port, key
+        address = f"http://127.0.0.1:{port}"
+        headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx.Client(base_url=address, headers=headers, timeout=30, trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{address}/v1", api_key=key, max_retries=0, timeout=30, http_client=direct
+        )
+
+    def send(self, body, cut=0):
+        """Starts a completion request on a bare socket, less its last `cut` bytes, and returns the socket."""
+        data = json.dumps(body)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.key}\r\n"
+        request = f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        connection.sendall(request[: len(request) - cut])
+        return connection
+
+    def wait_for_load(self, running, waiting=0):
+        deadline = time.monotonic() + 10
+        while (health := self.http.get("/health").json()) != {
+            "status": "ok",
+            "running": running,
+            "waiting": waiting,
+        }:
+            assert time.monotonic() < deadline, health
+            time.sleep(0.01)
+
+    def resident_mib(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+
+
+@contextlib.contextmanager
+def serving(bundle, folder, *options, key=None, slowed=False):
+    """On leaving, checks that SIGTERM ends the server well, and that it never logged a traceback."""
+    start = ["-c", _SLOWED] if slowed else ["-m", "kilnlm"]
+    options = ["--port", "0", "--threads", "1", *options, *(["--api-key", key] if key else [])]
+    log = folder / "server.log"
+    with log.open("w") as file:
+        process = subprocess.Popen([sys.executable, *start, "serve", bundle, *options], stderr=file)
+    try:
+        deadline = time.monotonic() + 60
+        while "/v1\n" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.02)
+        port = int(log.read_text().partition("http://127.0.0.1:")[2].partition("/")[0])
+        server = ServerProcess(process, port, key or "none")
+        with server.http, server.client:
+            yield server
+        process.terminate()
+        assert process.wait(20) == 0
+        assert "Traceback" not in log.read_text(), log.read_text()
+    finally:
+        process.kill()
+        process.wait()
