@@ -4,6 +4,8 @@ import msgspec
 
 from kilnlm_toolchain.step import Gate, Pairing
 
+DEFAULT_CONTEXT = 4096  # of an export, unless the model's is smaller
+
 
 class Rope(msgspec.Struct, frozen=True):
     # The name of an F32 vector that the model's tensor source derives: radians per position for each

@@ -12,6 +12,7 @@ import numpy as np
 
 from kilnlm_exporter.architectures import open_model
 from kilnlm_exporter.cache import cache_folder, cache_key
+from kilnlm_exporter.config import DEFAULT_CONTEXT
 from kilnlm_exporter.gguf_file import GGUFFile
 from kilnlm_exporter.modules import ModuleMaker, backend_for
 from kilnlm_exporter.precision import WIDENED_TYPE, default_cache_type, stored_source
@@ -31,7 +32,6 @@ from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.targets import resolve_target
 
 DEFAULT_SEQ = 64
-DEFAULT_CONTEXT = 4096
 MAX_SEQ = 8192
 MAX_CONTEXT = 1 << 20
 StrPath = str | os.PathLike[str]

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -11,7 +10,6 @@ from kilnlm_runtime.errors import ExportError
 from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.tensors import Tensor, TensorSource, dequantize
 
-_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # Its 11 bits are far finer than any quantised type, at half the size of F32.
 WIDENED_TYPE = "F16"
 
@@ -49,10 +47,13 @@ class StoredSource:
         given, wanted = self._source.tensors[name].type, self.tensors[name].type
         if given == wanted:
             return raw
+        import ml_dtypes  # slow to import, and `inspect` never gets here
+
+        floats = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
         values = dequantize(raw, given)
         try:
             with np.errstate(over="raise"):
-                return values.astype(_FLOATS[wanted], copy=False).view(np.uint8)
+                return values.astype(floats[wanted], copy=False).view(np.uint8)
         except FloatingPointError:
             raise ExportError(
                 f"The tensor {name!r} has values too large for {wanted}. Export with --weights bf16."
