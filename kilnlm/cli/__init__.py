@@ -24,6 +24,7 @@ COMMANDS: list[str] = [
     "generate",
     "chat",
     "serve",
+    "bench",
     "convert",
     "inspect",
     "verify",

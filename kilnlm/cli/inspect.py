@@ -1,0 +1,119 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kilnlm.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from kilnlm_exporter.inspect_bundle import BundleReport
+    from kilnlm_exporter.inspect_gguf import GGUFReport, Memory, TypeUse
+
+Lines = Iterator[tuple[str, object]]  # a label, which may be empty, and its value
+
+
+def inspect(
+    path: Annotated[Path, typer.Argument(metavar="GGUF|BUNDLE", help="A GGUF file, or a bundle's folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Show what a GGUF file or a bundle holds, the memory it needs, and whether it will work."""
+    import json
+
+    import msgspec
+
+    report, lines = _report(path)
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(report), indent=2))
+        return
+    for label, value in lines:
+        # A newline in a name must not pass for a line of the report.
+        print(printable(f"{label:14}{value}").replace("\n", r"\n").rstrip())
+
+
+def _report(path: Path) -> tuple[object, Lines]:
+    if path.is_dir():
+        from kilnlm_exporter.inspect_bundle import inspect_bundle
+
+        bundle = inspect_bundle(path)
+        return bundle, _bundle(bundle)
+    from kilnlm_exporter.inspect_gguf import inspect_gguf
+
+    gguf = inspect_gguf(path)
+    return gguf, _gguf(gguf)
+
+
+def _gguf(report: "GGUFReport") -> Lines:
+    yield from _model(report)
+    shards = f", in {len(report.files)} shards" if len(report.files) > 1 else ""
+    yield "File", f"GGUF v{report.version}, {_size(report.bytes)}{shards}"
+    yield "Tokenizer", f"{report.tokenizer}; {'a' if report.chat_template else 'no'} chat template"
+    yield from _types(report.types)
+    for index, (device, memory) in enumerate(report.memory.items()):
+        yield "" if index else "Memory", f"{device}: {_memory(memory)}"
+    yield "Export", "will work" if report.exportable else "is not supported:"
+    for problem in report.problems:
+        yield "", f"- {problem}"
+
+
+def _bundle(report: "BundleReport") -> Lines:
+    yield from _model(report)
+    yield "Source", report.source
+    graphs = (
+        f"redecode ({report.seq} positions)" if graph == "redecode" else graph for graph in report.graphs
+    )
+    yield "Graphs", ", ".join(graphs)
+    yield "Built with", f"IREE {report.iree_version}, {report.kernels} kernels, {report.weights} weights"
+    for name, target in report.targets.items():
+        plan = target.plan
+        yield "", ""
+        yield "Target", f"{name} ({' '.join(target.features)})"
+        yield "Runs here", f"no. {target.obstacle}" if target.obstacle else "yes"
+        yield from _types(target.types)
+        yield "Memory", f"{_memory(target.memory)}; the cache is {target.cache_type}"
+        yield "Entry points", ", ".join(plan.entry_points)
+        yield "Decode step", f"dispatches {plan.dispatches_per_step}, tasks {plan.tasks_per_step}"
+        yield "Prefill", f"up to {plan.chunk} tokens in a call"
+        if plan.options:
+            yield "Options", _settings(plan.options)
+        width = max(map(len, plan.choices), default=0)
+        for index, (shape, settings) in enumerate(plan.choices.items()):
+            yield "" if index else "Schedule", f"{shape:{width}}  {_settings(settings)}"
+
+
+def _model(report: "GGUFReport | BundleReport") -> Lines:
+    yield "Model", report.name
+    yield "Architecture", f"{report.architecture}, {report.parameters:,} parameters"
+    if config := report.config:
+        layers = config.get("layers")
+        shown = ("width", "ffn_width", "heads", "kv_heads", "head_size", "vocab", "context")
+        depth = {"layers": len(layers)} if isinstance(layers, list | tuple) else {}
+        yield "Shape", _settings(depth | {key: config[key] for key in shown if key in config})
+
+
+def _types(types: "dict[str, TypeUse]") -> Lines:
+    for index, (type, use) in enumerate(types.items()):
+        fates = (
+            f"{device}: {'native' if to == type else f'widened to {to}'}"
+            for device, to in use.stored_as.items()
+        )
+        yield (
+            "" if index else "Types",
+            f"{type:8}{use.tensors:4} tensors {_size(use.bytes):>12}  {', '.join(fates)}",
+        )
+
+
+def _memory(memory: "Memory") -> str:
+    parts = [f"weights {_size(memory.weights)}", f"cache {_size(memory.cache)} for {memory.context:,} tokens"]
+    if memory.scratch:
+        parts.append(f"scratch {_size(memory.scratch)}")
+    return f"{_size(memory.weights + memory.cache + memory.scratch)} ({', '.join(parts)})"
+
+
+def _settings(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in settings.items())
+
+
+def _size(size: int) -> str:
+    power = min(max((size.bit_length() - 1) // 10, 1), 3)
+    return f"{size / 1024**power:,.1f} {'KMG'[power - 1]}iB"

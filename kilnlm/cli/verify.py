@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kilnlm.cli.terminal import console, printable
+
+
+def verify(
+    bundle: Annotated[Path, typer.Argument(help="The bundle's folder.")],
+    source: Annotated[
+        str | None,
+        typer.Option(help="The GGUF that it was exported from. By default, it is looked for nearby."),
+    ] = None,
+    against: Annotated[str | None, typer.Option(help="Also compare with `llama.cpp`.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="The module to check. By default, the best for this machine.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(help="How many positions to compare.")] = 128,
+    threads: Annotated[int | None, typer.Option(help="CPU threads for the module.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Check a bundle's files, and compare its module with a float reference."""
+    import json
+
+    import msgspec
+
+    from kilnlm_exporter.verify import verify
+
+    with console.status("Verifying"):
+        report = verify(bundle, source, against, target, tokens, threads)
+    if as_json:
+        print(json.dumps({"passed": report.passed} | json.loads(msgspec.json.encode(report)), indent=2))
+    else:
+        width = max(len(check.name) for check in report.checks)
+        lines = [f"{'ok' if c.passed else 'FAILED':6}  {c.name:{width}}  {c.detail}" for c in report.checks]
+        lines += report.notes
+        if report.first_departure:
+            lines.append(f"The first part to depart from the reference is {report.first_departure}.")
+        compared = f"against {report.source}" if report.source else "with no reference"
+        lines.append(f"{'Passed' if report.passed else 'Failed'}: target {report.target}, {compared}.")
+        print(printable("\n".join(lines)))
+    if not report.passed:
+        raise typer.Exit(1)

@@ -1,0 +1,133 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import msgspec
+import numpy as np
+import pytest
+
+import kilnlm
+from kilnlm_exporter import llama_cpp_peer
+from kilnlm_exporter.gguf_file import GGUFFile
+from kilnlm_exporter.verify import verify
+from kilnlm_runtime.bundle import describe_file
+from kilnlm_runtime.errors import BundleError, UsageError
+from tests.support.needs import require_program
+from tests.support.tiny_models import write_tiny
+
+
+def failures(report):
+    return [check.name for check in report.checks if not check.passed]
+
+
+def rehash(bundle):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["files"] = {name: describe_file(bundle / name) for name in manifest["files"]}
+    (bundle / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+
+
+def plant(bundle, gguf, vector, factor):
+    """Scale one of the model's vectors, in the archive."""
+    values = GGUFFile(gguf).read(vector, 0, 1).view(np.float32)
+    archive = (bundle / "model.irpa").read_bytes()
+    assert archive.count(values.tobytes()) == 1
+    (bundle / "model.irpa").write_bytes(archive.replace(values.tobytes(), (values * factor).tobytes()))
+
+
+@pytest.fixture
+def bundle(tiny_bundle, tmp_path):
+    return shutil.copytree(tiny_bundle, tmp_path / "bundle")
+
+
+def test_an_honest_bundle_passes_and_its_source_is_found(tiny_bundle, tiny_gguf):
+    report = verify(tiny_bundle)
+    assert (failures(report), report.notes, report.source) == ([], [], str(tiny_gguf))
+    assert report.reference.kl < 1e-8 and report.reference.top1 == 1
+    assert report.first_differing_token is None
+
+
+def test_without_a_source_it_says_that_nothing_was_compared(bundle):
+    report = verify(bundle)
+    assert report.passed and report.reference is None
+    assert "NOT compared" in report.notes[0]
+
+
+def test_a_changed_file_is_named(bundle, tiny_gguf):
+    plant(bundle, tiny_gguf, "blk.1.ffn_norm.weight", 2)
+    with pytest.raises(BundleError, match=r"model\.irpa does not match"):
+        verify(bundle, tiny_gguf)
+
+
+@pytest.mark.parametrize(
+    ("vector", "factor", "part"),
+    [
+        ("blk.0.attn_norm.weight", 1.01, "layer 0 (attention)"),
+        ("blk.1.ffn_norm.weight", 1.01, "layer 1 (feed-forward)"),
+        ("blk.1.attn_norm.weight", np.nan, "layer 1 (attention)"),
+        ("output_norm.weight", 1.01, "the output head"),
+    ],
+)
+def test_a_fault_behind_updated_hashes_is_located(bundle, tiny_gguf, vector, factor, part):
+    plant(bundle, tiny_gguf, vector, factor)
+    rehash(bundle)
+    report = verify(bundle, tiny_gguf)
+    assert not report.passed
+    assert report.first_departure == part
+
+
+def test_a_fault_shows_through_the_noise_of_8_bit_activations(tmp_path):
+    gguf = write_tiny(tmp_path / "a.gguf", type="Q8_0")
+    kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"])
+    assert failures(verify(tmp_path / "bundle")) == []
+    plant(tmp_path / "bundle", gguf, "blk.1.ffn_norm.weight", 1.2)
+    rehash(tmp_path / "bundle")
+    assert verify(tmp_path / "bundle").first_departure == "layer 1 (feed-forward)"
+
+
+def test_another_source(tiny_bundle, tmp_path):
+    report = verify(tiny_bundle, write_tiny(tmp_path / "a.gguf", keys={"rope.freq_base": 50.0}))
+    assert failures(report) == ["logits", "greedy", "redecode"]
+    assert report.first_differing_token is not None
+    assert report.first_departure == "layer 0 (attention)" and "another file" in report.notes[0]
+    with pytest.raises(UsageError, match="other shapes"):
+        verify(tiny_bundle, write_tiny(tmp_path / "a.gguf", depth=3))
+
+
+def test_a_source_that_is_not_finite(tmp_path):
+    gguf = write_tiny(tmp_path / "a.gguf", tensors={"blk.1.ffn_norm.weight": np.full(64, np.inf)})
+    kilnlm.export(gguf, tmp_path / "bundle")
+    report = verify(tmp_path / "bundle")
+    assert "source" in failures(report) and report.first_departure == "layer 1 (feed-forward)"
+
+
+def test_a_bundle_with_only_the_redecode_graph(tiny_gguf, tmp_path):
+    kilnlm.export(tiny_gguf, tmp_path / "bundle", graphs=["redecode"], seq=24, weights="bf16")
+    assert failures(verify(tmp_path / "bundle", tiny_gguf)) == []
+    assert "redecode" in failures(verify(tmp_path / "bundle", write_tiny(tmp_path / "a.gguf", seed=1)))
+
+
+@pytest.mark.parametrize("route", ["run_program", "run_binding"])
+def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, route):
+    require_program(llama_cpp_peer.PROGRAM)
+    if route == "run_binding":
+        pytest.importorskip("llama_cpp")
+    monkeypatch.setattr(llama_cpp_peer, "run", getattr(llama_cpp_peer, route))
+    report = verify(bundle, tiny_gguf, "llama.cpp")
+    assert failures(report) == [] and report.llama_cpp.kl < 1e-4
+
+    plant(bundle, tiny_gguf, "blk.0.ffn_norm.weight", 1.5)
+    tokenizer = json.loads((bundle / "tokenizer.json").read_text())
+    tokenizer["model"]["merges"] = []
+    (bundle / "tokenizer.json").write_text(json.dumps(tokenizer))
+    rehash(bundle)
+    assert {"llama.cpp logits", "llama.cpp token ids"} < set(failures(verify(bundle, tiny_gguf, "llama.cpp")))
+
+
+def test_the_command_fails_with_the_layer(bundle, tiny_gguf):
+    plant(bundle, tiny_gguf, "blk.1.attn_norm.weight", -1)
+    rehash(bundle)
+    command = [sys.executable, "-m", "kilnlm", "verify", bundle, "--source", tiny_gguf]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1, result.stderr
+    assert "FAILED  logits" in result.stdout and "layer 1 (attention)" in result.stdout
