@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from kilnlm_runtime import host
+from kilnlm_runtime import cuda, host
 from kilnlm_runtime.device import LoadedModule, runtime_version
 from kilnlm_runtime.engine import Engine
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
@@ -104,6 +104,8 @@ class Bundle:
         return Engine(loaded, module.plan, manifest.model.vocab, manifest.model.context, manifest.seq)
 
     def _check_runnable(self, module: Module) -> None:
+        if module.architecture == "cuda":
+            return cuda.check(module, self.manifest.files[module.archive].size)
         remedy = "Export the model again on this machine, with --target cpu."
         if module.architecture != host.architecture():
             raise DeviceError(f"It needs {module.architecture}, and this is {host.architecture()}. {remedy}")
@@ -111,7 +113,6 @@ class Bundle:
             raise DeviceError(f"This CPU lacks {', '.join(missing)}. {remedy}")
 
 
-def _rank(module: Module) -> tuple[bool, int, list[int]]:
+def _rank(module: Module) -> tuple[bool, int, int]:
     """A GPU first, and the newest that fits; then the CPU module that uses the most features."""
-    levels = [int(f[3:]) for f in module.features if f.startswith("sm_") and f[3:].isdecimal()]
-    return module.architecture == "cuda", len(module.features), levels
+    return module.architecture == "cuda", len(module.features), cuda.required_level(module)

@@ -58,7 +58,7 @@ class Engine:
             skip -= chunk.shape[1]
         logits = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         if not np.isfinite(logits).all():
-            raise _not_finite()
+            raise _failure(logits.view(np.int32))  # TIMED_OUT, read as a float, is a NaN
         return logits
 
     def decode(self, rows: Sequence[Row], steps: int = 1, stop: Sequence[int] = ()) -> np.ndarray:
@@ -131,17 +131,17 @@ class Engine:
 
     @staticmethod
     def _checked(tokens: np.ndarray) -> np.ndarray:
-        if tokens.min() >= 0:
-            return tokens
-        if (tokens == abi.TIMED_OUT).any():
-            raise DeviceError(
-                "The GPU kernel gave up waiting for its other blocks, which happens when another program "
-                "holds part of the GPU. Try again, or export with one dispatch for each op (docs/cuda.md)."
-            )
-        raise _not_finite()
+        if tokens.min() < 0:
+            raise _failure(tokens)
+        return tokens
 
 
-def _not_finite() -> NumericalError:
+def _failure(codes: np.ndarray) -> DeviceError | NumericalError:
+    if (codes == abi.TIMED_OUT).any():
+        return DeviceError(
+            "The GPU kernel gave up waiting for its other blocks, which happens when another program "
+            "holds part of the GPU. Try again, or export with one dispatch for each op (docs/cuda.md)."
+        )
     return NumericalError(
         "The model's logits are not finite: a weight is NaN or infinite, or a value overflowed. "
         "Run `kilnlm verify` on the bundle, or export it with --cache-type f32."

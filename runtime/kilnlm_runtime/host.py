@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 from pathlib import Path
 
 from kilnlm_runtime.errors import DeviceError
@@ -54,8 +55,3 @@ def default_threads() -> int:
     allowed, period = quota.read_text().split() if quota.exists() else ("max", "")
     # Threads spin while they wait for each other, which would burn a container's CPU quota.
     return len(cores) if allowed == "max" else max(1, min(len(cores), int(allowed) // int(period)))
-
-
-def cuda_level() -> int | None:
-    """The first GPU's compute capability, such as 90, or None if there is no usable GPU."""
-    return None

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from kilnlm_runtime import host
+from kilnlm_runtime import cuda, host
 from kilnlm_runtime.errors import UsageError
 
 CUDA_LEVELS = (70, 75, 80, 86, 87, 89, 90, 100, 103, 120)
@@ -72,7 +72,7 @@ def resolve_target(name: str) -> Target:
     if name == "cpu":
         return _this_cpu()
     if name == "cuda":
-        level = host.cuda_level() or DEFAULT_CUDA_LEVEL
+        level = cuda.cuda_level() or DEFAULT_CUDA_LEVEL
         usable = max((known for known in CUDA_LEVELS if known <= level), default=CUDA_LEVELS[0])
         return Target(name, "cuda", (f"sm_{usable}",))
     if (match := re.fullmatch(r"cuda-(sm_(\d+))", name)) and int(match[2]) in CUDA_LEVELS:

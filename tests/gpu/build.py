@@ -1,0 +1,30 @@
+"""Export the GPU suite's bundles, which needs no GPU: python -m tests.gpu.build FOLDER [TARGET [CASE...]]"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import kilnlm
+from tests.gpu.cases import CASES
+from tests.support.needs import shared_folder
+from tests.support.tiny_models import write_tiny
+
+
+def build(folder, target="cuda", *names):
+    for name in names or CASES:
+        case, home = CASES[name], Path(folder) / name
+        home.mkdir(parents=True, exist_ok=True)
+        model, schedule = home / "model.gguf", home / "schedule.json"
+        if case.model:
+            write_tiny(model, **case.model)
+        else:
+            shutil.copyfile(shared_folder() / "data" / "stories260K.gguf", model)
+        schedule.write_text(json.dumps({"format_version": 1, "cuda": case.rules}))
+        targets = [f"cuda-sm_{case.level}" if case.level else target]
+        kilnlm.export(model, home / "bundle", targets, schedule=schedule, **case.options)
+        print(f"Built {home}")
+
+
+if __name__ == "__main__":
+    build(*sys.argv[1:])

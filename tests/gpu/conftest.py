@@ -1,0 +1,38 @@
+"""These tests need a GPU, and the folder that tests/gpu/build.py wrote, named by KILNLM_GPU_BUNDLES."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from kilnlm_exporter.architectures import open_model
+from kilnlm_exporter.reference import Reference
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_toolchain.cuda.program import Program
+from kilnlm_toolchain.jobs import job_of
+from tests.gpu.cases import CASES
+
+
+class Built:
+    def __init__(self, home):
+        self.home, self.bundle = home, Bundle(home / "bundle")
+        self.model = open_model(home / "model.gguf")
+        self.program = Program(job_of(self.bundle, self.bundle.choose_target()))
+        self.reference = Reference(self.model.config, self.model.source, torch.float64)
+        self.engine = self.bundle.engine()
+        self.engine.reserve(8)
+
+
+@pytest.fixture(scope="session")
+def load():
+    folder = os.environ.get("KILNLM_GPU_BUNDLES")
+    if not folder:
+        pytest.skip("needs a GPU and KILNLM_GPU_BUNDLES; see docs/cuda.md")
+    return functools.cache(lambda name: Built(Path(folder) / name))
+
+
+@pytest.fixture(params=CASES)
+def built(request, load):
+    return load(request.param)

@@ -1,0 +1,70 @@
+"""Each kernel alone, against float64: an op's inputs and outputs are read from the GPU's state."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from kilnlm_runtime.engine import Row
+from kilnlm_toolchain.cuda.table import activation_bytes
+from kilnlm_toolchain.schedule import rows_class
+from kilnlm_toolchain.step import Head, label, outputs
+from tests.support.plain_steps import PlainSteps, source_weights
+
+# Each call is a list of (slot, count); a slot goes on where it was.
+CALLS = {
+    "one": [[(0, 1)], [(0, 1)], [(0, 1)]],
+    "few": [[(0, 3)], [(1, 2), (0, 6)], [(slot, 1) for slot in range(3)], [(2, 8)]],
+    "many": [[(1, 9)], [(0, 70), (2, 3), (1, 58)], [(0, 1), (1, 1), (2, 2)]],
+    "long": [[(1, 500)], [(1, 1)], [(0, 1), (1, 2)]],
+}
+
+
+def tolerance(kind, m, cache_type):
+    """On ||error|| / ||result||: a few roundings to the narrowest type that the kernel uses."""
+    if kind.template in ("Flash", "Attend"):
+        return 3e-3 if kind.template == "Flash" else 3e-4 if cache_type == "f16" else 2e-5
+    return {"Half2": 2e-3, "Brain2": 6e-3 if kind.template == "Gemm" else 5e-5}.get(
+        kind.constants.get("Pair"), 2e-5
+    )
+
+
+@pytest.mark.parametrize("calls", CALLS)
+def test_every_op(built, calls):
+    step, rng = built.program.job.step, np.random.default_rng(0)
+    plain, weight = PlainSteps(step, 3), functools.cache(source_weights(built.model.source))
+    lengths, wrong = [0, 0, 0], []
+    for call in CALLS[calls]:
+        rows = []
+        for slot, count in call:
+            rows += [Row(int(rng.integers(step.vocab)), slot, lengths[slot] + i) for i in range(count)]
+            lengths[slot] += count
+        values, m = {}, rows_class(len(rows))
+        for index, op in enumerate(step.ops):
+            expected = plain.run(op, rows, values.__getitem__, weight)
+            actual = run_through(built, rows, index)
+            values |= zip(outputs(op), actual, strict=False)
+            kind = built.program.kind(index, m)
+            kind = kind if kind.constants else built.program.kind(index, "2-8")  # the direct kernel
+            for got, wanted in zip(actual, expected, strict=True):
+                error = np.linalg.norm(got - wanted.numpy(), axis=1) / np.linalg.norm(wanted.numpy(), axis=1)
+                if not error.max() < tolerance(kind, m, step.cache_type):
+                    wrong.append(f"{call}, op {index} ({label(op)}), row {error.argmax()}: {error.max():.1e}")
+    assert not wrong, "\n".join(wrong[:8])
+
+
+def run_through(built, rows, index):
+    """The outputs of op `index`."""
+    engine, program = built.engine, built.program
+    record = program.table.records[index]
+    if isinstance(record.op, Head):
+        return [engine.logits(rows)]
+    engine.residual(rows, index + 1)
+    activations = engine.module.download(engine._state)[program.state.activations_at :]
+    return [
+        activations[offset:][: activation_bytes(value, len(rows))]
+        .view(np.float32)
+        .reshape(len(rows), -1)[:, : value.width]
+        .copy()
+        for offset, value in zip(record.writes, outputs(record.op), strict=True)
+    ]

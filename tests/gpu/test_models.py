@@ -1,0 +1,148 @@
+"""Whole models on the GPU, through every entry point."""
+
+import numpy as np
+import pytest
+import torch
+
+import kilnlm
+from kilnlm_exporter.precision import stored_source
+from kilnlm_runtime import abi
+from kilnlm_runtime.device import LoadedModule
+from kilnlm_runtime.engine import Engine, Row, sequence_rows
+from kilnlm_toolchain.agreement import compare_logits, shortfalls
+from kilnlm_toolchain.archive import write_archive
+from kilnlm_toolchain.backend import Parameter
+from kilnlm_toolchain.cuda import backend
+from kilnlm_toolchain.seeded import encode
+from kilnlm_toolchain.tensors import dequantize
+from tests.gpu.cases import CASES
+
+TOKENS = np.random.default_rng(1).integers(0, 300, 64).tolist()
+MAX_KL = 2e-4
+NEAR_TIE = 0.05  # between logits
+
+
+def assert_greedy(built, prompt, tokens):
+    logits = built.reference.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+    assert shortfalls(logits, tokens).max() < NEAR_TIE
+
+
+def logits_both_ways(engine):
+    rows = sequence_rows(TOKENS)
+    return engine.logits(rows), np.concatenate([engine.logits([row]) for row in rows])
+
+
+def test_logits(built):
+    for logits in logits_both_ways(built.engine):
+        assert compare_logits(built.reference.logits(TOKENS), logits).kl < MAX_KL
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_transformers])
+def test_against_transformers(load, name):
+    built = load(name)
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(built.home, gguf_file="model.gguf", dtype=torch.float32)
+    expected = model(torch.tensor([TOKENS])).logits[0].detach().numpy()
+    for logits in logits_both_ways(built.engine):
+        assert compare_logits(expected, logits).kl < MAX_KL
+
+
+def test_trained_model_tells_its_story(load):
+    model = kilnlm.load(load("trained").bundle.path)
+    for mode in ("kv", "redecode"):
+        assert model.generate("Once upon a time", max_tokens=12, mode=mode).text.startswith(
+            ", there was a little girl"
+        )
+
+
+@pytest.mark.parametrize("last", [1, 3, 20])
+def test_last_logits(built, last):
+    logits = built.engine.logits(sequence_rows(TOKENS), last)
+    assert compare_logits(built.reference.logits(TOKENS)[-last:], logits).kl < 2 * MAX_KL
+
+
+def test_redecode(built):
+    assert shortfalls(built.reference.logits(TOKENS), built.engine.redecode(TOKENS)).max() < NEAR_TIE
+
+
+@pytest.mark.parametrize("length", [1, 5, 30])
+def test_decode_follows_prefill(built, length):
+    first = built.engine.prefill(sequence_rows(TOKENS[:length]))
+    steps = 300 if length == 30 else 4  # far enough for attention to split the positions
+    tokens = built.engine.decode([Row(first, 0, length)], steps)
+    assert tokens.shape == (steps, 1)
+    assert_greedy(built, TOKENS[:length], [first, *tokens[:, 0]])
+
+
+def test_decode_stops_on_an_end_token(built):
+    rows = [Row(TOKENS[0], 0, 0)]
+    free = built.engine.decode(rows, 12)[:, 0].tolist()
+    assert built.engine.decode(rows, 12, [free[5]])[:, 0].tolist() == free[: free.index(free[5]) + 1]
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_batch(built, count):
+    prompts = {7 - n: TOKENS[n : 4 * n + 2] for n in range(count)}
+    built.engine.prefill(
+        [row for slot, prompt in prompts.items() for row in sequence_rows(prompt[:-1], slot)]
+    )
+    rows = [Row(prompt[-1], slot, len(prompt) - 1) for slot, prompt in prompts.items()]
+    alone = np.concatenate([built.engine.logits([row]) for row in rows])
+    assert compare_logits(alone, built.engine.logits(rows)).kl < 1e-6
+    for prompt, tokens in zip(prompts.values(), built.engine.decode(rows, 10).T, strict=True):
+        assert_greedy(built, prompt, tokens)
+
+
+def test_generate_inside_the_module(built):
+    module = built.engine.module
+    tokens = module.download(module.call("generate", module.upload(np.array(TOKENS[:20])), 8))
+    assert 1 <= len(tokens) <= 8
+    assert_greedy(built, TOKENS[:20], tokens)
+
+
+@pytest.mark.parametrize("count", [1, 4, 40])
+def test_profile(built, count):
+    ticks = built.engine.profile(sequence_rows(TOKENS[:count]))
+    assert len(ticks) == len(built.program.job.step.ops)
+    assert ticks.min() >= 0 and np.count_nonzero(ticks) > len(ticks) / 2
+
+
+def changed_engine(built, folder, name, change):
+    """An engine whose tensor `name` is `change` of the original, and the source of its weights."""
+    source = stored_source(built.model.source, backend.NATIVE_TYPES)
+    read, type = source.read, source.tensors[name].type
+    source.read = lambda tensor, *rows: (
+        encode(change(dequantize(read(tensor, *rows), type)), type) if tensor == name else read(tensor, *rows)
+    )
+    stop = np.array(abi.stop_list([]), np.int32)
+    end_tokens = Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])
+    write_archive(folder / "changed.irpa", [*backend.parameters(built.program.job.step, source), end_tokens])
+    vmfb, old = next(built.bundle.path.glob("*.vmfb")), built.engine
+    module = LoadedModule(vmfb, folder / "changed.irpa", "cuda")
+    return Engine(module, old.plan, old.vocab, old.context, old.seq), source
+
+
+@pytest.mark.parametrize("name", ["bf16", "k_quants", "sm_70"])
+def test_values_beyond_f16(load, name, tmp_path):
+    built = load(name)
+    tensor, factor = (
+        ("blk.0.ffn_norm.weight", 1e5) if name == "k_quants" else ("blk.0.ffn_down.weight", 2.0**22)
+    )
+    engine, source = changed_engine(built, tmp_path, tensor, lambda values: values * factor)
+    expected = type(built.reference)(built.model.config, source, torch.float64).logits(TOKENS)
+    for logits in logits_both_ways(engine):
+        assert compare_logits(expected, logits).kl < MAX_KL
+
+
+@pytest.mark.parametrize("name", ["bf16", "k_quants", "sm_70"])
+def test_logits_that_are_not_finite(load, name, tmp_path):
+    engine, _ = changed_engine(load(name), tmp_path, "blk.0.ffn_norm.weight", lambda values: values * np.nan)
+    for count in (1, 3, 20):
+        for call in (engine.prefill, engine.logits):
+            with pytest.raises(kilnlm.NumericalError):
+                call(sequence_rows(TOKENS[:count]))
+    with pytest.raises(kilnlm.NumericalError):
+        engine.decode([Row(1, 0, 0)], 5)
+    with pytest.raises(kilnlm.NumericalError):
+        engine.redecode(TOKENS)

@@ -1,0 +1,23 @@
+import functools
+
+import pytest
+
+from kilnlm_exporter.architectures import open_model
+from kilnlm_exporter.precision import stored_source
+from kilnlm_exporter.trace import trace_step
+from kilnlm_toolchain.cuda import backend
+from tests.gpu.cases import CASES
+from tests.support.tiny_models import write_tiny
+
+
+@pytest.fixture(scope="session")
+def traced(tmp_path_factory):
+    """The config, source and step of one of the GPU suite's models."""
+
+    @functools.cache
+    def trace(name, cache_type="f32"):
+        model = open_model(write_tiny(tmp_path_factory.mktemp(name) / "model.gguf", **CASES[name].model))
+        source = stored_source(model.source, backend.NATIVE_TYPES)
+        return model.config, source, trace_step(model.config, source.tensors, 32, cache_type)
+
+    return trace

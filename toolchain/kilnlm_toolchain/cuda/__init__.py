@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs. `docs/cuda.md` explains the design."""

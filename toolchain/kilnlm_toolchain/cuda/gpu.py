@@ -1,0 +1,37 @@
+"""What the kernels may assume of each generation of GPU."""
+
+from dataclasses import dataclass
+
+WARPS = 8  # that compute, in a block of the step kernel
+THREADS = 32 * WARPS
+MAX_BLOCKS = 192
+
+
+@dataclass(frozen=True)
+class Gpu:
+    level: int
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether it has mma.m16n8k16, BF16 and asynchronous copies."""
+        return self.level >= 80
+
+    @property
+    def shared_bytes(self) -> int:
+        """For one block. Below sm_90 this is the least that any later GPU has, so the module runs there too."""
+        return 1024 * (64 if self.level < 80 else 227 if 90 <= self.level < 120 else 99)
+
+    @property
+    def blocks(self) -> int:
+        """The step kernel's grid. Blocks beyond the GPU's multiprocessors return at once."""
+        return 132 if self.level == 90 else MAX_BLOCKS
+
+    @property
+    def ptx_version(self) -> str:
+        """The oldest that has what the kernels use, as a driver refuses PTX newer than itself."""
+        return {100: "8.6", 103: "8.8", 120: "8.7"}.get(self.level, "8.0")
+
+    @property
+    def driver_version(self) -> int:
+        """The CUDA release that brought that PTX, as the driver numbers it."""
+        return {"8.0": 12000, "8.6": 12070, "8.7": 12080, "8.8": 12090}[self.ptx_version]

@@ -1,0 +1,258 @@
+// Attention for one row at a time, in f32.
+//
+// A task takes Op::TOGETHER heads that share a KV head, over one split of the positions. A crew of lanes
+// holds one position, 8 elements to a lane, and keeps a running softmax; the crews are merged at the end.
+// The positions of this very call never come from the cache, which another block may not have written yet.
+//
+// Work area: queries float[TOGETHER][PADDED] | Mixture[WARPS][TOGETHER] | new entries [rows][K, V][PADDED]
+#pragma once
+#include "block.cuh"
+#include "heads.cuh"
+
+constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are 0
+
+template <class Op> struct Mixer {
+  using H = Heads<Op>;
+  static constexpr int TOGETHER = Op::TOGETHER, PADDED = H::PADDED;
+  static constexpr int CREW = power_of_two_above(PADDED / 8), CREWS = THREADS / CREW;
+  static constexpr int BATCH = most(1, least(128 / CREWS, TOGETHER == 1 && CACHE_BYTES == 2 ? 8 : 4));
+
+  // A softmax that is not yet divided by its total. Scores are logarithms to base 2.
+  struct alignas(16) Mixture { float values[PADDED], top, total; };
+
+  struct Entry {
+    uint4 words[CACHE_BYTES / 2];
+
+    INLINE void floats(float (&x)[8]) const {
+      const u32* word = &words[0].x;
+      UNROLL for (int i = 0; i < 8; i += 2) {
+        Float2 pair = CACHE_BYTES == 2 ? Float2::of(word[i / 2])
+                                       : Float2{__uint_as_float(word[i]), __uint_as_float(word[i + 1])};
+        x[i] = pair.low, x[i + 1] = pair.high;
+      }
+    }
+  };
+
+  // Positions first + crew, first + crew + CREWS, and so on, as far as they are before `end`.
+  template <int COUNT> struct Entries {
+    Entry keys[COUNT], values[COUNT];
+    int first, end;
+
+    INLINE bool real(int n) const { return first + crew() + n * CREWS < end; }
+
+    template <bool GLOBAL> INLINE void load(const Cached* key_strip, const Cached* value_strip, int stride) {
+      UNROLL for (int n = 0; n < COUNT; n++) {
+        int at = (first + crew() + n * CREWS) * stride + element();
+        keys[n] = values[n] = {};
+        if (!real(n) || element() >= PADDED) continue;
+        UNROLL for (int i = 0; i < CACHE_BYTES / 2; i++) {
+          const uint4 *key = (const uint4*)(key_strip + at) + i, *value = (const uint4*)(value_strip + at) + i;
+          keys[n].words[i] = GLOBAL ? __ldcg(key) : *key;
+          values[n].words[i] = GLOBAL ? __ldcg(value) : *value;
+        }
+      }
+    }
+  };
+
+  static constexpr int WORK_BYTES = TOGETHER * (PADDED * 4 + WARPS * sizeof(Mixture));
+  static INLINE float* queries() { return (float*)work_area(); }
+  static INLINE Mixture* mixtures() { return (Mixture*)(queries() + TOGETHER * PADDED); }
+  static INLINE int crew() { return threadIdx.x / CREW; }
+  static INLINE int element() { return threadIdx.x % CREW * 8; }
+
+  float q[TOGETHER][8], mixed[TOGETHER][8] = {}, top[TOGETHER], total[TOGETHER] = {};
+
+  INLINE Mixer() {
+    UNROLL for (int h = 0; h < TOGETHER; h++) {
+      top[h] = NO_SCORE;
+      UNROLL for (int i = 0; i < 8; i++)
+        q[h][i] = element() < PADDED ? queries()[h * PADDED + element() + i] * (Op::SCALE * LOG2_E) : 0;
+    }
+  }
+
+  template <int COUNT> INLINE void absorb(const Entries<COUNT>& entries) {
+    float scores[TOGETHER][COUNT], x[8];
+    UNROLL for (int n = 0; n < COUNT; n++) {
+      entries.keys[n].floats(x);
+      UNROLL for (int h = 0; h < TOGETHER; h++) {
+        float dot = 0;
+        UNROLL for (int i = 0; i < 8; i++) dot = fmaf(q[h][i], x[i], dot);
+        dot = lanes_sum<CREW>(dot);
+        scores[h][n] = entries.real(n) ? dot : minus_infinity();
+      }
+    }
+    UNROLL for (int h = 0; h < TOGETHER; h++) {
+      float highest = top[h];
+      UNROLL for (int n = 0; n < COUNT; n++) highest = fmaxf(highest, scores[h][n]);
+      raise_top(h, highest);
+    }
+    UNROLL for (int n = 0; n < COUNT; n++) {
+      entries.values[n].floats(x);
+      UNROLL for (int h = 0; h < TOGETHER; h++) {
+        float weight = fast_exp2(scores[h][n] - top[h]);
+        total[h] += weight;
+        UNROLL for (int i = 0; i < 8; i++) mixed[h][i] = fmaf(weight, x[i], mixed[h][i]);
+      }
+    }
+  }
+
+  // Absorbs `entries`, which are loaded, and all later ones up to their end.
+  INLINE void absorb_all(Entries<BATCH>& entries, const Cached* keys, const Cached* values) {
+    NO_UNROLL while (entries.first < entries.end) {
+      absorb(entries);
+      entries.first += BATCH * CREWS;
+      if (entries.first < entries.end) entries.template load<true>(keys, values, PADDED);
+    }
+  }
+
+  // Merges the crews, and calls use(head, element, value, top, total) once for each element.
+  template <class Use> INLINE void merge(Use use) {
+    UNROLL for (int h = 0; h < TOGETHER; h++) {
+      float highest = top[h];
+      UNROLL for (int step = CREW; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
+      raise_top(h, highest);
+      UNROLL for (int step = CREW; step < 32; step *= 2) {
+        total[h] += __shfl_xor_sync(ALL_LANES, total[h], step);
+        UNROLL for (int i = 0; i < 8; i++) mixed[h][i] += __shfl_xor_sync(ALL_LANES, mixed[h][i], step);
+      }
+      Mixture& mine = mixtures()[warp() * TOGETHER + h];
+      if (lane() < PADDED / 8) store_eight(mine.values + element(), mixed[h]);
+      if (lane() == 0) mine.top = top[h], mine.total = total[h];
+    }
+    sync_workers();
+    combine<false>(mixtures(), WARPS, use);
+  }
+
+  // The same for `count` mixtures of each head, in shared or GLOBAL memory.
+  template <bool GLOBAL, class Use> static INLINE void combine(const Mixture* all, int count, Use use) {
+    auto read = [](const float& x) { return GLOBAL ? __ldcg(&x) : x; };
+    for (int i = threadIdx.x; i < TOGETHER * H::SIZE; i += THREADS) {
+      int h = i / H::SIZE, element = i % H::SIZE;
+      float top = NO_SCORE, total = 0, value = 0;
+      _Pragma("unroll 8") for (int n = 0; n < count; n++) top = fmaxf(top, read(all[n * TOGETHER + h].top));
+      _Pragma("unroll 8") for (int n = 0; n < count; n++) {
+        const Mixture& part = all[n * TOGETHER + h];
+        float weight = fast_exp2(read(part.top) - top);
+        total += weight * read(part.total), value += weight * read(part.values[element]);
+      }
+      use(h, element, value, top, total);
+    }
+  }
+
+ private:
+  INLINE void raise_top(int h, float highest) {
+    float fade = fast_exp2(top[h] - highest);
+    top[h] = highest, total[h] *= fade;
+    UNROLL for (int i = 0; i < 8; i++) mixed[h][i] *= fade;
+  }
+};
+
+// The whole op in the step kernel, for up to ROWS rows.
+template <class Op, int ROWS> struct Attend : TaskPerRow {
+  using H = Heads<Op>;
+  using M = Mixer<Op>;
+  using Mixture = typename M::Mixture;
+  static constexpr int TOGETHER = Op::TOGETHER, BUNDLES = Op::HEADS / TOGETHER, PADDED = H::PADDED;
+  static constexpr int WORK_BYTES = M::WORK_BYTES + ROWS * 2 * PADDED * CACHE_BYTES;
+  static constexpr int SPLIT_POSITIONS = 256, MAX_SPLITS = 16;  // merging splits costs two trips to L2
+  static_assert(MAX_BLOCKS * TOGETHER * sizeof(Mixture) <= SPLITS_BYTES);
+
+  static INLINE int splits(const Block& block) {
+    int wanted = min((block.last_position + block.step) / SPLIT_POSITIONS + 1, MAX_SPLITS);
+    return wanted == 1 ? 1 : max(1, min(wanted, block.blocks / (block.end_row * BUNDLES)));
+  }
+
+  static INLINE int tasks(const Block& block) { return block.end_row * BUNDLES * splits(block); }
+
+  static INLINE void run(Block& block, const Record& op, int task) {
+    int splits = Attend::splits(block), bundles = block.end_row * BUNDLES;
+    NO_UNROLL for (; task < bundles * splits; task += block.blocks)
+      run_task(block, op, splits == 1 ? task : task / splits, splits == 1 ? 0 : task % splits, splits);
+  }
+
+ private:
+  static INLINE void run_task(Block& block, const Record& op, int bundle, int split, int splits) {
+    int row = bundle / BUNDLES, head = bundle % BUNDLES * TOGETHER, kv_head = head / H::GROUP;
+    int slot = __shfl_sync(ALL_LANES, block.slot, row);
+    int position = __shfl_sync(ALL_LANES, block.position, row) + block.step;
+    int first_seen = H::first_seen(op, position);
+    // The rows of this call that this one sees; its own is the last.
+    u32 fresh_rows = __ballot_sync(ALL_LANES, lane() <= row && block.slot == slot &&
+                                                  block.position + block.step >= first_seen);
+    int fresh = ROWS == 1 ? 1 : __popc(fresh_rows), cached_end = position + 1 - fresh;
+    int share = splits == 1 ? cached_end - first_seen : ceil_div(cached_end - first_seen, splits);
+    Cached* keys = H::cache(block, op, block.capacity, slot, KEY, kv_head);
+    Cached* values = H::cache(block, op, block.capacity, slot, VALUE, kv_head);
+    Cached* fresh_entries = (Cached*)(work_area() + M::WORK_BYTES);
+
+    typename M::template Entries<M::BATCH> cached;
+    cached.first = first_seen + split * share, cached.end = min(cached.first + share, cached_end);
+    cached.template load<true>(keys, values, PADDED);  // earlier steps wrote these, so they need no wait
+    block.wait();
+
+    if (split > 0) fresh = 0;
+    NO_UNROLL for (int i = warp(); i < TOGETHER + 2 * fresh; i += WARPS) {
+      int entry = i - TOGETHER;
+      Role role = entry < 0 ? QUERY : entry % 2 ? VALUE : KEY;
+      u32 later_rows = fresh_rows;
+      for (int skipped = 0; skipped < entry / 2; skipped++) later_rows &= later_rows - 1;
+      int source = ROWS == 1 || role == QUERY ? row : __ffs(later_rows) - 1;
+      float x[H::EACH];
+      H::prepare(block, op, role, source, role == QUERY ? head + i : kv_head, x);
+      if (role == QUERY) H::template store<PADDED>(x, M::queries() + i * PADDED);
+      else H::template store<PADDED>(x, fresh_entries + entry * PADDED);
+      if (role != QUERY && source == row && head % H::GROUP == 0)
+        H::template store<PADDED>(x, (role == KEY ? keys : values) + (u64)position * PADDED);
+    }
+    sync_workers();
+
+    M mixer;
+    mixer.absorb_all(cached, keys, values);
+    if (warp() * 32 < fresh * M::CREW) {
+      typename M::template Entries<1> recent;
+      recent.first = 0, recent.end = fresh;
+      recent.template load<false>(fresh_entries, fresh_entries + PADDED, 2 * PADDED);
+      mixer.absorb(recent);
+    }
+
+    float* out = H::output(block, op, row, head);
+    auto write = [&](int h, int i, float value, float, float total) { out[h * H::SIZE + i] = __fdividef(value, total); };
+    Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * splits * TOGETHER;
+    mixer.merge([&](int h, int i, float value, float top, float total) {
+      if (splits == 1) return write(h, i, value, top, total);
+      Mixture& part = parts[split * TOGETHER + h];
+      part.values[i] = value;
+      if (i == 0) part.top = top, part.total = total;
+    });
+    if (splits > 1 && is_last_split(block, bundle, splits)) M::template combine<true>(parts, splits, write);
+  }
+
+  static INLINE bool is_last_split(const Block& block, int bundle, int splits) {
+    u32* order = (u32*)M::queries();
+    sync_workers();
+    if (threadIdx.x == 0)  // the last one leaves the counter at 0
+      asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                   : "=r"(*order) : "l"(block.control().finished_splits + bundle), "r"(splits - 1) : "memory");
+    sync_workers();
+    return *order == splits - 1;
+  }
+};
+
+// After `store_heads`, for any number of rows, where the tensor cores cannot be used. A block takes one task.
+template <class Op> INLINE void attend_stored(const Memory& memory, const Record& op) {
+  using H = Heads<Op>;
+  using M = Mixer<Op>;
+  int row = blockIdx.y, head = blockIdx.x * Op::TOGETHER;
+  int slot = memory.slots()[row], position = memory.positions()[row], capacity = memory.control().capacity;
+  const Cached* keys = H::cache(memory, op, capacity, slot, KEY, head / H::GROUP);
+  const Cached* values = H::cache(memory, op, capacity, slot, VALUE, head / H::GROUP);
+  typename M::template Entries<M::BATCH> cached;
+  cached.first = H::first_seen(op, position), cached.end = position + 1;
+  cached.template load<true>(keys, values, H::PADDED);
+  for (int i = threadIdx.x; i < Op::TOGETHER * H::PADDED; i += THREADS)
+    M::queries()[i] = i % H::PADDED < H::SIZE ? H::input(memory, op, QUERY, row, head + i / H::PADDED)[i % H::PADDED] : 0;
+  sync_workers();
+  M mixer;
+  mixer.absorb_all(cached, keys, values);
+  mixer.merge([&](int h, int i, float value, float, float total) { H::output(memory, op, row, head + h)[i] = value / total; });
+}

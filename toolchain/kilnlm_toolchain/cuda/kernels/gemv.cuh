@@ -1,0 +1,188 @@
+// A projection of up to ROWS rows at a time, which reads each weight once for all of them.
+//
+// A task is Op::TASK_TILES tiles. A team of Op::TEAM warps sums one tile, taking its spans in turn: a
+// team of one needs no barrier, and a team of all suits matrices with few rows. The inputs are staged as
+// panels of Op::PANEL spans, once if one panel holds them all. A piece in the ring is a run of spans
+// from each team's tile.
+//
+// Work area: the panel | squares[WARPS] | partial sums [2 turns][SIDES][WARPS][ROWS][TILE]
+#pragma once
+#include "block.cuh"
+#include "panels.cuh"
+#include "projection.cuh"
+
+template <class Op, int ROWS> struct Gemv {
+  using P = Projection<Op>;
+  using Inputs = Panel<typename Op::Pair, ROWS, Op::PANEL>;
+  using Sums = typename Inputs::Sums;
+
+  static constexpr int SIDES = P::SIDES, PANELS = ceil_div(P::SPANS, Op::PANEL);
+  static constexpr int TEAM = Op::TEAM, TEAMS = WARPS / TEAM, TASKS = P::template groups<Op::TASK_TILES>();
+  static constexpr int RESULTS = ROWS * TILE, RESULTS_EACH = ceil_div(RESULTS, 32 * TEAM);
+  static constexpr int WORK_BYTES = Inputs::BYTES + 4 * WARPS + 2 * SIDES * WARPS * RESULTS * 4;
+
+  // The spans that a warp takes from one piece.
+  template <class Format>
+  static constexpr int EACH = least(power_of_two_below(Op::WARP_PIECE_BYTES / Format::BYTES),
+                                    most(1, Op::PANEL / TEAM));
+  template <class Format> static constexpr int PIECE = WARPS * EACH<Format> * Format::BYTES;
+  static constexpr int PIECE_BYTES =
+      most(PIECE<typename Op::Format0>, most(PIECE<typename Op::Format1>, PIECE<typename Op::Format2>));
+
+  static INLINE int tasks(const Block&) { return TASKS; }
+
+  static INLINE void fetch(Block& block, const Record& op, int task) {
+    for_each_group(block, [&](int) {
+      for_each_pass(block, task, [&](int part, int tile) {
+        NO_UNROLL for (int panel = 0; panel < PANELS; panel++) {
+          NO_UNROLL for (int side = 0; side < SIDES; side++) {
+            P::with_format(part + side, [&](auto format) {
+              using Format = decltype(format);
+              const u8* first = P::template tile_at<Format>(block, op, part + side, tile);
+              for_each_piece<Format>(panel, [&](int span, int spans) {
+                block.ring.fetch(first + (panel * Op::PANEL + span) * Format::BYTES, P::SPANS * Format::BYTES,
+                                 spans * Format::BYTES, min(TEAMS, P::tiles(part) - tile), TEAMS, Op::PREFETCH);
+              });
+            });
+          }
+        }
+      });
+    });
+  }
+
+  static INLINE void run(Block& block, const Record& op, int task) {
+    if constexpr (Op::HEAD) run(block, op, task, ToWinners{block.winners(block.step)});
+    else run(block, op, task, ToActivation<Op>{});
+  }
+
+  template <class Sink> static INLINE void run(Block& block, const Record& op, int task, Sink sink) {
+    for_each_group(block, [&](int row) {
+      u64 keys[RESULTS_EACH] = {};
+      int turn = 0;
+      float squares;
+      if (PANELS == 1) stage(block, op, row, 0, squares);
+      for_each_pass(block, task, [&](int part, int first_tile) {
+        int tile = first_tile + (TEAMS > 1 ? warp() / TEAM : 0);
+        Sums sums[SIDES];
+        NO_UNROLL for (int panel = 0; panel < PANELS; panel++) {
+          if (PANELS > 1) stage(block, op, row, panel, squares);
+          UNROLL for (int side = 0; side < SIDES; side++) {
+            P::with_format(part + side, [&](auto format) {
+              using Format = decltype(format);
+              const u8* weights = P::template tile_at<Format>(block, op, part + side, tile);
+              multiply<Format>(block.ring, weights, TEAMS == 1 || tile < P::tiles(part), panel, sums[side]);
+            });
+          }
+        }
+        // Two turns, so that a fast warp cannot overwrite what a slow one still reads.
+        float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * RESULTS;
+        UNROLL for (int side = 0; side < SIDES; side++)
+          Inputs::spill(sums[side], partial + (side * WARPS + warp()) * RESULTS);
+        if (TEAM == 1) __syncwarp();
+        else sync_threads(2 + warp() / TEAM, 32 * TEAM);
+        finish(block, op, part, tile, row, partial + warp() / TEAM * TEAM * RESULTS, sink, keys);
+      });
+      if constexpr (Sink::KEYS) {
+        UNROLL for (int n = 0; n < RESULTS_EACH; n++) {
+          u64 key = lanes_winner<1, TILE>(keys[n]);
+          if (key && lane() % TILE == 0) sink.nominate(row + result(n) / TILE, key);
+        }
+      }
+    });
+  }
+
+ private:
+  static INLINE float* warp_squares() { return (float*)(work_area() + Inputs::BYTES); }
+  static INLINE int panel_spans(int panel) {
+    return P::SPANS % Op::PANEL ? min(Op::PANEL, P::SPANS - panel * Op::PANEL) : Op::PANEL;
+  }
+  // Which of its team's [ROWS][TILE] results is this thread's nth.
+  static INLINE int result(int n) { return threadIdx.x % (32 * TEAM) + n * 32 * TEAM; }
+
+  // ---- The order of the work, which the fetching warp and the workers must agree on
+
+  template <class Use> static INLINE void for_each_group(const Block& block, Use use) {
+    int row = block.first_row;
+    NO_UNROLL do use(row);
+    while (ROWS > 1 && (row += ROWS) < block.end_row);
+  }
+
+  template <class Use> static INLINE void for_each_pass(const Block& block, int task, Use use) {
+    NO_UNROLL for (; task < TASKS; task += block.blocks) {
+      int part, first;
+      P::template locate<Op::TASK_TILES>(task, part, first);
+      int tile = first;
+      NO_UNROLL do use(part, tile);
+      while (Op::TASK_TILES > TEAMS && (tile += TEAMS) < min(first + Op::TASK_TILES, P::tiles(part)));
+    }
+  }
+
+  template <class Format, class Use> static INLINE void for_each_piece(int panel, Use use) {
+    constexpr int FULL = TEAM * EACH<Format>;
+    NO_UNROLL for (int span = 0; span < panel_spans(panel); span += FULL)
+      use(span, Op::PANEL % FULL || P::SPANS % FULL ? min(FULL, panel_spans(panel) - span) : FULL);
+  }
+
+  // ---- The three stages of a pass
+
+  static INLINE void stage(Block& block, const Record& op, int first_row, int panel, float& squares) {
+    constexpr int LANES = THREADS / ROWS, LOADS = ceil_div(Op::PANEL * 8, LANES);
+    constexpr int ROUNDS = ceil_div(LOADS, Op::NORM ? 4 : 8), BATCH = ceil_div(LOADS, ROUNDS);
+    int row = threadIdx.x / LANES, first_column = panel * Op::PANEL * SPAN;
+    int eighths = ROWS == 1 || first_row + row < block.end_row ? panel_spans(panel) * 8 : 0;
+    const float* inputs = block.activation(op.in[0], Op::K, first_row + row) + first_column;
+    if (panel == 0) squares = 0;
+    NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
+      int first = threadIdx.x % LANES + round * BATCH * LANES;
+      float weights[BATCH][8] = {}, x[BATCH][8] = {};
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES)
+        if (Op::NORM && i < eighths) load_eight(block.vector(op.norm[0]) + first_column + i * 8, weights[n]);
+      if (round == 0) block.wait();
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES)
+        if (i < eighths) load_eight(inputs + i * 8, x[n]);
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES) {
+        P::weigh(x[n], weights[n], first_column + i * 8, squares);
+        Inputs::store(work_area(), row, i, x[n], i < eighths);
+      }
+    }
+    if (Op::NORM) {
+      float sum = lanes_sum<32>(squares);
+      if (lane() == 0) warp_squares()[warp()] = sum;
+    }
+    sync_workers();
+  }
+
+  template <class Format>
+  static INLINE void multiply(Ring& ring, const u8* tile, bool real, int panel, Sums& sums) {
+    for_each_piece<Format>(panel, [&](int first, int spans) {
+      const u8* run = tile + (panel * Op::PANEL + first) * Format::BYTES;
+      if constexpr (HAS_RING)
+        run = ring.take(TEAMS * spans * Format::BYTES) + (TEAMS > 1 ? warp() / TEAM : 0) * spans * Format::BYTES;
+      int mine = warp() % TEAM;
+      if (real && spans == TEAM * EACH<Format>) {
+        UNROLL for (int n = 0, span = mine; n < EACH<Format>; n++, span += TEAM)
+          Inputs::template multiply<Format>(run + span * Format::BYTES, work_area(), first + span, sums);
+      } else if (real) {
+        NO_UNROLL for (int span = mine; span < spans; span += TEAM)
+          Inputs::template multiply<Format>(run + span * Format::BYTES, work_area(), first + span, sums);
+      }
+      if constexpr (HAS_RING) ring.give_back();
+    });
+  }
+
+  template <class Sink>
+  static INLINE void finish(const Block& block, const Record& op, int part, int tile, int first_row,
+                            const float* partial, Sink sink, u64 (&keys)[RESULTS_EACH]) {
+    UNROLL for (int each = 0; each < RESULTS_EACH; each++) {
+      int i = result(each), row = i / TILE, n = tile * TILE + i % TILE;
+      if (i >= RESULTS || first_row + row >= block.end_row || n >= P::outputs(part)) continue;
+      float squares = 0, sums[SIDES] = {};
+      UNROLL for (int w = 0; w < WARPS / ROWS; w++) squares += warp_squares()[row * (WARPS / ROWS) + w];
+      UNROLL for (int side = 0; side < SIDES; side++) {
+        UNROLL for (int w = 0; w < TEAM; w++) sums[side] += partial[(side * WARPS + w) * RESULTS + i];
+        sums[side] *= P::norm_scale(squares);
+      }
+      sink.put(block, op, part, first_row + row, n, P::value(block, op, part, n, sums), keys[each]);
+    }
+  }
+};

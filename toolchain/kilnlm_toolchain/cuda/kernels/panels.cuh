@@ -1,0 +1,122 @@
+// A GEMV's inputs in shared memory: SPANS spans of up to ROWS rows, in the form that each arithmetic needs.
+//
+// `store` takes eight neighbouring inputs of a row; whole warps call it, eight lanes to a span.
+// `multiply` adds one span's products to a warp's sums, and `spill` writes those as float[ROWS][TILE].
+// Rows that were never stored give rubbish in their own sums only.
+#pragma once
+#include "formats.cuh"
+
+template <class Pair, int ROWS, int SPANS> struct Panel;
+
+// The rows are the 8 columns of an mma's B operand, so eight cost the same as one.
+template <int ROWS, int SPANS> struct TensorPanel {
+  static constexpr int ROW_BYTES = SPANS * SPAN * 2 + 64;  // the 64 put neighbouring rows in other banks
+  static constexpr int PLANE_BYTES = ROWS * ROW_BYTES;
+
+  static INLINE void store_plane(u8* plane, int row, int eighth, uint4 values) {
+    ((uint4*)(plane + row * ROW_BYTES))[eighth] = values;
+  }
+
+  static INLINE uint4 operand(const u8* plane, int span, int half) {
+    return item<uint4>(plane + lane_row() % ROWS * ROW_BYTES, span * 8 + half * 4 + lane_quarter());
+  }
+
+  static INLINE void spill_fragment(const float (&sums)[4], float* to) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      int row = 2 * lane_quarter() + i % 2;
+      if (row < ROWS) to[row * TILE + lane_row() + i / 2 * 8] = sums[i];
+    }
+  }
+};
+
+// half[ROWS][columns], then float[SPANS][ROWS]: a power of two for each span, so that nothing overflows.
+template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<ROWS, SPANS> {
+  using Base = TensorPanel<ROWS, SPANS>;
+  static constexpr int BYTES = Base::PLANE_BYTES + round_up(SPANS * ROWS * 4, 16);
+  struct Sums { float all[4] = {}; };
+
+  static INLINE void store(u8* panel, int row, int eighth, float (&x)[8], bool real) {
+    float largest = 0;
+    UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x[i]));
+    HalfRange range(lanes_max<8>(largest));
+    UNROLL for (int i = 0; i < 8; i++) x[i] *= range.into;
+    if (!real) return;
+    Base::store_plane(panel, row, eighth, rounded_eight<Half2>(x));
+    if (eighth % 8 == 0) ((float*)(panel + Base::PLANE_BYTES))[eighth / 8 * ROWS + row] = range.back;
+  }
+
+  template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
+    Half2 w[PAIRS];
+    Format::unpack(weights, w);
+    float products[4] = {};
+    UNROLL for (int half = 0; half < 2; half++) mma_twice(products, w + 8 * half, Base::operand(panel, span, half));
+    const u8* scales = panel + Base::PLANE_BYTES;
+    float2 back = ROWS == 1 ? float2{item<float>(scales, span), 0} : item<float2>(scales, span * 4 + lane_quarter());
+    UNROLL for (int i = 0; i < 4; i += ROWS == 1 ? 2 : 1) sums.all[i] += products[i] * (i % 2 ? back.y : back.x);
+  }
+
+  static INLINE void spill(const Sums& sums, float* to) { Base::spill_fragment(sums.all, to); }
+};
+
+// bf16[2][ROWS][columns]: each input rounded, and what the rounding lost. Together they keep 16 bits.
+template <int ROWS, int SPANS> struct Panel<Brain2, ROWS, SPANS> : TensorPanel<ROWS, SPANS> {
+  using Base = TensorPanel<ROWS, SPANS>;
+  static constexpr int BYTES = 2 * Base::PLANE_BYTES;
+  struct Sums { float chains[4][4] = {}; };  // for each plane and half, so that no mma waits for another
+
+  static INLINE void store(u8* panel, int row, int eighth, float (&x)[8], bool real) {
+    if (!real) return;
+    Base::store_plane(panel, row, eighth, rounded_eight<Brain2>(x));
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      Float2 kept = Brain2::rounded(x[i], x[i + 1]).widened();
+      x[i] -= kept.low, x[i + 1] -= kept.high;
+    }
+    Base::store_plane(panel + Base::PLANE_BYTES, row, eighth, rounded_eight<Brain2>(x));
+  }
+
+  template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
+    Brain2 w[PAIRS];
+    Format::unpack(weights, w);
+    UNROLL for (int i = 0; i < 4; i++)
+      mma_twice(sums.chains[i], w + i % 2 * 8, Base::operand(panel + i / 2 * Base::PLANE_BYTES, span, i % 2));
+  }
+
+  static INLINE void spill(const Sums& sums, float* to) {
+    const auto& c = sums.chains;
+    float all[4];
+    UNROLL for (int i = 0; i < 4; i++) all[i] = (c[0][i] + c[1][i]) + (c[2][i] + c[3][i]);
+    Base::spill_fragment(all, to);
+  }
+};
+
+// float[ROWS][columns], for exact f32 arithmetic on any GPU.
+template <int ROWS, int SPANS> struct Panel<Float2, ROWS, SPANS> {
+  static constexpr int COLUMNS = SPANS * SPAN, BYTES = ROWS * COLUMNS * 4;
+  struct Sums { float all[ROWS][2] = {}; };
+
+  static INLINE void store(u8* panel, int row, int eighth, float (&x)[8], bool real) {
+    if (real) store_eight((float*)panel + row * COLUMNS + eighth * 8, x);
+  }
+
+  template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
+    Float2 w[PAIRS];
+    Format::unpack(weights, w);
+    UNROLL for (int p = 0; p < PAIRS; p += 4) {
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        float4 x = item<float4>(panel, (row * COLUMNS + span * SPAN + pair_column(p)) / 4);
+        UNROLL for (int r = 0; r < 2; r++) {
+          float& sum = sums.all[row][r];
+          sum = fmaf(w[p + r].low, x.x, fmaf(w[p + r].high, x.y, sum));
+          sum = fmaf(w[p + 2 + r].low, x.z, fmaf(w[p + 2 + r].high, x.w, sum));
+        }
+      }
+    }
+  }
+
+  static INLINE void spill(const Sums& sums, float* to) {
+    UNROLL for (int i = 0; i < 2 * ROWS; i++) {
+      float sum = lanes_sum<4>(sums.all[i / 2][i % 2]);
+      if (lane_quarter() == 0) to[i / 2 * TILE + lane_row() + i % 2 * 8] = sum;
+    }
+  }
+};

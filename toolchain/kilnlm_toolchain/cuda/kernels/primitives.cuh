@@ -1,0 +1,199 @@
+// Single instructions under readable names. NVRTC has no headers, so the few types are made here too.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.4426950409f;
+
+extern __shared__ __align__(128) u8 shared[];
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <bool FIRST, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using either = typename Either<FIRST, A, B>::Type;
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a > b ? a : b; }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+constexpr int power_of_two_above(int n) { return n <= 1 ? 1 : 2 * power_of_two_above((n + 1) / 2); }
+constexpr int power_of_two_below(int n) { return n <= 1 ? 1 : 2 * power_of_two_below(n / 2); }
+
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp() { return threadIdx.x / 32; }
+INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+template <class T> INLINE T item(const u8* items, int index) { return ((const T*)items)[index]; }
+
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// (bits & mask) | set, in one instruction.
+INLINE u32 mask_or(u32 bits, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
+// ---- Reductions over groups of LANES neighbouring lanes
+
+template <int LANES> INLINE float lanes_sum(float x) {
+  UNROLL for (int step = LANES / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+  return x;
+}
+
+template <int LANES> INLINE float lanes_max(float x) {
+  UNROLL for (int step = LANES / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
+}
+
+// A barrier for a part of the block. __syncthreads has number 0.
+INLINE void sync_threads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// ---- Pairs of numbers. Half2 and Float2 offer the same arithmetic, so that one formula serves both.
+
+struct Half2 {
+  u32 bits;
+
+  static INLINE Half2 of(u32 halves) { return {halves}; }
+  static INLINE Half2 rounded(float low, float high) {
+    u32 bits;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+#else
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(bits) : "f"(low), "f"(high));
+#endif
+    return {bits};
+  }
+  INLINE Half2 both_low() const {
+    Half2 r;
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(r.bits) : "r"(bits));
+    return r;
+  }
+  INLINE Half2 both_high() const {
+    Half2 r;
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(r.bits) : "r"(bits));
+    return r;
+  }
+  INLINE Half2 operator-(Half2 b) const {
+    asm("sub.rn.f16x2 %0, %1, %0;" : "+r"(b.bits) : "r"(bits));
+    return b;
+  }
+  INLINE Half2 operator*(Half2 b) const {
+    asm("mul.rn.f16x2 %0, %1, %0;" : "+r"(b.bits) : "r"(bits));
+    return b;
+  }
+  INLINE Half2 times_plus(Half2 b, Half2 c) const {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c.bits) : "r"(bits), "r"(b.bits));
+    return c;
+  }
+};
+
+struct Float2 {
+  float low, high;
+
+  static INLINE Float2 of(u32 halves) {
+    Float2 r;
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(r.low), "=f"(r.high) : "r"(halves));
+    return r;
+  }
+  INLINE Float2 both_low() const { return {low, low}; }
+  INLINE Float2 both_high() const { return {high, high}; }
+  INLINE Float2 operator*(Float2 b) const { return {low * b.low, high * b.high}; }
+  INLINE Float2 times_plus(Float2 b, Float2 c) const {
+    return {fmaf(low, b.low, c.low), fmaf(high, b.high, c.high)};
+  }
+};
+
+// BF16 is the upper half of an f32, so widening it is exact and needs no BF16 arithmetic.
+struct Brain2 {
+  u32 bits;
+
+  static INLINE Brain2 rounded(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    return {bits};
+  }
+  INLINE Float2 widened() const { return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)}; }
+};
+
+template <class Pair> INLINE uint4 rounded_eight(const float (&x)[8]) {
+  return {Pair::rounded(x[0], x[1]).bits, Pair::rounded(x[2], x[3]).bits, Pair::rounded(x[4], x[5]).bits,
+          Pair::rounded(x[6], x[7]).bits};
+}
+
+// Powers of two that bring `largest` near the top of f16's range, and back.
+struct HalfRange {
+  float into, back;
+
+  INLINE explicit HalfRange(float largest) {
+    u32 exponent = max(__float_as_uint(largest) >> 23, 15u);
+    into = __uint_as_float((268 - exponent) << 23);
+    back = __uint_as_float((exponent - 14) << 23);
+  }
+};
+
+// ---- Tensor cores (sm_80): sums[16 x 8] += a[16 x 16] * b[16 x 8], in the layout of mma.m16n8k16
+
+#define DEFINE_MMA(Pair, type)                                                                        \
+  INLINE void mma(float (&sums)[4], const Pair* a, u32 b0, u32 b1) {                                  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                             \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                  \
+        : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "r"(b0), "r"(b1));          \
+  }
+DEFINE_MMA(Half2, "f16")
+DEFINE_MMA(Brain2, "bf16")
+
+// Two in a row: 32 columns.
+template <class Pair> INLINE void mma_twice(float (&sums)[4], const Pair* a, uint4 b) {
+  mma(sums, a, b.x, b.y);
+  mma(sums, a + 4, b.z, b.w);
+}
+
+// ---- Memory
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Eight floats from L2, where other blocks' writes are visible.
+INLINE void load_eight(const float* from, float (&x)[8]) {
+  UNROLL for (int i = 0; i < 8; i += 4)
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x[i]), "=f"(x[i + 1]), "=f"(x[i + 2]), "=f"(x[i + 3]) : "l"(from + i) : "memory");
+}
+
+INLINE void store_eight(float* to, const float (&x)[8]) {
+  UNROLL for (int i = 0; i < 8; i += 4) *(float4*)(to + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+}
+
+// Starts a copy of 16 bytes to shared memory (sm_80). Unless `real`, it reads nothing and writes zeros.
+INLINE void start_copy(void* to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_OPEN> INLINE void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_OPEN) : "memory");
+}

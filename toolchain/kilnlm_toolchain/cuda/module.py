@@ -1,0 +1,219 @@
+"""Write the MLIR: the kernels' executable, and the sequences of dispatches that `module.mlir` calls."""
+
+from pathlib import Path
+from string import Template
+
+from kilnlm_runtime import abi
+from kilnlm_toolchain import entry_points
+from kilnlm_toolchain.cuda import weights
+from kilnlm_toolchain.cuda.gpu import WARPS
+from kilnlm_toolchain.cuda.program import Kernel, Program
+from kilnlm_toolchain.cuda.source import SUFFIXES
+from kilnlm_toolchain.entry_points import STATE
+from kilnlm_toolchain.schedule import Rows
+from kilnlm_toolchain.step import Attend
+
+Value = int | str  # a constant, or the name of a value
+_FLASH_ROWS = 64
+_FEW_ROWS: dict[Rows, range] = {"1": range(1, 2), "2-8": range(2, abi.MAX_BATCH + 1)}
+_BINDINGS = {
+    "r": "#hal.pipeline.binding<storage_buffer, ReadOnly>",
+    "w": "#hal.pipeline.binding<storage_buffer>",
+}
+
+
+def executable(ptx: str, kernels: list[Kernel]) -> str:
+    """IREE skips a dispatch only if its grid is 0 along every axis, so an empty grid is made that."""
+    exports = "".join(
+        f"""
+  hal.executable.export public @{kernel.name} ordinal({ordinal})
+      layout(#hal.pipeline.layout<constants = {kernel.constants}, bindings = [{", ".join(map(_BINDINGS.__getitem__, kernel.bindings))}]>)
+      count(%device: !hal.device, %x: index, %y: index) -> (index, index, index) {{
+    %one = arith.constant 1 : index
+    %least = arith.minui %x, %y : index
+    %z = arith.minui %least, %one : index
+    %width = arith.muli %x, %z : index
+    %height = arith.muli %y, %z : index
+    hal.return %width, %height, %z : index, index, index
+  }} <workgroup_size = [{kernel.threads} : index, 1 : index, 1 : index], workgroup_local_memory = {kernel.shared_bytes}>"""
+        for ordinal, kernel in enumerate(kernels)
+    )
+    text = ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\t", " ")
+    target = '#hal.executable.target<"cuda", "cuda-nvptx-fb">'
+    objects = f'objects = <{{{target} = [#hal.executable.object<{{data = "{text}"}}>]}}>'
+    return f"hal.executable.source private @kernels <{objects}> {{{exports}\n}}\n"
+
+
+def functions(program: Program) -> str:
+    job, state = program.job, program.state
+    slot_bytes = job.step.context * state.position_bytes
+    fixed = Template(Path(__file__).with_name("module.mlir").read_text()).substitute(
+        scope=abi.PARAMETER_SCOPE,
+        parameter=weights.PARAMETER,
+        weights=_weights_type(program),
+        scratch_bytes=state.scratch_bytes,
+        slot_bytes=slot_bytes,
+        slot_divisor=max(slot_bytes, 1),
+        redecode_cache_bytes=job.seq * state.position_bytes,
+        chunk=program.table.chunk,
+        max_batch=abi.MAX_BATCH,
+        context=job.step.context,
+        ops=len(job.step.ops),
+        ops_before_head=len(job.step.ops) - 1,
+        vocab=job.step.vocab,
+        width=job.step.width,
+        seq=job.seq,
+        stop=entry_points.STOP,
+    )
+    writers = (_run_few, _run_many, _pick_last, _pick_all, _head_logits)
+    return "\n".join([fixed, *(write(program) for write in writers)])
+
+
+def _weights_type(program: Program) -> str:
+    return f"tensor<{program.weights.size}xi8>"
+
+
+class _Function:
+    """A private function that takes `%count` rows, and passes the state through one dispatch after another."""
+
+    def __init__(self, program: Program, name: str, arguments: str = "", logits: bool = False) -> None:
+        """With `logits`, it also makes those for `%wanted` rows."""
+        self._program, self._state, self._logits, self._values = program, "%state", "", 0
+        self._head = f"util.func private @{name}(%count: index, {arguments}%state: {STATE})"
+        self._logits_type = f"tensor<?x{program.job.step.vocab}xf32>"
+        self._constants: dict[str, str] = {}
+        self._lines = [
+            f"%weights = util.global.load @weights : {_weights_type(program)}",
+            f"%size = tensor.dim %state, {self._use(0, 'index')} : {STATE}",
+        ]
+        if logits:
+            self._logits = self._compute(f"flow.tensor.empty : {self._logits_type}{{%wanted}}")
+
+    def dispatch(
+        self, kernel: str, grid: tuple[Value, Value], *constants: Value, logits: bool = False
+    ) -> None:
+        x, y = (self._use(value, "index") for value in grid)
+        updated = [(self._state, STATE, "{%size}")] + [
+            (self._logits, self._logits_type, "{%wanted}")
+        ] * logits
+        operands = ["%weights", *(name for name, _, _ in updated), *(self._use(c, "i32") for c in constants)]
+        types = [_weights_type(self._program), *(type + size for _, type, size in updated)]
+        signature = f"({', '.join(types + ['i32'] * len(constants))})"
+        results = ", ".join(name + size for name, _, size in updated)
+        names = [self._new() for _ in updated]
+        self._state, self._logits = names[0], names[1] if logits else self._logits
+        call = f"@kernels::@{kernel}[{x}, {y}]({', '.join(operands)})"
+        self._lines.append(f"{', '.join(names)} = flow.dispatch {call} : {signature} -> ({results})")
+
+    def step(
+        self,
+        m: Rows,
+        ops: range,
+        first_step: Value = 0,
+        steps: Value = 1,
+        last_only: bool = False,
+        y: Value = 1,
+    ) -> None:
+        grid = self._program.gpu.blocks, y
+        self.dispatch(f"step_{SUFFIXES[m]}", grid, ops.start, ops.stop, first_step, steps, int(last_only))
+
+    def blocks_of(self, rows: int) -> str:
+        return self._compute(f"arith.ceildivui %count, {self._use(rows, 'index')} : index")
+
+    def only_if(self, value: str, among: range, size: Value = 1) -> str:
+        """A grid's `size` if `value` is in the range, and else 0."""
+        first, length, size, zero = (self._use(each, "index") for each in (among.start, len(among), size, 0))
+        offset = self._compute(f"arith.subi {value}, {first} : index")
+        inside = self._compute(f"arith.cmpi ult, {offset}, {length} : index")
+        return self._compute(f"arith.select {inside}, {size}, {zero} : index")
+
+    def text(self) -> str:
+        types = ", ".join([self._logits_type] * bool(self._logits) + [STATE])
+        returned = ", ".join(filter(None, [self._logits, self._state]))
+        body = [*self._constants.values(), *self._lines, f"util.return {returned} : {types}"]
+        return f"{self._head} -> ({types}) {{\n  " + "\n  ".join(body) + "\n}\n"
+
+    def _compute(self, expression: str) -> str:
+        self._lines.append(f"{(name := self._new())} = {expression}")
+        return name
+
+    def _new(self) -> str:
+        self._values += 1
+        return f"%{self._values}"
+
+    def _use(self, value: Value, type: str) -> str:
+        if isinstance(value, str):
+            return value
+        name = f"%c{value}_{type}"
+        self._constants[name] = f"{name} = arith.constant {value} : {type}"
+        return name
+
+
+def _run_few(program: Program) -> str:
+    ops = range(len(program.kind_of))
+    name, argument = ("run_few", "%steps") if program.persistent else ("run_ops", "%step")
+    function = _Function(program, name, f"{argument}: i32, ")
+    for m, counts in _FEW_ROWS.items():
+        chosen = function.only_if("%count", counts)
+        if program.persistent:
+            function.step(m, ops, steps="%steps", y=chosen)
+        else:
+            for op in ops:
+                function.step(m, range(op, op + 1), first_step="%step", y=chosen)
+    return function.text() + (
+        "" if program.persistent else Path(__file__).with_name("per_op.mlir").read_text()
+    )
+
+
+def _many_rows(function: _Function, program: Program, op: int) -> None:
+    kind, number, traced = program.kind(op, "9+"), program.kind_of[op], program.job.step.ops[op]
+    if kind.template == "Gemm":
+        function.dispatch(f"gemm_{number}", _prepare_gemm(function, program, op), op)
+    elif isinstance(traced, Attend):
+        function.dispatch(
+            f"store_{number}", (-(-(traced.heads + 2 * traced.kv_heads) // WARPS), "%count"), op
+        )
+        rows = function.blocks_of(_FLASH_ROWS) if kind.template == "Flash" else "%count"
+        function.dispatch(f"attend_{number}", (kind.tasks, rows), op)
+    else:
+        function.step("2-8", range(op, op + 1))
+
+
+def _prepare_gemm(function: _Function, program: Program, op: int, x: Value = 1) -> tuple[Value, Value]:
+    """Returns the GEMM's grid."""
+    kind = program.kind(op, "9+")
+    function.dispatch(f"prepare_{program.kind_of[op]}", (x, "%count"), op)
+    return function.blocks_of(int(kind.constants["GEMM_ROWS"])), kind.tasks
+
+
+def _run_many(program: Program) -> str:
+    function = _Function(program, "run_many")
+    for op in range(len(program.kind_of) - 1):
+        _many_rows(function, program, op)
+    return function.text()
+
+
+def _pick_last(program: Program) -> str:
+    function, ops = _Function(program, "pick_last"), len(program.kind_of)
+    function.step("1", range(ops - 1, ops), last_only=True)
+    return function.text()
+
+
+def _pick_all(program: Program) -> str:
+    function = _Function(program, "pick_all")
+    _many_rows(function, program, len(program.kind_of) - 1)
+    return function.text()
+
+
+def _head_logits(program: Program) -> str:
+    function = _Function(program, "head_logits", "%wanted: index, %skip: i32, ", logits=True)
+    head, blocks = len(program.kind_of) - 1, program.gpu.blocks
+    if program.kind(head, "9+").template != "Gemm":
+        function.dispatch("logits_few", (blocks, 1), "%skip", logits=True)
+        return function.text()
+    few, many = range(abi.MAX_BATCH + 1), range(abi.MAX_BATCH + 1, program.table.chunk + 1)
+    function.dispatch("logits_few", (blocks, function.only_if("%wanted", few)), "%skip", logits=True)
+    x, y = _prepare_gemm(function, program, head, function.only_if("%wanted", many))
+    grid = x, function.only_if("%wanted", many, y)
+    function.dispatch(f"logits_{program.kind_of[head]}", grid, "%skip", head, logits=True)
+    return function.text()

@@ -1,0 +1,46 @@
+"""Everything that is decided for one module, before any text is written."""
+
+from dataclasses import dataclass
+
+from kilnlm_toolchain.backend import Job
+from kilnlm_toolchain.cuda.gpu import Gpu
+from kilnlm_toolchain.cuda.kinds import Kind, describe
+from kilnlm_toolchain.cuda.memory import StateLayout
+from kilnlm_toolchain.cuda.table import lower, validate
+from kilnlm_toolchain.cuda.weights import WeightLayout
+from kilnlm_toolchain.schedule import ROWS, Rows
+
+CHUNK = 512  # the most rows in one call, unless redecode needs more
+_CHUNK_MULTIPLE = 128  # a GEMM block's rows
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    threads: int
+    shared_bytes: int
+    bindings: str  # a letter for each: r is read, and w written too
+    constants: int
+    definition: str = ""  # in C++, unless kernels/ has it
+
+
+class Program:
+    def __init__(self, job: Job) -> None:
+        step = job.step
+        self.job, self.gpu = job, Gpu(job.target.cuda_level)
+        rows = max(min(CHUNK, step.context), job.seq if "redecode" in job.graphs else 1)
+        self.weights = WeightLayout(step)
+        self.table = lower(step, self.weights, rows + -rows % _CHUNK_MULTIPLE)
+        validate(self.table)
+        self.state = StateLayout(step, self.table)
+        described = [{m: describe(op, m, step, self.gpu, job.schedule) for m in ROWS} for op in step.ops]
+        self.kinds: list[dict[Rows, Kind]] = []
+        for kind in described:
+            if kind not in self.kinds:
+                self.kinds.append(kind)
+        self.kind_of = [self.kinds.index(kind) for kind in described]
+        launches = {knobs.launch for kind in self.kinds for m in ROWS[:2] if (knobs := kind[m].knobs)}
+        self.persistent = launches == {"persistent"}
+
+    def kind(self, op: int, m: Rows) -> Kind:
+        return self.kinds[self.kind_of[op]][m]

@@ -1,0 +1,53 @@
+"""The settings that a schedule can change for a projection, and their defaults. See docs/cuda.md."""
+
+from typing import Literal
+
+import msgspec
+
+from kilnlm_toolchain.cuda import formats
+from kilnlm_toolchain.cuda.gpu import THREADS, Gpu
+from kilnlm_toolchain.schedule import Rows, Schedule, Settings, Shape, resolve, shape_of
+from kilnlm_toolchain.step import Op, linears
+
+
+class Knobs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    launch: Literal["persistent", "per_op"] = "persistent"  # one shape's "per_op" splits the whole step
+    arithmetic: Literal["tensor", "f32"] = "tensor"
+    team: Literal[32, 64, 128, 256] = 256  # threads that sum one tile of a GEMV
+    tile: Literal[16, 32, 64, 128] = 16  # rows of weights in a GEMV task
+    prefetch: Literal[1, 2, 3, 4, 6, 8, 16] = 3  # pieces of weights under way to a block
+    gemm: Literal["direct", "64", "128"] = "64"  # rows of input in a GEMM block; "direct" repeats the GEMV
+
+    def shown(self, m: Rows) -> Settings:
+        """Those that matter for this many rows."""
+        names = ("arithmetic", "gemm") if m == "9+" else ("launch", "arithmetic", "team", "tile", "prefetch")
+        return {name: getattr(self, name) for name in names}
+
+
+def choose(op: Op, m: Rows, gpu: Gpu, schedule: Schedule) -> Knobs:
+    """The settings in effect: the schedule's, as far as the GPU and the op's formats allow them."""
+    shape = shape_of(op, m)
+    pairs = {formats.FORMATS[linear.matrix.type].pair for linear in linears(op)}
+    only_f32 = not gpu.tensor_cores or len(pairs) > 1 or pairs == {"Float2"}
+    knobs = resolve(schedule.cuda, shape, _default(shape, only_f32))
+    arithmetic = "f32" if only_f32 else knobs.arithmetic
+    return msgspec.structs.replace(
+        knobs,
+        arithmetic=arithmetic,
+        tile=max(knobs.tile, formats.TILE * THREADS // knobs.team),  # a tile for each team
+        gemm="64" if arithmetic == "f32" and knobs.gemm == "128" else knobs.gemm,
+    )
+
+
+def _default(shape: Shape, only_f32: bool) -> Knobs:
+    if only_f32:
+        # An SGEMM's blocks take 128 rows of weights, so few of those would leave most of the GPU idle.
+        narrow = shape.n < 128 or (shape.n <= 512 and shape.k >= 4096)
+        return Knobs(arithmetic="f32", gemm="direct" if narrow else "64")
+    return Knobs(gemm="128" if shape.n >= 4096 else "64")
+
+
+def candidates(shape: Shape) -> list[Settings]:
+    if shape.m == "9+":
+        return [{"gemm": "64"}, {"gemm": "128"}]
+    return [{"team": 256}, {"team": 128}, {"team": 32, "tile": 128}, {"prefetch": 2}, {"prefetch": 6}]

@@ -1,0 +1,165 @@
+"""Lower a step to the table that the step kernel runs: where each op's values lie, and where it must wait."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from kilnlm_runtime.errors import ExportError
+from kilnlm_toolchain.cuda import formats
+from kilnlm_toolchain.cuda.weights import WeightLayout
+from kilnlm_toolchain.step import (
+    Activation,
+    AddNorm,
+    Attend,
+    Embed,
+    Head,
+    Op,
+    Project,
+    Rotation,
+    Step,
+    inputs,
+    linears,
+    outputs,
+)
+from kilnlm_toolchain.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Record:
+    """One op, as in kernels/state.cuh. Offsets are in bytes: into the activations, or into the weights."""
+
+    op: Op
+    waits: bool  # for all earlier ops to be complete; without it, it runs beside those since the last wait
+    reads: tuple[int | None, ...]
+    writes: tuple[int, ...]  # an op with a residual adds to what is there
+    matrices: tuple[int | None, ...]
+    biases: tuple[int | None, ...]
+    vectors: tuple[int | None, ...]  # the weights of norms, or a rotation's frequencies
+
+
+@dataclass(frozen=True)
+class Table:
+    records: tuple[Record, ...]
+    chunk: int  # rows in each activation
+    activation_bytes: int
+
+
+def activation_bytes(value: Activation, chunk: int) -> int:
+    return chunk * formats.spans(value.width) * formats.SPAN * 4
+
+
+def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
+    def offsets(tensors: list[Tensor | None]) -> tuple[int | None, ...]:
+        return tuple(weights.offsets[tensor] if tensor else None for tensor in tensors)
+
+    places, size = _place(step, chunk)
+    records: list[Record] = []
+    running: list[Record] = []
+    for op in step.ops:
+        record = Record(
+            op,
+            waits=False,
+            reads=tuple(places[value] if value else None for value in _operands(op)),
+            writes=tuple(places[value] for value in outputs(op)),
+            matrices=offsets([op.table] if isinstance(op, Embed) else [each.matrix for each in linears(op)]),
+            biases=offsets([each.bias for each in linears(op)]),
+            vectors=offsets(_vectors(op)),
+        )
+        if any(_conflict(other, record, chunk) for other in running):
+            record, running = replace(record, waits=True), []
+        running.append(record)
+        records.append(record)
+    return Table(tuple(records), chunk, size)
+
+
+def validate(table: Table) -> None:
+    """Check that every op finds its inputs intact, and that no two race. Waits only look back: no cycles."""
+    holds: dict[range, Activation] = {}
+    running: list[Record] = []
+    for index, record in enumerate(table.records):
+        if record.waits:
+            running = []
+        read, written = _regions(record, table.chunk)
+        expected = read | dict.fromkeys(written, residual) if (residual := _residual(record.op)) else read
+        if any(region.start < 0 or region.stop > table.activation_bytes for region in read | written):
+            raise _invalid(index, "reaches outside the scratch memory")
+        if any(holds.get(region) != value for region, value in expected.items()):
+            raise _invalid(index, "reads a value that is not there")
+        if any(_conflict(other, record, table.chunk) for other in running):
+            raise _invalid(index, "does not wait for an op that it depends on")
+        if len(written) < len(record.writes) or any(
+            _overlap(region, other) for region in written for other in [*read, *written.keys() - {region}]
+        ):
+            raise _invalid(index, "overwrites its own operand")
+        holds = {r: value for r, value in holds.items() if not any(_overlap(r, w) for w in written)} | written
+        running.append(record)
+
+
+def _invalid(index: int, problem: str) -> ExportError:
+    return ExportError(
+        f"The CUDA task table is invalid: op {index} {problem}. "
+        "Report this with the output of `kilnlm inspect`, and export with --kernels stock meanwhile."
+    )
+
+
+def _operands(op: Op) -> list[Activation | None]:
+    if isinstance(op, Attend):
+        return [op.q, op.k, op.v, op.rotation]
+    return [op.x] if isinstance(op, Project | AddNorm | Head) else []
+
+
+def _vectors(op: Op) -> list[Tensor | None]:
+    if isinstance(op, Embed | Rotation):
+        return [op.frequencies] if isinstance(op, Rotation) else []
+    norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
+    return [norm.weight if norm else None for norm in norms]
+
+
+def _residual(op: Op) -> Activation | None:
+    return op.residual if isinstance(op, Project | AddNorm) else None
+
+
+def _place(step: Step, chunk: int) -> tuple[dict[Activation, int], int]:
+    """An offset for each activation, and the bytes for all. A dead value's place goes to one of its size."""
+    last_use = {value: index for index, op in enumerate(step.ops) for value in [*outputs(op), *inputs(op)]}
+    places: dict[Activation, int] = {}
+    free: dict[int, list[int]] = defaultdict(list)
+    end = 0
+    for index, op in enumerate(step.ops):
+        residual = _residual(op)
+        for value in outputs(op):
+            size = activation_bytes(value, chunk)
+            if residual:
+                places[value] = places[residual]
+            elif free[size]:
+                places[value] = free[size].pop()
+            else:
+                places[value], end = end, end + size
+        for value in dict.fromkeys([*inputs(op), *outputs(op)]):
+            if last_use[value] == index and value != residual:
+                free[activation_bytes(value, chunk)].append(places[value])
+    return places, end
+
+
+def _regions(record: Record, chunk: int) -> tuple[dict[range, Activation], dict[range, Activation]]:
+    """The bytes that an op reads and writes, with the values that they stand for."""
+    read, written = (
+        {
+            range(offset, offset + activation_bytes(value, chunk)): value
+            for offset, value in zip(offsets, values, strict=True)
+            if value and offset is not None
+        }
+        for offsets, values in ((record.reads, _operands(record.op)), (record.writes, outputs(record.op)))
+    )
+    return read, written
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
+
+
+def _conflict(first: Record, second: Record, chunk: int) -> bool:
+    """Whether one writes what the other reads or writes."""
+    (read, written), (other_read, other_written) = _regions(first, chunk), _regions(second, chunk)
+    return any(_overlap(a, b) for a in written for b in other_read | other_written) or any(
+        _overlap(a, b) for a in read for b in other_written
+    )
