@@ -14,9 +14,12 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import kilnlm
+from kilnlm_runtime.sampling import Sampler
 
 TOPICS = ["rivers", "the moon", "a lost key", "two old friends", "bread", "a winter storm", "chess", "a map"]
 PROMPTS = [f"Here is a long story about {topic}." for topic in TOPICS]
@@ -33,7 +36,8 @@ SAMPLERS: dict[str, dict[str, Any]] = {
 
 def compare(
     title: str, unit: str, top: Callable[[], float], bottom: Callable[[], float], rounds: int
-) -> None:
+) -> float:
+    """Prints the comparison, and returns the median of `bottom`."""
     pairs = [(top(), bottom()) for _ in range(rounds + 1)][1:]  # the first round warms up
     ratios = [a / b for a, b in pairs]
     first, second = (statistics.median(column) for column in zip(*pairs, strict=True))
@@ -42,6 +46,7 @@ def compare(
         f"({min(ratios):.2f} to {max(ratios):.2f})",
         flush=True,
     )
+    return second
 
 
 def clients(settings: argparse.Namespace) -> None:
@@ -124,14 +129,29 @@ def reuse(settings: argparse.Namespace) -> None:
 
 
 def sampling(settings: argparse.Namespace) -> None:
-    """A whole sampled step against a greedy one, so with the cost of fetching logits from the module."""
+    """The sampler's share of a step, and the whole step against a greedy one.
+
+    The second is larger: greedy steps share a call into the module, and each sampled step needs its own.
+    """
     model = kilnlm.load(settings.bundle, threads=settings.threads)
+    sample, spent = Sampler.__call__, []
 
-    def step(options: dict[str, Any]) -> Callable[[], float]:
-        return lambda: 1000 / model.generate(PROMPTS[0], 24, ignore_eos=True, **options).timings.decode_rate
+    def timed(sampler: Sampler, logits: Any) -> int:
+        started = time.perf_counter()
+        token = sample(sampler, logits)
+        spent.append(time.perf_counter() - started)
+        return token
 
-    for name, options in SAMPLERS.items():
-        compare(f"{name}, against greedy", "ms a step", step(options), step({}), 3 * settings.rounds)
+    def step(options: dict[str, Any]) -> float:
+        return 1000 / model.generate(PROMPTS[0], 32, ignore_eos=True, **options).timings.decode_rate
+
+    with mock.patch.object(Sampler, "__call__", timed):
+        for name, options in SAMPLERS.items():
+            spent.clear()
+            steps = partial(step, options), partial(step, {})
+            greedy = compare(f"{name}, against greedy", "ms a step", *steps, 3 * settings.rounds)
+            own = 1000 * statistics.mean(spent)
+            print(f"    the sampler alone: {own:.3f} ms, {own / greedy:.1%} of a greedy step")
 
 
 def main() -> None:

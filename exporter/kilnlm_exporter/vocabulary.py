@@ -5,13 +5,14 @@ import math
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from gguf import TokenType
 
 from kilnlm_exporter.gguf_file import GGUFFile
+from kilnlm_exporter.gguf_header import array_length
 from kilnlm_exporter.pre_tokenizers import PRE_TOKENIZERS
 from kilnlm_exporter.tokenizer_json import AddedToken, byte_level_stages, sentencepiece_stages, tokenizer_json
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
@@ -83,8 +84,7 @@ def tokenizer_from_gguf(file: GGUFFile) -> Tokenizer:
 
 
 def _length(metadata: Mapping[str, Any], key: str) -> int | None:
-    array = metadata.get(_PREFIX + key)
-    return len(array) if isinstance(array, Sized) and not isinstance(array, str) else None
+    return array_length(metadata, _PREFIX + key)
 
 
 class _Vocabulary:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,6 +53,11 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         self._waiting.append(job)
+
+    def withdraw(self, job: Job) -> None:
+        """Let go of a cancelled job now, if it is still waiting, and not when its turn comes."""
+        with self._lock, suppress(ValueError):
+            self._waiting.remove(job)
 
     def step(self, seconds: float = SHORT_RUN) -> None:
         """Advance the running jobs by a run of tokens, and prefill one chunk of the new ones."""

@@ -7,12 +7,13 @@ import msgspec
 import numpy as np
 import pytest
 
+import kilnlm
 from kilnlm_exporter.architectures import open_model
 from kilnlm_exporter.reference import Reference
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import BundleError, ContextFullError, NumericalError, PromptError, UsageError
 from kilnlm_runtime.model import Model
-from tests.support.tiny_models import TEXT
+from tests.support.tiny_models import TEXT, write_tiny
 
 END, CONTEXT, SEQ = 257, 256, 64
 NEAR_TIE = 0.02  # the cache is f16, and the reference is f32
@@ -116,6 +117,23 @@ def test_a_stop_string_across_tokens(model):
     assert "".join(stream) == text[: text.index(stop)]
     assert stream.result.finish_reason == "stop"
     assert model.generate("HELLO", stop=text[-3:] + "never", **options).text == text
+
+
+def test_sentencepiece_spaces_and_bos(tmp_path):
+    words = [f"\u2581{number}" for number in range(41)]
+    vocabulary = {
+        "model": "llama",
+        "tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words],
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * 41,
+        **dict.fromkeys(["pre", "merges", "bos_token_id", "eos_token_id", "add_bos_token"]),
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    kilnlm.export(write_tiny(tmp_path / "model.gguf", metadata=metadata), tmp_path / "bundle")
+    model, options = kilnlm.load(tmp_path / "bundle"), {"max_tokens": 2, "logit_bias": {266: 100}}
+    continuation = model.generate("1", **options)
+    assert (continuation.prompt_tokens, continuation.text) == ([1, 260], " 7 7")
+    assert model.generate("<s>1", **options).prompt_tokens == [1, 260]
+    assert model.chat([{"role": "user", "content": "1"}], **options).text == "7 7"
 
 
 def test_zero_tokens(model):

@@ -95,6 +95,7 @@ class Worker:
                     ticket.job.error = failure
                 if done := ticket.job.done:
                     self._tickets.remove(ticket)
+                    self._scheduler.withdraw(ticket.job)
                 ticket.report(done)
 
 
