@@ -11,7 +11,7 @@ import numpy as np
 from kilnlm_exporter import rope, weights
 from kilnlm_exporter.config import LayerConfig, ModelConfig, Rope
 from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.gguf_header import quoted
+from kilnlm_exporter.gguf_header import array_length, quoted
 from kilnlm_exporter.hyperparameters import Hyperparameters
 from kilnlm_exporter.vocabulary import vocabulary_problems
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
@@ -185,10 +185,8 @@ def _other_kind(file: GGUFFile) -> str | None:
 
 
 def _vocab(file: GGUFFile) -> int:
-    tokens, embedding = file.metadata.get("tokenizer.ggml.tokens"), file.tensors.get("token_embd.weight")
-    if isinstance(tokens, list):
-        return len(tokens)
-    return embedding.rows if embedding else 0
+    embedding = file.tensors.get("token_embd.weight")
+    return array_length(file.metadata, "tokenizer.ggml.tokens") or (embedding.rows if embedding else 0)
 
 
 def _head_problems(

@@ -57,6 +57,12 @@ def truncated(path: Path, size: int, needed: int) -> ModelFileError:
     )
 
 
+@dataclass(frozen=True)
+class _Array:
+    length: int
+    decode: Callable[[], list[Any]]
+
+
 class Metadata(Mapping[str, Any]):
     """Keys and their Python values. An array is a list, made on first use."""
 
@@ -64,8 +70,8 @@ class Metadata(Mapping[str, Any]):
         self._values = values
 
     def __getitem__(self, key: str) -> Any:
-        if callable(self._values[key]):
-            self._values[key] = self._values[key]()
+        if isinstance(self._values[key], _Array):
+            self._values[key] = self._values[key].decode()
         return self._values[key]
 
     def __contains__(self, key: object) -> bool:
@@ -76,6 +82,14 @@ class Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+
+def array_length(metadata: Mapping[str, Any], key: str) -> int | None:
+    """Found without decoding the array. None if the key is absent, or holds something else."""
+    value = (metadata._values if isinstance(metadata, Metadata) else metadata).get(key)
+    if isinstance(value, _Array):
+        return value.length
+    return len(value) if isinstance(value, list) else None
 
 
 @dataclass(frozen=True)
@@ -179,8 +193,8 @@ class _Parser:
             return self._array(depth=1)
         return self._number(self._format(type_id))
 
-    def _array(self, depth: int) -> Callable[[], list[Any]]:
-        """Step over an array, and return a function that decodes it."""
+    def _array(self, depth: int) -> _Array:
+        """Step over an array, keeping its bytes."""
         self._within(depth, "the nesting of its arrays", MAX_NESTING)
         type_id, count = self._number("<I"), self._number("<Q")
         self.items = self._within(self.items + count, "its number of array items", MAX_ARRAY_ITEMS)
@@ -188,13 +202,13 @@ class _Parser:
             # Each inner array costs far more to hold than a number or a string does.
             self.items += 63 * count
             inner = [self._array(depth + 1) for _ in range(count)]
-            return lambda: [decode() for decode in inner]
+            return _Array(count, lambda: [array.decode() for array in inner])
         if type_id == GGUFValueType.STRING:
             strings = self._take(self._strings_size(count))
-            return lambda: _decode_strings(strings)
+            return _Array(count, lambda: _decode_strings(strings))
         dtype = np.dtype(self._format(type_id))
         numbers = self._take(count * dtype.itemsize)
-        return lambda: np.frombuffer(numbers, dtype).tolist()
+        return _Array(count, lambda: np.frombuffer(numbers, dtype).tolist())
 
     def _strings_size(self, count: int) -> int:
         data, position, last = self.data, self.position, len(self.data) - 8
