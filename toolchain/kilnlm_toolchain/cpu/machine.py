@@ -11,11 +11,10 @@ An activation is float32 [row][width, padded to 32]. What the padding holds is u
 from kilnlm_runtime.abi import MAX_BATCH, MAX_THREADS
 from kilnlm_toolchain.cpu.formats import PANEL, SLICE
 from kilnlm_toolchain.cpu.isa import Isa
-from kilnlm_toolchain.cpu.program import PROGRAM
+from kilnlm_toolchain.cpu.program import LINE, PROGRAM
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.step import Activation, AddNorm, Project, Step, inputs, outputs
 
-LINE = 64  # bytes in a cache line
 CHUNK = 256  # rows in a prefill call
 MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
 QUANTIZED_SLICE_BYTES = 48

@@ -25,6 +25,7 @@ from kilnlm_toolchain.cpu.values import (
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Machine = TypeVar("Machine")
+LINE = 64  # bytes in a cache line
 _PRIVATE = 'no_inline, sym_visibility = "private"'
 _ACQUIRE = "4 : i64"  # LLVM's number for the memory ordering
 
@@ -163,3 +164,8 @@ def compare_and_swap(place: Value, expected: Value, new: Value) -> Value:
 def prefetch(place: Value) -> None:
     """Start reading a line into the second-level cache. Any address is safe."""
     statement(generic("llvm.intr.prefetch", [place], "()", "cache = 1 : i32, hint = 2 : i32, rw = 0 : i32"))
+
+
+def prefetch_range(place: Value, size: Value | int) -> None:
+    for at in loop(0, size, LINE):
+        prefetch(place + at)

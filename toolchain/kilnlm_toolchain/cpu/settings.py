@@ -20,7 +20,7 @@ def knobs_for(shape: Shape, rules: tuple[Rule, ...] = ()) -> Knobs:
     # Small tasks balance best. Only a vocabulary has so many that claiming them would show.
     tile = 4 * PANEL if shape.n > 32768 else PANEL
     return resolve(
-        rules, shape, Knobs("gemv" if shape.m == "1" else "gemm", tile, row_tile=64, prefetch=4096)
+        rules, shape, Knobs("gemv" if shape.m == "1" else "gemm", tile, row_tile=64, prefetch=6144)
     )
 
 

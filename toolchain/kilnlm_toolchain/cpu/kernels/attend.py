@@ -11,6 +11,7 @@ Prefill tiles span several rows. Decoding cuts a long context into stretches, so
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kilnlm_runtime.abi import MAX_BATCH
@@ -19,8 +20,17 @@ from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, cache_of, load_cached, position_head, store_entry
 from kilnlm_toolchain.cpu.kernels.numerics import exp, lane_indices, reduce, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
-from kilnlm_toolchain.cpu.machine import LINE, machine, row_bytes
-from kilnlm_toolchain.cpu.program import Variable, kernel, loop, prefetch, stack_memory, when
+from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.program import (
+    LINE,
+    Variable,
+    kernel,
+    loop,
+    prefetch,
+    prefetch_range,
+    stack_memory,
+    when,
+)
 from kilnlm_toolchain.cpu.values import (
     F32,
     I32,
@@ -35,12 +45,12 @@ from kilnlm_toolchain.cpu.values import (
 
 _NO_SCORE = -3e38
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class _Call:
-    """The run-time arguments of one layer. All but the last three are offsets."""
+    """The run-time arguments of one layer. Those up to `rotation` are offsets."""
 
     frame: Frame
     heads: Heads
@@ -51,6 +61,7 @@ class _Call:
     layer: Value
     window: Value
     stretches: Value
+    store: Callable[[Value, Value], None]  # puts a row's KV head in the cache
 
     def oldest(self, row: Value) -> Value:
         """The first position that a row sees."""
@@ -87,35 +98,39 @@ def attend(place: Value, heads: Heads, *arguments: Value) -> None:
                 store(row, task % heads.kv_count)
 
     with when(one_slot.value):
-        call = _Call(frame, heads, q, out, q_norm, rotation, layer, window, constant(1))
+        call = _Call(frame, heads, q, out, q_norm, rotation, layer, window, constant(1), store)
         tile = machine().query_tile
         span = math.lcm(tile, heads.group) // heads.group  # rows whose queries fill whole tiles
         spans = ceil_div(rows, span)
         for task in tasks(frame, spans * heads.kv_count):
             first = task % spans * span
             for query in loop(first * heads.group, minimum(first + span, rows) * heads.group, tile):
-                _attend_tile(call, tile, task // spans, query, constant(0))
+                _attend_tile(call, tile, task // spans, query, constant(0), None)
 
     with when(~one_slot.value):
         pairs = rows * heads.kv_count
         balanced = (pairs % frame.workers).equals(0) | (pairs >= 4 * frame.workers) | (rows > MAX_BATCH)
         stretches = select(balanced, 1, minimum(maximum(longest.value // _LEAST_STRETCH, 1), frame.workers))
-        call = _Call(frame, heads, q, out, q_norm, rotation, layer, window, stretches)
+        call = _Call(frame, heads, q, out, q_norm, rotation, layer, window, stretches, store)
         tile = max(n for n in range(1, machine().query_tile + 1) if heads.group % n == 0)
         for task in tasks(frame, pairs * stretches):
             pair, stretch = task // stretches, task % stretches
             row, kv_head = pair // heads.kv_count, pair % heads.kv_count
-            with when(all_apart.value & stretch.equals(stretches - 1)):
-                store(row, kv_head)
+            newest = all_apart.value & stretch.equals(stretches - 1)
             for query in loop(row * heads.group, (row + 1) * heads.group, tile):
-                _attend_tile(call, tile, kv_head, query, stretch)
+                _attend_tile(call, tile, kv_head, query, stretch, newest & query.equals(row * heads.group))
         with when(stretches > 1):
             for task in tasks(frame, rows * heads.count):
                 _merge(call, task // heads.count, task % heads.count)
 
 
-def _attend_tile(call: _Call, tile: int, kv_head: Value, first_query: Value, stretch: Value) -> None:
-    """Queries are numbered `row * group + head in the group`. Past the last row, the last is repeated."""
+def _attend_tile(
+    call: _Call, tile: int, kv_head: Value, first_query: Value, stretch: Value, store: Value | None
+) -> None:
+    """Queries are numbered `row * group + head in the group`. Past the last row, the last is repeated.
+
+    Decoding gives `store`, which says whether this tile is the one to put its row in the cache.
+    """
     frame, heads, m = call.frame, call.heads, machine()
     queries, scores, mixed = (frame.private + at for at in (m.queries, m.scores, m.mixed))
 
@@ -129,15 +144,33 @@ def _attend_tile(call: _Call, tile: int, kv_head: Value, first_query: Value, str
     start, stop = ((lowest + blocks * (stretch + i) // call.stretches) * SLICE for i in range(2))
     keys, values = cache_of(frame, heads, frame.slot(first_row), call.layer, kv_head)
 
+    length, key_bytes = minimum(stop, end) - start, heads.size * m.cache_element
+
+    def values_from(element: Value) -> Value:
+        return values + (element * frame.capacity + start * SLICE) * m.cache_element
+
+    if store is not None:  # a step's weights have pushed all of it out of the CPU's caches
+        prefetch_range(keys + start * key_bytes, minimum((stop - start) * key_bytes, _PREFETCH_BYTES))
+        for element in loop(0, heads.size, SLICE):
+            prefetch_range(values_from(element), minimum(length * (SLICE * m.cache_element), _PREFETCH_BYTES))
+        with when(store):
+            call.store(first_row, kv_head)
     for index in loop(0, tile):
         row, head = row_and_head(index)
         source = frame.shared + call.q + row * row_bytes(heads.width) + head * (4 * heads.size)
         target = queries + index * m.head_bytes
         position_head(frame.place, heads, source, target, call.q_norm, call.rotation, row, True)
     for at in loop(start, stop, SLICE):
-        block = keys + at * (heads.size * m.cache_element)
+        block, left = keys + at * key_bytes, (stop - at) * key_bytes
         _multiply(
-            queries, block, constant(heads.size), scores + 4 * (at - start), tile, m.head_bytes, m.score_bytes
+            queries,
+            block,
+            constant(heads.size),
+            left,
+            scores + 4 * (at - start),
+            tile,
+            m.head_bytes,
+            m.score_bytes,
         )
     totals = stack_memory(8 * tile)
     for index in loop(0, tile):
@@ -145,9 +178,9 @@ def _attend_tile(call: _Call, tile: int, kv_head: Value, first_query: Value, str
         seen = (call.oldest(row) - start, frame.position(row) - start)
         _exponentiate(scores + index * m.score_bytes, stop - start, *seen, totals + 8 * index)
     for element in loop(0, heads.size, SLICE):
-        block = values + (element * frame.capacity + start * SLICE) * m.cache_element
+        left = length * (SLICE * m.cache_element)
         _multiply(
-            scores, block, minimum(stop, end) - start, mixed + 4 * element, tile, m.score_bytes, m.head_bytes
+            scores, values_from(element), length, left, mixed + 4 * element, tile, m.score_bytes, m.head_bytes
         )
 
     for index in loop(0, tile):
@@ -163,17 +196,20 @@ def _attend_tile(call: _Call, tile: int, kv_head: Value, first_query: Value, str
 
 @kernel
 def _multiply(
-    a: Value, cached: Value, depth: Value, out: Value, rows: int, a_stride: int, out_stride: int
+    a: Value, cached: Value, depth: Value, left: Value, out: Value, rows: int, a_stride: int, out_stride: int
 ) -> None:
-    """`out[row][0:32] = sum of a[row][k] * cached[k][0:32]`, for k below `depth`."""
+    """`out[row][0:32] = sum of a[row][k] * cached[k][0:32]`, for k below `depth`.
+
+    Prefetching stops after `left` bytes: past them lie unmapped pages, which are slow to miss.
+    """
     lanes, element = machine().isa.lanes, machine().cache_element
     for column in loop(0, SLICE, 2 * lanes):
         sums = [[Variable(constant(0, F32[lanes])) for _ in range(2)] for _ in range(rows)]
         for k in loop(0, depth):
-            line = cached + (k * SLICE + column) * element
+            offset = (k * SLICE + column) * element
             for at in range(0, 2 * lanes * element, LINE):
-                prefetch(line + _PREFETCH_BYTES + at)
-            entries = [load_cached(line + half * lanes * element, lanes) for half in range(2)]
+                prefetch(cached + minimum(offset + _PREFETCH_BYTES + at, left - 1))
+            entries = [load_cached(cached + offset + half * lanes * element, lanes) for half in range(2)]
             for row in range(rows):
                 factor = (a + 4 * k + row * a_stride).load(F32)
                 for entry, sum in zip(entries, sums[row], strict=True):

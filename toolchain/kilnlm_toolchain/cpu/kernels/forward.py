@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kilnlm_runtime.abi import NO_TOKEN, STOP_TOKENS
+from kilnlm_toolchain.cpu.formats import panel_bytes, panel_count
 from kilnlm_toolchain.cpu.kernels.argmax import best_token
 from kilnlm_toolchain.cpu.kernels.attend import attend
 from kilnlm_toolchain.cpu.kernels.frame import FRAME_BYTES, Frame, Output
@@ -10,7 +11,7 @@ from kilnlm_toolchain.cpu.kernels.kv_cache import Heads
 from kilnlm_toolchain.cpu.kernels.numerics import reduce
 from kilnlm_toolchain.cpu.kernels.project import Matrix, Projection, head, project
 from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, rotation
-from kilnlm_toolchain.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.cpu.kernels.tasks import prefetch_when_idle, tasks
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.cpu.program import Variable, kernel, loop, stack_memory, when, while_
 from kilnlm_toolchain.cpu.settings import knobs_for
@@ -88,9 +89,19 @@ class Forward:
         clock = Variable(machine().isa.clock())
         for index, op in enumerate(self._step.ops):
             with when(limit > index):
+                if linears(op) or index == 0:
+                    self._look_ahead(frame, index)
                 # Once the cache is complete, only the rows whose output is wanted go on.
                 self._op(frame, op, frame.first if index > last_attention else constant(0))
                 clock.value = _record_ticks(frame.place, constant(index), clock.value)
+
+    def _look_ahead(self, frame: Frame, index: int) -> None:
+        ops = self._step.ops
+        coming = next(op for op in ops[index + 1 :] + ops if isinstance(op, Project | Head))
+        panels = projection_of(coming, self._rules).panels
+        size = sum(panel_count(x.matrix) * panel_bytes(x.matrix) for x in linears(coming))
+        start = self._offset(linears(coming)[0].matrix)
+        prefetch_when_idle(frame.place, start, constant(panels), constant(size // panels))
 
     def _offset(self, value: Activation | Tensor | Norm | None) -> Value:
         if isinstance(value, Activation):

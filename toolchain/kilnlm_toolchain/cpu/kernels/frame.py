@@ -51,6 +51,8 @@ class Frame:
     phase_end = _Field()
     unreported = _Field()
     shares_emptied = _Field()
+    idle_at = _Field()  # the offsets of the weights to prefetch while waiting
+    idle_end = _Field()
 
     def __init__(self, place: Value) -> None:
         self.place = place

@@ -2,16 +2,16 @@
 
 `gemv` keeps one row's sums in registers and streams the weights past them. `gemm` unpacks a piece of
 the panel into registers once and streams all the rows past it, so it suits any count of rows from two up.
-Both read the panel once, in order, and prefetch `ahead` bytes in front.
+Both read the panel once, block by block, and prefetch `ahead` bytes past the block at hand.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, WORDS, Block, FloatFormat, QuantFormat, Slice
 from kilnlm_toolchain.cpu.isa import Quants
 from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES, QuantizedSlice
-from kilnlm_toolchain.cpu.machine import LINE, QUANTIZED_SLICE_BYTES, machine
-from kilnlm_toolchain.cpu.program import Variable, kernel, loop, prefetch
+from kilnlm_toolchain.cpu.machine import QUANTIZED_SLICE_BYTES, machine
+from kilnlm_toolchain.cpu.program import LINE, Variable, kernel, loop, prefetch
 from kilnlm_toolchain.cpu.values import F32, Value, constant, multiply_add
 
 SUM_BYTES = 4 * PANEL  # of one row
@@ -23,7 +23,7 @@ def _prefetch_share(block: Value, ahead: Value, size: int, index: Value | int, c
     """Spread a block's prefetches over the `count` pieces of work on it, as a burst would stall."""
     lines = -(-size // (LINE * count))
     for line in range(lines):
-        prefetch(block + ahead + index * (size // count) + line * LINE)
+        prefetch(block + size + ahead + index * (size // count) + line * LINE)
 
 
 def _add_products(weights: Slice, rows: Sequence[QuantizedSlice], sums: Sequence[Value]) -> list[Value]:
@@ -46,6 +46,12 @@ def _add_products(weights: Slice, rows: Sequence[QuantizedSlice], sums: Sequence
     return results
 
 
+def _in_pairs(count: int) -> Iterator[Value]:
+    """A loop unrolled by two, since a pair of slices shares its bytes. Unrolled whole, it would spill."""
+    for pair in loop(0, -(-count // 2)):
+        yield from (2 * pair + odd for odd in range(min(count, 2)))
+
+
 def _float_columns(format: FloatFormat, block: Block, first: Value, count: int) -> list[Value]:
     per_unit = format.columns_per_unit
     units = (first // per_unit + unit for unit in range(count // per_unit))
@@ -62,14 +68,12 @@ def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
             place = panel + index * format.block_bytes
             views = [Block(format, isa, place, start) for start in starts]
             if isinstance(format, QuantFormat):
-                for part in range(format.slices):
+                for part in _in_pairs(format.slices):
                     _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                     at = (index * format.slices + part) * rows + row
                     operand = QuantizedSlice(x + at * QUANTIZED_SLICE_BYTES)
                     for view, sum in zip(views, totals, strict=True):
-                        (sum.value,) = _add_products(
-                            format.unpack(view, constant(part)), [operand], [sum.value]
-                        )
+                        (sum.value,) = _add_products(format.unpack(view, part), [operand], [sum.value])
             else:
                 for first in loop(0, SLICE, _FLOAT_RUN):
                     _prefetch_share(

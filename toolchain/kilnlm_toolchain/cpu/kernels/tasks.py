@@ -21,12 +21,15 @@ from kilnlm_toolchain.cpu.program import (
     atomic_update,
     compare_and_swap,
     kernel,
+    prefetch_range,
     when,
     while_,
 )
-from kilnlm_toolchain.cpu.values import Value, as_value, maximum
+from kilnlm_toolchain.cpu.values import Value, as_value, maximum, minimum
 
 _COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
+_IDLE_STEP_BYTES = 512
+_IDLE_BYTES = 128 << 10  # well within a second-level cache
 COUNTER_BYTES = (1 + MAX_THREADS) * _COUNTER_STRIDE
 
 
@@ -43,6 +46,14 @@ def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
 
     with while_(claimed):
         yield task.value
+
+
+@kernel
+def prefetch_when_idle(place: Value, weights: Value, panels: Value, panel_bytes: Value) -> None:
+    """Spend the coming waits on this worker's share of a later projection, which starts at `weights`."""
+    frame = Frame(place)
+    frame.idle_at = weights + panels * frame.worker // frame.workers * panel_bytes
+    frame.idle_end = frame.idle_at + minimum(panels // frame.workers * panel_bytes, _IDLE_BYTES)
 
 
 @kernel
@@ -72,5 +83,9 @@ def _next_task(place: Value) -> Value:
             with when(~pending()):
                 frame.shares_emptied = workers
     with when(task.value < 0), while_(pending):
-        machine().isa.pause()
+        with when(frame.idle_at >= frame.idle_end):
+            machine().isa.pause()
+        with when(frame.idle_at < frame.idle_end):
+            prefetch_range(frame.weights + frame.idle_at, _IDLE_STEP_BYTES)
+            frame.idle_at += _IDLE_STEP_BYTES
     return task.value
