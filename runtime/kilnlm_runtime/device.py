@@ -11,8 +11,6 @@ from kilnlm_runtime import abi, host
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
 
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
-# A worker that has just finished a call stays awake this long, so that the next call need not wake it.
-_WORKER_SPIN_MICROSECONDS = 300
 
 
 def runtime_version() -> str:
@@ -90,10 +88,8 @@ class LoadedModule:
 
 def _open_device(device: str, threads: int) -> Any:
     if device == "cpu":
-        # A driver reads these when it is made, so each module gets a driver of its own.
-        rt.flags.parse_flags(
-            f"--task_topology_group_count={threads}", f"--task_worker_spin_us={_WORKER_SPIN_MICROSECONDS}"
-        )
+        # A driver reads this when it is made, so each module gets a driver of its own.
+        rt.flags.parse_flags(f"--task_topology_group_count={threads}")
     try:
         return rt._binding.create_hal_driver(
             "local-task" if device == "cpu" else device

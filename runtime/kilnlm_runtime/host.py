@@ -3,7 +3,6 @@
 import functools
 import os
 import platform
-import re
 from pathlib import Path
 
 from kilnlm_runtime.errors import DeviceError

@@ -1,0 +1,66 @@
+"""`kilnlm bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kilnlm.cli.terminal import console, notice, printable
+from kilnlm_runtime.errors import NumericalError, UsageError
+
+_CHECKED_TOKENS = 24
+
+
+def bench(
+    bundle: Annotated[Path, typer.Argument(help="The bundle's folder.")],
+    against: Annotated[
+        str | None, typer.Option(help="Alternate with `llama.cpp` on the source GGUF.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(help="The bundle's GGUF. By default, it is looked for nearby.")
+    ] = None,
+    prompt: Annotated[int, typer.Option(help="Tokens to prefill.")] = 256,
+    tokens: Annotated[int, typer.Option(help="Tokens to decode.")] = 128,
+    depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = 0,
+    rounds: Annotated[int, typer.Option(help="Repeats, of which the median counts.")] = 5,
+    target: Annotated[str | None, typer.Option(help="The module to time. By default, the best here.")] = None,
+    threads: Annotated[int | None, typer.Option(help="CPU threads. By default, one a core.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Show the time in each kernel.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the rates into this PNG, SVG or PDF file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Check a bundle's results, then time its decoding and prefill."""
+    import msgspec
+
+    from kilnlm_exporter.verify import PEER, verify
+    from kilnlm_runtime.bundle import Bundle
+    from kilnlm_toolchain.benchmark import report
+    from kilnlm_toolchain.benchmark.measure import Workload, check_workload, measure
+
+    if against not in (None, PEER):
+        raise UsageError(f"Cannot time against {against!r}. The only choice is {PEER}.")
+    if plot:
+        report.check_plot(plot)
+    opened, workload = Bundle(bundle), Workload(prompt, tokens, depth, rounds)
+    check_workload(opened, workload)
+    with console.status("Checking"):
+        checked = verify(bundle, source, target=target, tokens=_CHECKED_TOKENS, threads=threads)
+    if not checked.passed:
+        failures = "; ".join(f"{check.name}: {check.detail}" for check in checked.checks if not check.passed)
+        raise NumericalError(f"The bundle is wrong, so it was not timed ({failures}). Run `kilnlm verify`.")
+    if against and checked.source is None:
+        raise UsageError(
+            f"{PEER} needs the bundle's GGUF file, {opened.manifest.source.name}. Give --source."
+        )
+    for note in checked.notes:
+        notice(note, "yellow")
+    with console.status("Timing"):
+        peer = Path(checked.source) if against and checked.source else None
+        found = measure(opened, checked.target, threads, workload, peer, profile)
+    print(
+        msgspec.json.format(msgspec.json.encode(found).decode())
+        if as_json
+        else printable(report.describe(found))
+    )
+    if plot:
+        report.plot({found.model: found}, plot)

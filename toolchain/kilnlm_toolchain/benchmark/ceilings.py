@@ -1,0 +1,52 @@
+"""The machine's limits, measured through other people's code: numpy's and torch's."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+_READ_BYTES = 512 << 20  # far more than a CPU's caches
+_GPU_COPY_BYTES = 1 << 30
+_SGEMM_SIZE = 1536
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _fastest(work: Callable[[], object]) -> float:
+    """A limit is the best that was seen."""
+    return min(seconds(work) for _ in range(4))
+
+
+def cpu_bandwidth_meter(threads: int) -> Callable[[], float]:
+    """Bytes read in a second. numpy's integer maximum is vectorised, and lets go of the GIL."""
+    parts = np.array_split(np.ones(_READ_BYTES // 4, np.int32), threads)
+
+    def measure() -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            return _READ_BYTES / _fastest(lambda: list(pool.map(np.max, parts)))
+
+    return measure
+
+
+def gpu_bandwidth_meter() -> Callable[[], float] | None:
+    """Bytes read and written in a second by a copy. None unless torch can use the GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    source, target = (torch.ones(_GPU_COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
+    return lambda: 2 * _GPU_COPY_BYTES / _fastest(lambda: (target.copy_(source), torch.cuda.synchronize()))
+
+
+def sgemm_meter(threads: int) -> Callable[[], float]:
+    """Float32 operations in a second."""
+    import torch
+
+    torch.set_num_threads(threads)
+    a, b = torch.randn(2, _SGEMM_SIZE, _SGEMM_SIZE)
+    return lambda: 2 * _SGEMM_SIZE**3 / _fastest(lambda: a @ b)

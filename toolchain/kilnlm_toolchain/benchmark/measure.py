@@ -1,0 +1,194 @@
+"""One benchmark run. Every round times each contender and each limit in turn, and medians are reported."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import msgspec
+import numpy as np
+
+from kilnlm_runtime import cuda, host
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.engine import sequence_rows
+from kilnlm_runtime.errors import UsageError
+from kilnlm_toolchain.benchmark import ceilings
+from kilnlm_toolchain.benchmark.cold_start import SHORT_PROMPT, cold_start
+from kilnlm_toolchain.benchmark.profile import KernelTime, profile_step
+from kilnlm_toolchain.benchmark.runners import KilnRunner, LlamaRunner, Runner
+from kilnlm_toolchain.jobs import job_of
+from kilnlm_toolchain.step import Step, linears
+
+_SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
+
+
+class Workload(msgspec.Struct, frozen=True):
+    prompt: int = 256  # tokens to prefill
+    tokens: int = 128  # to decode, after the first
+    depth: int = 0  # tokens in the cache before either
+    rounds: int = 5
+
+
+class Rates(msgspec.Struct, frozen=True):
+    decode: float
+    prefill: float
+
+
+class Peer(msgspec.Struct, frozen=True):
+    build: str
+    tokens_per_s: Rates
+    ratio: Rates  # ours over theirs: the median of the rounds' ratios
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    model: str
+    machine: str
+    target: str
+    threads: int
+    workload: Workload
+    tokens_per_s: Rates
+    decode_gb_per_s: float  # of weights and cache
+    bandwidth_gb_per_s: float | None
+    bandwidth_share: float | None
+    prefill_gflop_per_s: float
+    sgemm_gflop_per_s: float | None
+    first_token_seconds: float  # of a short prompt, with the model loaded
+    cold_first_token_seconds: float  # from starting Python
+    peak_memory_bytes: int
+    llama_cpp: Peer | None
+    profile: dict[str, list[KernelTime]] | None
+
+
+def check_workload(bundle: Bundle, workload: Workload) -> None:
+    if "kv" not in bundle.manifest.graphs:
+        raise UsageError(
+            "The benchmark times the KV graphs, which this bundle lacks. Export with --graph kv."
+        )
+    if min(workload.prompt, workload.tokens, workload.rounds) < 1 or workload.depth < 0:
+        raise UsageError("Give a --prompt, --tokens and --rounds of at least 1, and a --depth of at least 0.")
+    if (needed := _positions(workload)) > (context := bundle.manifest.model.context):
+        raise UsageError(
+            f"The benchmark needs {needed} positions, and the bundle's context is {context}. "
+            "Lower --prompt, --tokens or --depth, or export with a larger --context."
+        )
+
+
+def measure(
+    bundle: Bundle, target: str, threads: int | None, workload: Workload, peer: Path | None, profiled: bool
+) -> Measurement:
+    """`peer` is the GGUF file for llama.cpp, if it is to run too."""
+    check_workload(bundle, workload)
+    on_gpu, step = bundle.module(target).architecture == "cuda", job_of(bundle, target).step
+    threads = threads or host.default_threads()
+    longest = min(workload.depth + workload.prompt, step.context - 1)
+    cold_seconds, peak = cold_start(bundle.path, target, threads, longest, workload.tokens)
+
+    engine = bundle.engine(target, threads)
+    runners: dict[str, Runner] = {"ours": KilnRunner(engine)}
+    # llama.cpp runs with and without flash attention, and each figure is its better one.
+    peers = {
+        f"flash {flash}": LlamaRunner(peer, _positions(workload), threads, on_gpu, flash)
+        for flash in (False, True)
+        if peer
+    }
+    runners |= peers
+    tokens = np.random.default_rng(0).integers(0, step.vocab, _positions(workload)).tolist()
+    meters: dict[tuple[str, str], Callable[[], float] | None] = {}
+    for name, runner in runners.items():
+        if workload.depth:
+            runner.prefill(tokens[: workload.depth], 0)
+        meters[name, "prefill"] = partial(_prefill_rate, runner, tokens, workload.depth, workload.prompt)
+    for name, runner in runners.items():
+        meters[name, "decode"] = partial(_decode_rate, runner, tokens, workload)
+    meters["limit", "decode"] = (
+        ceilings.gpu_bandwidth_meter() if on_gpu else ceilings.cpu_bandwidth_meter(threads)
+    )
+    meters["limit", "prefill"] = None if on_gpu else ceilings.sgemm_meter(threads)
+    meters["ours", "first"] = partial(_prefill_rate, runners["ours"], tokens, workload.depth, SHORT_PROMPT)
+    samples = _alternate(meters, workload.rounds)
+
+    def ratio(kind: str, other: str) -> float:
+        return median(np.divide(samples["ours", kind], samples[other, kind]).tolist())
+
+    comparison = None
+    if peers:
+        best = {
+            kind: max(peers, key=lambda name: median(samples[name, kind])) for kind in Rates.__struct_fields__
+        }
+        theirs = Rates(*(median(samples[name, kind]) for kind, name in best.items()))
+        comparison = Peer(peers[best["decode"]].build(), theirs, Rates(*map(ratio, best, best.values())))
+    profile = None
+    if profiled:
+        rows = sequence_rows(tokens[workload.depth :], start=workload.depth)
+        engine.prefill(rows)
+        profile = {
+            "decode": profile_step(engine, step, [rows[SHORT_PROMPT + workload.tokens // 2]], repeats=31),
+            "prefill": profile_step(engine, step, rows[: workload.prompt], repeats=3),
+        }
+
+    ours = Rates(median(samples["ours", "decode"]), median(samples["ours", "prefill"]))
+    read = _decode_bytes(step, workload.depth + SHORT_PROMPT + workload.tokens // 2)
+    bandwidth, sgemm = (
+        median(samples[k]) / 1e9 if samples[k] else None for k in [("limit", "decode"), ("limit", "prefill")]
+    )
+    return Measurement(
+        model=bundle.manifest.source.name,
+        machine=cuda.first_device().name if on_gpu else host.cpu_name(),
+        target=target,
+        threads=threads,
+        workload=workload,
+        tokens_per_s=ours,
+        decode_gb_per_s=ours.decode * read / 1e9,
+        bandwidth_gb_per_s=bandwidth,
+        bandwidth_share=bandwidth and read * ratio("decode", "limit"),
+        prefill_gflop_per_s=ours.prefill * _prefill_flops(step, workload.depth + workload.prompt // 2) / 1e9,
+        sgemm_gflop_per_s=sgemm,
+        first_token_seconds=SHORT_PROMPT / median(samples["ours", "first"]),
+        cold_first_token_seconds=cold_seconds,
+        peak_memory_bytes=peak,
+        llama_cpp=comparison,
+        profile=profile,
+    )
+
+
+def _positions(workload: Workload) -> int:
+    return workload.depth + max(workload.prompt, SHORT_PROMPT + workload.tokens)
+
+
+def _alternate(
+    meters: dict[tuple[str, str], Callable[[], float] | None], rounds: int
+) -> dict[tuple[str, str], list[float]]:
+    samples = defaultdict(list)
+    for index in range(1 + rounds):  # the first warms up
+        for key, meter in meters.items():
+            if meter is not None:
+                time.sleep(_SETTLE_SECONDS)
+                samples[key] += [meter()][:index]
+    return samples
+
+
+def _prefill_rate(runner: Runner, tokens: list[int], start: int, count: int) -> float:
+    return count / ceilings.seconds(lambda: runner.prefill(tokens[start : start + count], start))
+
+
+def _decode_rate(runner: Runner, tokens: list[int], workload: Workload) -> float:
+    start = workload.depth + SHORT_PROMPT
+    first = runner.prefill(tokens[workload.depth : start], workload.depth)
+    return workload.tokens / ceilings.seconds(lambda: runner.decode(first, start, workload.tokens))
+
+
+def _decode_bytes(step: Step, position: int) -> int:
+    """What one step must read: every projection's weights, and the cache so far."""
+    weights = sum(linear.matrix.size for op in step.ops for linear in linears(op))
+    entries = sum(2 * op.k.width * min(position, op.window or position) for op in step.attentions)
+    return weights + entries * (2 if step.cache_type == "f16" else 4)
+
+
+def _prefill_flops(step: Step, position: int) -> int:
+    """For one token. The head runs for the last only, so it is left out."""
+    weights = sum(x.matrix.rows * x.matrix.columns for op in step.ops[:-1] for x in linears(op))
+    return 2 * (
+        weights + sum(2 * op.q.width * min(position, op.window or position) for op in step.attentions)
+    )

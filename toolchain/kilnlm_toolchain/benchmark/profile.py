@@ -1,0 +1,33 @@
+"""Where a step's time goes, from the clock that the module reads between its ops."""
+
+import msgspec
+import numpy as np
+
+from kilnlm_runtime.engine import Engine, Row
+from kilnlm_toolchain.benchmark.ceilings import seconds
+from kilnlm_toolchain.step import Step, label, linears
+
+
+class KernelTime(msgspec.Struct, frozen=True):
+    kernel: str
+    calls: int
+    microseconds: float  # of all its calls in one step
+    share: float
+    weight_gb_per_s: float | None
+
+
+def profile_step(engine: Engine, step: Step, rows: list[Row], repeats: int) -> list[KernelTime]:
+    """Ticks become time by their share of the wall clock, so each has its part of the call's own cost."""
+    samples: list[np.ndarray] = []
+    wall = np.median([seconds(lambda: samples.append(engine.profile(rows))) for _ in range(repeats)])
+    ticks = np.median(samples, 0)
+    groups: dict[str, list[int]] = {}
+    for index, op in enumerate(step.ops):
+        groups.setdefault(label(op), []).append(index)
+    times = []
+    for name, indices in groups.items():
+        share = float(ticks[indices].sum() / ticks.sum())
+        read = sum(linear.matrix.size for index in indices for linear in linears(step.ops[index]))
+        rate = float(read / (share * wall) / 1e9) if read and share else None
+        times.append(KernelTime(name, len(indices), float(share * wall * 1e6), share, rate))
+    return sorted(times, key=lambda time: -time.share)
