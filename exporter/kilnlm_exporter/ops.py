@@ -15,7 +15,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
 
 
 def embed(tokens: Tensor, table: Tensor, scale: float) -> Tensor:
-    return F.embedding(tokens, table) * scale
+    return F.embedding(tokens, table).to(torch.promote_types(table.dtype, torch.float32)) * scale
 
 
 def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -51,6 +51,38 @@ def rotate(heads: Tensor, rotation: Tensor | None, pairing: str) -> Tensor:
     return torch.cat([pairs.flatten(-2), kept], -1)
 
 
+def queries_and_entries(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    size: int,
+    rotation: Tensor | None,
+    pairing: str,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    epsilon: float,
+) -> tuple[Tensor, Tensor]:
+    """Queries as [rows, heads, size], and what the cache keeps as [rows, 2, kv_heads, size]."""
+    q = rotate(rms_norm(q.unflatten(1, (-1, size)), q_norm, epsilon), rotation, pairing)
+    k = rotate(rms_norm(k.unflatten(1, (-1, size)), k_norm, epsilon), rotation, pairing)
+    return q, torch.stack([k, v.unflatten(1, (-1, size))], 1)
+
+
+def visible(own: Tensor, positions: Tensor, places: Tensor, window: int) -> Tensor:
+    """Which `places` each row sees from its `own`. A place is `slot * context + position`."""
+    age = own[:, None] - places
+    seen = (age >= 0).logical_and(age <= positions[:, None])
+    return seen.logical_and(age < window) if window else seen
+
+
+def mix(q: Tensor, entries: Tensor, seen: Tensor, scale: float) -> Tensor:
+    """Each row is scored against every entry, and masked. That spares a copy of the cache for each row."""
+    keys, values = entries.to(q.dtype).unbind(1)
+    scores = torch.einsum("rhgd,phd->rhgp", q.unflatten(1, (keys.shape[1], -1)), keys) * scale
+    weights = scores.masked_fill(~seen[:, None, None], -torch.inf).softmax(-1)
+    return torch.einsum("rhgp,phd->rhgd", weights, values).flatten(1)
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -67,22 +99,12 @@ def attend(
     window: int,
 ) -> tuple[Tensor, Tensor]:
     """Return the mixed values and the layer's new cache, which is [slots, context, 2, kv_heads, size]."""
-    _, context, _, kv_heads, size = cache.shape
-    q = rotate(rms_norm(q.unflatten(1, (-1, size)), q_norm, epsilon), rotation, pairing)
-    k = rotate(rms_norm(k.unflatten(1, (-1, size)), k_norm, epsilon), rotation, pairing)
-    entries = torch.stack([k, v.unflatten(1, (-1, size))], 1)
+    count, context, _, _, size = cache.shape
+    q, entries = queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon)
     cache = cache.index_put((slots, positions), entries.to(cache.dtype))
-
-    # Each row is scored against every slot, and masked. That spares a copy of the cache for each row.
-    keys, values = cache.flatten(0, 1).to(q.dtype).unbind(1)
-    place = torch.arange(keys.shape[0], device=q.device)
-    age = (slots * context + positions)[:, None] - place
-    seen = (age >= 0) & (age <= positions[:, None])
-    if window:
-        seen = seen & (age < window)
-    scores = torch.einsum("rhgd,phd->rhgp", q.unflatten(1, (kv_heads, -1)), keys) * scale
-    weights = scores.masked_fill(~seen[:, None, None], -torch.inf).softmax(-1)
-    return torch.einsum("rhgp,phd->rhgd", weights, values).flatten(1), cache
+    places = torch.arange(count * context, device=q.device)
+    seen = visible(slots * context + positions, positions, places, window)
+    return mix(q, cache.flatten(0, 1), seen, scale), cache
 
 
 def add_norm(x: Tensor, norm: Tensor, epsilon: float, residual: Tensor) -> Tensor:

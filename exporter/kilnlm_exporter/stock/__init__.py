@@ -1,0 +1,1 @@
+"""`--kernels stock`: the plain torch ops, compiled by IREE's own code generator."""
