@@ -1,5 +1,6 @@
 """One module loaded on one IREE device. This is the only place that touches IREE's runtime."""
 
+import os
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,34 @@ def runtime_version() -> str:
     return metadata.version("iree-base-runtime")
 
 
-class _Value:
-    """A buffer on a device. IREE crashes if one is freed after its device, as in a traceback it could be."""
+class _Device:
+    """Frees an IREE device after its last user, and the mapped archive after that.
 
-    def __init__(self, view: Any, device: Any) -> None:
-        self.view, self._device = view, device
+    IREE crashes if a buffer outlives its device. It deadlocks if a worker thread drops the last reference
+    to the archive while the device shuts down. Python's collector keeps no order, so users are counted.
+    """
+
+    def __init__(self, hal: Any) -> None:
+        self.hal, self.parameters = hal, rt.ParameterIndex()
+        self.users: set[int] = set()
+
+    def leave(self, user: object) -> None:
+        self.users.discard(id(user))
+        if not self.users:
+            self.hal = None
+            self.parameters = None
+
+
+class _Held:
+    """An IREE object that needs its device: a buffer, or a context."""
+
+    def __init__(self, object: Any, device: _Device) -> None:
+        self.object, self._device = object, device
+        device.users.add(id(self))
 
     def __del__(self) -> None:
-        self.view = None
+        self.object = None
+        self._device.leave(self)
 
 
 class LoadedModule:
@@ -32,20 +53,21 @@ class LoadedModule:
         if threads is not None and not 1 <= threads <= abi.MAX_THREADS:
             raise UsageError(f"Cannot run on {threads} threads. Choose from 1 to {abi.MAX_THREADS}.")
         self.threads = threads or min(host.default_threads(), abi.MAX_THREADS)
-        self._device = _open_device(device, self.threads)
+        self._on_cpu = device == "cpu"
+        self._device = _Device(_open_device(device, self.threads))
         instance = rt.VmInstance()
         try:
-            parameters = rt.ParameterIndex()
+            parameters = self._device.parameters
             parameters.load(str(archive))
             self._module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
             modules = [
                 rt.create_io_parameters_module(
                     instance, parameters.create_provider(scope=abi.PARAMETER_SCOPE)
                 ),
-                rt.create_hal_module(instance, self._device),
+                rt.create_hal_module(instance, self._device.hal),
                 self._module,
             ]
-            self._context = rt.VmContext(instance, modules)
+            self._context = _Held(rt.VmContext(instance, modules), self._device)
         except _IREE_ERRORS as error:
             raise _out_of_memory(error) or BundleError(
                 f"IREE cannot load {vmfb.name} with {archive.name}: {_reason(error)}. Export the model again."
@@ -56,34 +78,40 @@ class LoadedModule:
         """Arguments are integers or device values. One result is returned bare, and several as a list."""
         given, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(3)
         for argument in arguments:
-            if isinstance(argument, _Value):
-                given.push_ref(argument.view)
+            if isinstance(argument, _Held):
+                given.push_ref(argument.object)
             else:
                 given.push_int(argument)
+        # IREE's caller, once woken, spins until the worker that woke it has moved on. If it has preempted
+        # that worker, it spins for a whole time slice. A thread under SCHED_BATCH preempts nobody.
+        deferring = self._on_cpu and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
         try:
-            self._context.invoke(self._functions[name], given, results)
+            self._context.object.invoke(self._functions[name], given, results)
         except _IREE_ERRORS as error:
             del given, results  # they hold buffers too
             raise _out_of_memory(error) or DeviceError(
                 f"IREE failed in `{name}`: {_reason(error)}. Check the bundle with `kilnlm verify`."
             ) from None
+        finally:
+            if deferring:
+                _switch_policy(os.SCHED_BATCH, os.SCHED_OTHER)
         views = [results.get_as_object(index, rt.HalBufferView) for index in range(len(results))]
-        values = [_Value(view, self._device) for view in views]
+        values = [_Held(view, self._device) for view in views]
         return values[0] if len(values) == 1 else values
 
     def upload(self, array: np.ndarray) -> Any:
         """An int32 array as a device value."""
-        view = self._device.allocator.allocate_buffer_copy(
+        view = self._device.hal.allocator.allocate_buffer_copy(
             memory_type=rt.MemoryType.DEVICE_LOCAL,
             allowed_usage=rt.BufferUsage.DEFAULT,
-            device=self._device,
+            device=self._device.hal,
             buffer=np.ascontiguousarray(array, np.int32),
             element_type=rt.HalElementType.INT_32,
         )
-        return _Value(view, self._device)
+        return _Held(view, self._device)
 
     def download(self, value: Any) -> np.ndarray:
-        return np.array(rt.DeviceArray(self._device, value.view).to_host())
+        return np.array(rt.DeviceArray(self._device.hal, value.object).to_host())
 
 
 def _open_device(device: str, threads: int) -> Any:
@@ -98,6 +126,17 @@ def _open_device(device: str, threads: int) -> Any:
         raise DeviceError(
             f"IREE cannot open the {device} device: {_reason(error)}. Check its driver, or use another target."
         ) from None
+
+
+def _switch_policy(old: int, new: int) -> bool:
+    """Change this thread's scheduling policy, if it is `old` and the system allows that."""
+    try:
+        if os.sched_getscheduler(0) != old:
+            return False
+        os.sched_setscheduler(0, new, os.sched_param(0))
+    except OSError:
+        return False
+    return True
 
 
 def _reason(error: Exception) -> str:
