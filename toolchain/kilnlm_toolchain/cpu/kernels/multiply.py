@@ -61,6 +61,9 @@ def _float_columns(format: FloatFormat, block: Block, first: Value, count: int) 
 @kernel
 def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str) -> None:
     format, isa = FORMATS[type], machine().isa
+    if isinstance(format, QuantFormat) and isa.lanes == 4:  # eight vectors unpacked at once would spill
+        _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
+        return
     starts = range(0, PANEL, isa.lanes)
     for row in loop(0, rows):
         totals = [Variable(constant(0, F32[isa.lanes])) for _ in starts]
@@ -92,7 +95,19 @@ def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
 @kernel
 def gemm(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str) -> None:
     """With an odd count of rows it also multiplies whatever follows the last, into a spare row of `sums`."""
-    format = FORMATS[type]
+    _stream_rows(FORMATS[type], panel, blocks, x, rows, sums, ahead, _ROWS_TOGETHER)
+
+
+def _stream_rows(
+    format: FloatFormat | QuantFormat,
+    panel: Value,
+    blocks: Value,
+    x: Value,
+    rows: Value,
+    sums: Value,
+    ahead: Value,
+    together: int,
+) -> None:
     for row in loop(0, rows + 1):
         (sums + row * SUM_BYTES).store(constant(0, F32[PANEL]))
     for index in loop(0, blocks):
@@ -101,21 +116,21 @@ def gemm(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
             for part in loop(0, format.slices):
                 _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                 operands = x + (index * format.slices + part) * rows * QUANTIZED_SLICE_BYTES
-                _add_quantized_slice(format, place, part, operands, rows, sums)
+                _add_quantized_slice(format, place, part, operands, rows, sums, together)
         else:
             _add_float_slice(format, place, x + index * rows * FLOAT_SLICE_BYTES, rows, sums, ahead)
 
 
 def _add_quantized_slice(
-    format: QuantFormat, place: Value, part: Value, x: Value, rows: Value, sums: Value
+    format: QuantFormat, place: Value, part: Value, x: Value, rows: Value, sums: Value, count: int
 ) -> None:
     isa = machine().isa
     vectors = isa.registers // 2 // WORDS  # half the registers hold weights
     for start in loop(0, PANEL, vectors * isa.lanes):
         starts = [start + vector * isa.lanes for vector in range(vectors)]
         slices = [format.unpack(Block(format, isa, place, at), part) for at in starts]
-        for first in loop(0, rows, _ROWS_TOGETHER):
-            together = [first + r for r in range(_ROWS_TOGETHER)]
+        for first in loop(0, rows, count):
+            together = [first + r for r in range(count)]
             operands = [QuantizedSlice(x + row * QUANTIZED_SLICE_BYTES) for row in together]
             places = [[sums + row * SUM_BYTES + 4 * at for row in together] for at in starts]
             results = [
