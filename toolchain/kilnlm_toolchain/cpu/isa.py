@@ -50,6 +50,11 @@ class Isa:
     lanes: int  # 32-bit elements in a register
     registers: int
 
+    @property
+    def quant_registers(self) -> int:
+        """How many can hold unpacked quantised weights, while rows stream past them."""
+        return self.registers // 2
+
     def dots(self, quants: Quants, rows: Sequence[Bytes]) -> list[Value]:
         """For each row of activations, its exact dot product with every lane's weights."""
         raise NotImplementedError
@@ -129,6 +134,11 @@ class X86(Isa):
 
 
 class Arm(Isa):
+    @property
+    def quant_registers(self) -> int:
+        # Without sdot, each word of activations needs a register of its own.
+        return self.registers // (2 if "dotprod" in self.features else 4)
+
     def dots(self, quants: Quants, rows: Sequence[Bytes]) -> list[Value]:
         if quants.bits == 8:  # Arm multiplies signed bytes
             quants = Quants([word ^ _SIGN_BITS for word in quants.words], 8, quants.zero - 128)
@@ -137,7 +147,7 @@ class Arm(Isa):
             products = self._matrix_products(words, rows)
             return [product + self._start(quants, row) for product, row in zip(products, rows, strict=True)]
         if "dotprod" not in self.features:
-            return [self._long_products(words, row) + self._start(quants, row) for row in rows]
+            return [self._long_products(words, quants.bits, row) + self._start(quants, row) for row in rows]
         sums = [self._start(quants, row) for row in rows]
         for index, word in enumerate(words):
             for r, row in enumerate(rows):
@@ -160,15 +170,19 @@ class Arm(Isa):
                 tiles[t] = intrinsic("aarch64.neon.smmla", I32[4], tiles[t], activations, weights)
         return [tiles[0].shuffle(lanes, tiles[1]) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7])]
 
-    def _long_products(self, words: Sequence[Value], row: Bytes) -> Value:
-        """With no dot product: sum two words' products in 16 bits, then add neighbours twice."""
-        halves = [constant(0, I32[4])] * 2
-        for index in range(0, len(words), 2):
-            a, b = (words[i].to(I16) * self._activations(row, i).to(I16) for i in (index, index + 1))
-            for h in range(2):
-                halves[h] += intrinsic(
-                    "aarch64.neon.saddlp", I32[4], (a + b).shuffle(range(8 * h, 8 * h + 8))
-                )
+    def _long_products(self, words: Sequence[Value], bits: int, row: Bytes) -> Value:
+        """With no dot product: sum as many products as 16 bits hold, then add neighbours twice."""
+        run = 32767 // (127 * min(2**bits - 1, 128))
+        activations = [self._activations(row, index) for index in range(len(words))]
+        halves = []
+        for half in (range(8), range(8, 16)):
+            products = [
+                intrinsic("aarch64.neon.smull", I16[8], word.shuffle(half), values.shuffle(half))
+                for word, values in zip(words, activations, strict=True)
+            ]
+            runs = (sum(products[at + 1 : at + run], products[at]) for at in range(0, len(words), run))
+            first, *rest = (intrinsic("aarch64.neon.saddlp", I32[4], each) for each in runs)
+            halves.append(sum(rest, first))
         return intrinsic("aarch64.neon.addp", I32[4], *halves)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:

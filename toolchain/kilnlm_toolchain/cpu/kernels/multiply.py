@@ -16,7 +16,6 @@ from kilnlm_toolchain.cpu.values import F32, Value, constant, multiply_add
 
 SUM_BYTES = 4 * PANEL  # of one row
 _ROWS_TOGETHER = 2  # independent chains hide the latency of a multiply-add
-_FLOAT_RUN = 8  # columns of a float format that `gemv` sums in one chain
 
 
 def _prefetch_share(block: Value, ahead: Value, size: int, index: Value | int, count: int) -> None:
@@ -65,6 +64,7 @@ def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
         _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
         return
     starts = range(0, PANEL, isa.lanes)
+    chain = min(8, isa.lanes)  # columns of a float format that are summed in one chain
     for row in loop(0, rows):
         totals = [Variable(constant(0, F32[isa.lanes])) for _ in starts]
         for index in loop(0, blocks):
@@ -78,14 +78,12 @@ def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
                     for view, sum in zip(views, totals, strict=True):
                         (sum.value,) = _add_products(format.unpack(view, part), [operand], [sum.value])
             else:
-                for first in loop(0, SLICE, _FLOAT_RUN):
-                    _prefetch_share(
-                        place, ahead, format.block_bytes, first // _FLOAT_RUN, SLICE // _FLOAT_RUN
-                    )
+                for first in loop(0, SLICE, chain):
+                    _prefetch_share(place, ahead, format.block_bytes, first // chain, SLICE // chain)
                     values = x + (index * rows + row) * FLOAT_SLICE_BYTES + 4 * first
                     for view, sum in zip(views, totals, strict=True):
                         run = constant(0, F32[isa.lanes])
-                        for k, column in enumerate(_float_columns(format, view, first, _FLOAT_RUN)):
+                        for k, column in enumerate(_float_columns(format, view, first, chain)):
                             run = multiply_add(column, (values + 4 * k).load(F32), run)
                         sum.value += run
         for start, sum in zip(starts, totals, strict=True):
@@ -125,7 +123,7 @@ def _add_quantized_slice(
     format: QuantFormat, place: Value, part: Value, x: Value, rows: Value, sums: Value, count: int
 ) -> None:
     isa = machine().isa
-    vectors = isa.registers // 2 // WORDS  # half the registers hold weights
+    vectors = isa.quant_registers // WORDS
     for start in loop(0, PANEL, vectors * isa.lanes):
         starts = [start + vector * isa.lanes for vector in range(vectors)]
         slices = [format.unpack(Block(format, isa, place, at), part) for at in starts]
