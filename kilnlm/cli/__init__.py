@@ -25,10 +25,12 @@ COMMANDS: list[str] = [
     "chat",
     "serve",
     "bench",
+    "tune",
     "convert",
     "inspect",
     "verify",
     "recompile",
+    "android",
 ]
 
 

@@ -10,7 +10,7 @@ from kilnlm_runtime import cuda, host
 from kilnlm_runtime.device import LoadedModule, runtime_version
 from kilnlm_runtime.engine import Engine
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
-from kilnlm_runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, File, Manifest, Module
+from kilnlm_runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, File, Manifest, Module, Plan
 
 _MAX_MANIFEST_BYTES = 16 << 20
 _REMEDY = "Copy the bundle again, or export the model again."
@@ -90,7 +90,10 @@ class Bundle:
                 reasons.append(f"Target {name}: {error}")
         raise DeviceError("This machine cannot run the bundle. " + " ".join(reasons))
 
-    def engine(self, target: str | None = None, threads: int | None = None) -> Engine:
+    def engine(
+        self, target: str | None = None, threads: int | None = None, variant: tuple[Path, Plan] | None = None
+    ) -> Engine:
+        """`variant` is another module to run over the target's archive, as tuning needs."""
         manifest = self.manifest
         if manifest.iree_version != runtime_version():
             raise BundleError(
@@ -100,8 +103,9 @@ class Bundle:
         module = manifest.targets[self.choose_target(target)]
         self.check_hashes(module.vmfb)  # damaged code would crash; the archive is left to `kilnlm verify`
         device = "cuda" if module.architecture == "cuda" else "cpu"
-        loaded = LoadedModule(self.path / module.vmfb, self.path / module.archive, device, threads)
-        return Engine(loaded, module.plan, manifest.model.vocab, manifest.model.context, manifest.seq)
+        vmfb, plan = variant or (self.path / module.vmfb, module.plan)
+        loaded = LoadedModule(vmfb, self.path / module.archive, device, threads)
+        return Engine(loaded, plan, manifest.model.vocab, manifest.model.context, manifest.seq)
 
     def _check_runnable(self, module: Module) -> None:
         if module.architecture == "cuda":

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
+import gguf
 import msgspec
 
 from kilnlm_runtime.abi import MAX_BATCH
@@ -49,6 +50,10 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     k: Size | None = None
     format: str | None = None
     use: Settings
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *gguf.GGMLQuantizationType.__members__):
+            raise ValueError(f"{self.format!r} is no tensor type, as Q8_0 and BF16 are")
 
     def matches(self, shape: Shape) -> bool:
         return all(getattr(self, field) in (None, getattr(shape, field)) for field in shape.__struct_fields__)
