@@ -1,0 +1,89 @@
+"""The CPU table and plot of docs/performance.md: `kilnlm bench` against llama.cpp on each model.
+
+    python scripts/bench_cpu.py FOLDER [--threads 2] [--rounds 7] [--plot docs/cpu.png]
+
+It needs the extra `bench`, and llama-quantize on PATH. Models, bundles and results stay in FOLDER, and a
+row whose result is there is not measured again.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+import kilnlm
+from kilnlm_exporter.presets import write_preset
+from kilnlm_toolchain.benchmark.measure import Measurement
+from kilnlm_toolchain.benchmark.report import plot
+
+# The model, its type, and the tokens that are already in the cache.
+ROWS = [
+    ("SmolLM2-135M", "Q8_0", 0),
+    ("SmolLM2-360M", "Q8_0", 0),
+    ("SmolLM2-135M", "Q4_K_M", 0),
+    ("SmolLM2-135M", "Q4_0", 0),
+    ("SmolLM2-135M", "BF16", 0),
+    ("Llama-3.2-1B", "Q4_K_M", 0),
+    ("SmolLM2-135M", "Q8_0", 2048),
+]
+
+
+def model_file(folder: Path, model: str, type: str) -> Path:
+    trained = model.startswith("SmolLM2")
+    path = folder / (f"{model}-Instruct-{type}.gguf" if trained else f"{model.lower()}-{type}.gguf")
+    if path.exists():
+        return path
+    if not trained:
+        write_preset(model.lower(), type.lower(), path)
+    elif type in ("BF16", "Q8_0"):
+        kilnlm.convert(f"HuggingFaceTB/{model}-Instruct", path, type.lower())
+    else:
+        command = ["llama-quantize", str(model_file(folder, model, "BF16")), str(path), type]
+        subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
+def measured(gguf: Path, depth: int, threads: int, rounds: int) -> Measurement:
+    result = gguf.with_name(f"{gguf.stem}-{depth}-{threads}.json")
+    if not result.exists():
+        bundle = kilnlm.export(gguf, gguf.with_suffix(".bundle"))
+        options = (
+            f"--against llama.cpp --json --profile --depth {depth} --threads {threads} --rounds {rounds}"
+        )
+        command = [sys.executable, "-m", "kilnlm", "bench", str(bundle), *options.split()]
+        result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return msgspec.json.decode(result.read_bytes(), type=Measurement)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+
+    results = {}
+    print("| Model | Decode | llama.cpp | Ratio | Of bandwidth | Prefill | llama.cpp | Ratio | Of SGEMM |")
+    print("|---" * 9 + "|")
+    for model, type, depth in ROWS:
+        name = f"{model} {type}" + (f", after {depth:,}" if depth else "")
+        gguf = model_file(arguments.folder, model, type)
+        results[name] = found = measured(gguf, depth, arguments.threads, arguments.rounds)
+        ours, peer = found.tokens_per_s, found.llama_cpp
+        assert peer and found.sgemm_gflop_per_s
+        print(
+            f"| {name} | {ours.decode:.0f} | {peer.tokens_per_s.decode:.0f} | {peer.ratio.decode:.2f}x "
+            f"| {found.bandwidth_share:.0%} | {ours.prefill:,.0f} | {peer.tokens_per_s.prefill:,.0f} "
+            f"| {peer.ratio.prefill:.2f}x | {found.prefill_gflop_per_s / found.sgemm_gflop_per_s:.0%} |",
+            flush=True,
+        )
+    if arguments.plot:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
