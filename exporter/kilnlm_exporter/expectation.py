@@ -15,11 +15,14 @@ from kilnlm_toolchain.agreement import Agreement, compare_logits, shortfalls
 from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.tensors import TensorSource
 
+_LEADERS = 5  # the tokens at each position whose order rounding could plausibly change
+
 
 @dataclass(frozen=True)
 class Limits:
     kl: float
     logit_error: float
+    near_tie: float  # the gap in logits within which either token may win
 
     def allow(self, found: Agreement) -> bool:
         return found.kl <= self.kl and found.largest_error <= self.logit_error
@@ -36,7 +39,7 @@ class Limits:
         differing = np.flatnonzero(best != tokens)
         if not differing.size:
             return True, f"all {len(tokens)} tokens agree"
-        first, limit = differing[0], self.logit_error / 2
+        first, limit = differing[0], self.near_tie
         return bool(gaps.max() <= limit), (
             f"{len(tokens) - differing.size} of {len(tokens)} tokens agree; "
             f"the first to differ is token {first} ({tokens[first]}, not {best[first]}); "
@@ -55,17 +58,26 @@ class Expectation:
         self._rounded = Reference(model.config, stored, rounding=cache_type).trace(tokens)
 
     def limits(self) -> Limits:
-        noise = compare_logits(self.exact.logits, self._rounded.logits)
-        scale = float(np.abs(self.exact.logits).max())
-        # The constant terms are for float32 sums in another order.
-        return Limits(8 * noise.kl + 1e-6, 6 * noise.largest_error + 3e-4 * scale)
+        # The floor is for float32 sums in another order.
+        floor = 3e-4 * float(np.abs(self.exact.logits).max())
+        return self._widened(Limits(1e-6, floor, floor), self._rounded.logits)
 
     def limits_beside_peer(self) -> Limits:
         """Widened by llama.cpp's rounding. The constants are for its f16 attention and its GELU table."""
-        own = self.limits()
         rounded = Reference(self._model.config, self._model.source, rounding="f16").logits(self._tokens)
-        noise = compare_logits(self.exact.logits, rounded)
-        return Limits(own.kl + 8 * noise.kl + 1e-3, own.logit_error + 6 * noise.largest_error + 0.3)
+        own = self._widened(self.limits(), rounded)
+        return Limits(own.kl + 1e-3, own.logit_error + 0.3, own.near_tie + 0.1)
+
+    def _widened(self, limits: Limits, rounded: np.ndarray) -> Limits:
+        exact = self.exact.logits
+        noise = compare_logits(exact, rounded)
+        leaders = np.array([row.argsort()[-_LEADERS:] for row in exact])
+        reordering = float(np.ptp(np.take_along_axis(rounded - exact, leaders, 1), axis=1).max())
+        return Limits(
+            limits.kl + 8 * noise.kl,
+            limits.logit_error + 6 * noise.largest_error,
+            limits.near_tie + 2 * reordering,
+        )
 
     def first_departure(self, residuals: Iterable[np.ndarray]) -> str:
         """The first part of the model whose output, in `residuals`, is further off than rounding explains."""

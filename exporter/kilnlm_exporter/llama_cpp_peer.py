@@ -74,4 +74,4 @@ def run_program(
 
 
 def _failed(gguf: Path, cause: str) -> ModelFileError:
-    return ModelFileError(f"llama.cpp cannot run {gguf}: {cause}\nUpdate it, or leave out --against.")
+    return ModelFileError(f"llama.cpp cannot run {gguf}: {cause}\nTry the latest llama-cpp-python.")

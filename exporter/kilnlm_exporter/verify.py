@@ -28,6 +28,7 @@ TEXT = (
     'cracked."\n    for bowl in shelf:\n\tprint(bowl.weight * 0.85)\nThe café in Zürich wants thirty more, '
     "and so does a shop in 京都 🙂. What should she make next? "
 )
+_CHARACTERS_PER_TOKEN = 5  # enough of a long text to fill the positions
 _GREEDY_TOKENS = 32
 _FEW_ROWS = 5  # in one call: kernels differ for one row, a few, and many
 
@@ -49,6 +50,8 @@ class Report(msgspec.Struct):
     first_differing_token: int | None = None  # its index among the greedy tokens; also None if none differs
     first_departure: str | None = None  # looked for only after a failure
     llama_cpp: Agreement | None = None
+    # The KL of the module and of llama.cpp from the reference, on the same tokens.
+    kl_beside_llama_cpp: tuple[float, float] | None = None
 
     @property
     def passed(self) -> bool:
@@ -62,12 +65,15 @@ def verify(
     target: str | None = None,
     tokens: int = 128,
     threads: int | None = None,
+    text: str = TEXT,
 ) -> Report:
     """A wrong result is a failed check in the report. A bundle that cannot run at all raises."""
     if against not in (None, PEER):
         raise UsageError(f"Cannot verify against {against!r}. The only choice is {PEER}.")
     if tokens < 2:
         raise UsageError(f"Cannot verify with {tokens} tokens. Use at least 2.")
+    if not text.strip():
+        raise UsageError("The text to verify with is empty. Give some, or leave out --text.")
     if against:
         llama_cpp_peer.check_installed()
     bundle = Bundle(path)
@@ -79,26 +85,27 @@ def verify(
         raise UsageError(
             f"{PEER} needs the bundle's GGUF file, {bundle.manifest.source.name}. Give --source."
         )
-    verifier = _Verifier(bundle, report, threads)
+    verifier = _Verifier(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
     if gguf is None:
         verifier.run_alone()
         return report
     model = open_model(gguf)
     report.source = str(gguf)
     verifier.check_source(model)
-    verifier.compare_with_reference(model, tokens)
+    verifier.compare_with_reference(model)
     if against:
         verifier.compare_with_peer(model)
     return report
 
 
 class _Verifier:
-    def __init__(self, bundle: Bundle, report: Report, threads: int | None) -> None:
-        self.manifest, self.report = bundle.manifest, report
+    def __init__(self, bundle: Bundle, report: Report, threads: int | None, text: str, length: int) -> None:
+        self.manifest, self.report, self.text = bundle.manifest, report, text
         self.engine = bundle.engine(report.target, threads)
         self.tokenizer = Tokenizer.load(bundle.path, self.manifest.tokenizer)
-        self.ids = self.tokenizer.encode(TEXT, special=False)
+        self.ids = self.tokenizer.encode(self.text, special=False)
         self.has_cache = "kv" in self.manifest.graphs
+        self.length = min(length, self.engine.context if self.has_cache else self.engine.seq)
         self.step = job_of(bundle, report.target).step
 
     def run_alone(self) -> None:
@@ -107,7 +114,7 @@ class _Verifier:
             "was not found. Give it with --source."
         )
         try:
-            self._continue(self.ids[: min(self._room() - 1, 16)], 1)
+            self._continue(self.ids[: min(self.length - 1, 16)], 1)
             self._check("module", True, "loads, and gives finite logits")
         except NumericalError:
             self._check("module", False, "its logits are not finite")
@@ -123,12 +130,11 @@ class _Verifier:
             self.report.notes.append(
                 f"The bundle was exported from another file: {self.manifest.source.name}, with another hash."
             )
-        self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(TEXT, special=False))
+        self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(self.text, special=False))
 
-    def compare_with_reference(self, model: SourceModel, length: int) -> None:
-        length = min(length, self._room())
-        steps = max(1, min(_GREEDY_TOKENS, length // 4))
-        prompt = list(itertools.islice(itertools.cycle(self.ids), length - steps))
+    def compare_with_reference(self, model: SourceModel) -> None:
+        steps = max(1, min(_GREEDY_TOKENS, self.length // 4))
+        prompt = list(itertools.islice(itertools.cycle(self.ids), self.length - steps))
         try:
             greedy = self._continue(prompt, steps)
         except NumericalError:
@@ -149,17 +155,22 @@ class _Verifier:
             self._find_departure(expected, tokens, len(prompt))
 
     def compare_with_peer(self, model: SourceModel) -> None:
-        ids, theirs = llama_cpp_peer.run(model.file.paths[0], TEXT, len(TEXT.encode()) + 8)
+        ids, theirs = llama_cpp_peer.run(model.file.paths[0], self.text, 2 * len(self.ids) + 8)
         self._check_ids(f"{PEER} token ids", ids)
-        ids, theirs = ids[: self._room()], theirs[: self._room()]
+        ids, theirs = ids[: self.length], theirs[: self.length]
         expected = self._expectation(model, ids)
         limits = expected.limits_beside_peer()
         try:
             if self.has_cache:
-                found = self.report.llama_cpp = compare_logits(theirs, self.engine.logits(sequence_rows(ids)))
-                own = compare_logits(expected.exact.logits, theirs)
-                detail = f"{limits.describe(found)}; its own KL from the reference is {own.kl:.2g}"
-                self._check(f"{PEER} logits", limits.allow(found), detail)
+                ours = self.engine.logits(sequence_rows(ids))
+                found = self.report.llama_cpp = compare_logits(theirs, ours)
+                self._check(f"{PEER} logits", limits.allow(found), limits.describe(found))
+                our_kl, their_kl = (compare_logits(expected.exact.logits, each).kl for each in (ours, theirs))
+                self.report.kl_beside_llama_cpp = our_kl, their_kl
+                self.report.notes.append(
+                    f"KL from the reference over {len(ids)} positions: "
+                    f"this bundle {our_kl:.3g}, {PEER} {their_kl:.3g}."
+                )
             else:
                 self._check(f"{PEER} tokens", *limits.judge_tokens(theirs, self.engine.redecode(ids)))
         except NumericalError:
@@ -220,9 +231,6 @@ class _Verifier:
         rows = sequence_rows(tokens)
         cuts = [0, prompt, *range(min(prompt + _FEW_ROWS, len(rows)), len(rows) + 1)]
         return np.concatenate([call(rows[a:b], *rest) for a, b in itertools.pairwise(cuts) if a < b])
-
-    def _room(self) -> int:
-        return self.engine.context if self.has_cache else self.engine.seq
 
     def _check_ids(self, name: str, expected: Sequence[int]) -> None:
         for index, (ours, theirs) in enumerate(itertools.zip_longest(self.ids, expected)):

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from kilnlm.cli.terminal import console, printable
+from kilnlm.cli.text_input import read_text
 
 
 def verify(
@@ -17,6 +18,9 @@ def verify(
         str | None, typer.Option(help="The module to check. By default, the best for this machine.")
     ] = None,
     tokens: Annotated[int, typer.Option(help="How many positions to compare.")] = 128,
+    text: Annotated[
+        Path | None, typer.Option(help="A file of text to compare on, in place of the built-in one.")
+    ] = None,
     threads: Annotated[int | None, typer.Option(help="CPU threads for the module.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
@@ -25,10 +29,10 @@ def verify(
 
     import msgspec
 
-    from kilnlm_exporter.verify import verify
+    from kilnlm_exporter.verify import TEXT, verify
 
-    with console.status("Verifying"):
-        report = verify(bundle, source, against, target, tokens, threads)
+    console.print("Verifying...")
+    report = verify(bundle, source, against, target, tokens, threads, read_text(text) if text else TEXT)
     if as_json:
         print(json.dumps({"passed": report.passed} | json.loads(msgspec.json.encode(report)), indent=2))
     else:

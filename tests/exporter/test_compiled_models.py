@@ -73,10 +73,10 @@ def test_the_lowest_index_wins_a_tie_among_151936_logits_at_every_length(tmp_pat
 
 
 def assert_agrees_within_rounding(gguf):
-    """8-bit activations give these models a KL near 0.01, and one wrong matrix gives over 0.3."""
+    """8-bit activations give these models a KL near 0.003."""
     tokens, expected = llama_cpp.logits(gguf, TEXT)
     found = compare_logits(expected, load(gguf, graphs=["kv"]).logits(tokens))
-    assert found.kl < 0.03, found
+    assert found.kl < 0.01, found
     report = verify(gguf.with_name("bundle"), gguf)
     assert report.passed, report
 

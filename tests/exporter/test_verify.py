@@ -124,6 +124,20 @@ def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, route):
     assert {"llama.cpp logits", "llama.cpp token ids"} < set(failures(verify(bundle, tiny_gguf, "llama.cpp")))
 
 
+@pytest.mark.parametrize(
+    ("text", "tokens", "positions"), [("x", 2, 1), ("Some words. " * 999, 5000, 255)], ids=["short", "long"]
+)
+def test_any_text_and_length(tiny_bundle, text, tokens, positions):
+    report = verify(tiny_bundle, tokens=tokens, text=text)
+    assert report.passed and report.checks[2].detail.startswith(f"{positions} positions")
+
+
+@pytest.mark.parametrize("options", [{"text": " "}, {"tokens": 1}, {"against": "vllm"}, {"target": "arm64"}])
+def test_a_bad_option(tiny_bundle, options):
+    with pytest.raises(UsageError):
+        verify(tiny_bundle, **options)
+
+
 def test_the_command_fails_with_the_layer(bundle, tiny_gguf):
     plant(bundle, tiny_gguf, "blk.1.attn_norm.weight", -1)
     rehash(bundle)
