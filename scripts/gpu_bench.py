@@ -20,27 +20,34 @@ import msgspec
 import numpy as np
 
 from kilnlm_exporter.presets import preset
+from kilnlm_exporter.stock import backend as stock
 from kilnlm_runtime import abi, cuda
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.manifest import Plan
 from kilnlm_toolchain.archive import write_archive
-from kilnlm_toolchain.backend import Job, Parameter
+from kilnlm_toolchain.backend import Backend, Job, Parameter
 from kilnlm_toolchain.compiler import compile_module
-from kilnlm_toolchain.cuda import backend
-from kilnlm_toolchain.schedule import EMPTY
+from kilnlm_toolchain.cuda import backend as custom
+from kilnlm_toolchain.schedule import FORMAT_VERSION, Rule, Schedule
 from kilnlm_toolchain.seeded import SeededSource
 from kilnlm_toolchain.step import Step, label
 from kilnlm_toolchain.targets import resolve_target
 
 MODELS = {
     "135m-bf16": ("smollm2-135m", "bf16"),
+    "135m-bf16-per-op": ("smollm2-135m", "bf16"),
+    "135m-bf16-stock": ("smollm2-135m", "bf16"),
     "1b-bf16": ("llama-3.2-1b", "bf16"),
     "8b-bf16": ("llama-3-8b", "bf16"),
     "8b-q8_0": ("llama-3-8b", "q8_0"),
     "8b-q4_k_m": ("llama-3-8b", "q4_k_m"),
 }
 CONTEXT, SEQ, PROMPT, NEW_TOKENS, PREFILL, LONG = 4096, 64, 16, 128, 512, 3584
+
+
+def backend(name: str) -> Backend:
+    return stock if name.endswith("stock") else custom
 
 
 def build(folder: Path, name: str, target: str) -> None:
@@ -53,7 +60,8 @@ def build(folder: Path, name: str, target: str) -> None:
         step = trace_step(config, source.tensors, CONTEXT, "f16")
     else:
         step = gpu_gemv.step()
-    emitted = backend.emit(Job(step, resolve_target(target), ("kv",), SEQ, EMPTY))
+    schedule = Schedule(FORMAT_VERSION, cuda=(Rule(use={"launch": "per_op"}),) * name.endswith("per-op"))
+    emitted = backend(name).emit(Job(step, resolve_target(target), ("kv",), SEQ, schedule))
     compile_module(emitted.mlir, emitted.flags, folder / f"{name}.vmfb")
     (folder / f"{name}.json").write_bytes(msgspec.json.encode((step, emitted.plan)))
 
@@ -61,13 +69,12 @@ def build(folder: Path, name: str, target: str) -> None:
 def load(folder: Path, name: str) -> tuple[Step, Engine]:
     step, plan = msgspec.json.decode((folder / f"{name}.json").read_bytes(), type=tuple[Step, Plan])
     stop = np.array(abi.stop_list([]), np.int32)
-    parameters = backend.parameters(step, SeededSource(step.tensors))
+    parameters = backend(name).parameters(step, SeededSource(step.tensors))
     with tempfile.TemporaryDirectory() as temporary:
-        archive = Path(temporary) / backend.ARCHIVE
+        archive = Path(temporary) / "weights.irpa"
         write_archive(archive, [*parameters, Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])])
         module = LoadedModule(folder / f"{name}.vmfb", archive, "cuda")
     engine = Engine(module, plan, step.vocab, step.context, SEQ)
-    engine.reserve(abi.MAX_BATCH)
     return step, engine
 
 
@@ -84,6 +91,12 @@ def measure_model(name: str, step: Step, engine: Engine) -> None:
     import gpu_torch
 
     tokens = np.random.default_rng(0).integers(0, step.vocab, LONG).tolist()
+    if name.endswith(("stock", "per-op")):  # the baselines
+        engine.prefill(sequence_rows(tokens[:PROMPT]))
+        seconds = median_seconds(lambda: engine.decode([Row(1, 0, PROMPT)], NEW_TOKENS), 1)
+        print(f"{name}, tokens/s: decode {NEW_TOKENS / seconds:,.0f}")
+        return
+    engine.reserve(abi.MAX_BATCH)
     for slot in range(abi.MAX_BATCH):
         engine.prefill(sequence_rows(tokens[slot : slot + PROMPT], slot))
     batch = [Row(tokens[slot], slot, PROMPT) for slot in range(abi.MAX_BATCH)]

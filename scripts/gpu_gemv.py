@@ -42,6 +42,7 @@ def step() -> Step:
 def measure(step: Step, engine: Engine) -> None:
     import gpu_torch
 
+    engine.reserve(max(COUNTS))
     ours = [
         np.median([engine.profile([Row(slot, slot, 0) for slot in range(count)]) for _ in range(7)], 0) / 1000
         for count in COUNTS

@@ -1,6 +1,7 @@
 """Ask NVIDIA's driver about the first GPU, and say why a module cannot run on it."""
 
 import ctypes
+import functools
 from typing import NamedTuple
 
 from kilnlm_runtime.errors import DeviceError
@@ -50,6 +51,20 @@ def first_device() -> Device:
     return Device(
         name.value.decode(errors="replace"), 10 * major + minor, number("cuDriverGetVersion"), memory, shared
     )
+
+
+def bind_thread() -> None:
+    """IREE makes its context current only on the thread that opened the device, but any thread may call."""
+    driver, context = _primary_context()
+    driver.cuCtxSetCurrent(context)
+
+
+@functools.cache
+def _primary_context() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
+    driver, device, context = ctypes.CDLL(_LIBRARY), ctypes.c_int(), ctypes.c_void_p()
+    driver.cuDeviceGet(ctypes.byref(device), 0)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    return driver, context
 
 
 def cuda_level() -> int | None:

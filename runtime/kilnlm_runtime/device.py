@@ -8,10 +8,11 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from kilnlm_runtime import abi, host
+from kilnlm_runtime import abi, cuda, host
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
 
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
+_STAGING_BYTES = 8 << 20  # the logits of a full batch
 
 
 def runtime_version() -> str:
@@ -55,6 +56,7 @@ class LoadedModule:
         self.threads = threads or min(host.default_threads(), abi.MAX_THREADS)
         self._on_cpu = device == "cpu"
         self._device = _Device(_open_device(device, self.threads))
+        self._staging: _Held | None = None
         instance = rt.VmInstance()
         try:
             parameters = self._device.parameters
@@ -76,6 +78,7 @@ class LoadedModule:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Arguments are integers or device values. One result is returned bare, and several as a list."""
+        self._enter()
         given, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(3)
         for argument in arguments:
             if isinstance(argument, _Held):
@@ -101,6 +104,7 @@ class LoadedModule:
 
     def upload(self, array: np.ndarray) -> Any:
         """An int32 array as a device value."""
+        self._enter()
         view = self._device.hal.allocator.allocate_buffer_copy(
             memory_type=rt.MemoryType.DEVICE_LOCAL,
             allowed_usage=rt.BufferUsage.DEFAULT,
@@ -111,7 +115,24 @@ class LoadedModule:
         return _Held(view, self._device)
 
     def download(self, value: Any) -> np.ndarray:
-        return np.array(rt.DeviceArray(self._device.hal, value.object).to_host())
+        self._enter()
+        hal, view = self._device.hal, value.object
+        array = rt.DeviceArray(hal, view)
+        if self._on_cpu or view.get_buffer().byte_length() > _STAGING_BYTES:
+            return np.array(array.to_host())
+        # `to_host` pins new memory each time, which takes longer than a small model's step.
+        if self._staging is None:
+            memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE
+            usage = rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+            self._staging = _Held(hal.allocator.allocate_buffer(memory, usage, _STAGING_BYTES), self._device)
+        copied = hal.create_semaphore(0)
+        hal.queue_copy(view.get_buffer(), self._staging.object, [], [(copied, 1)])
+        copied.wait(1)
+        return np.array(self._staging.object.map().asarray(view.shape, np.dtype(array.dtype)))
+
+    def _enter(self) -> None:
+        if not self._on_cpu:
+            cuda.bind_thread()
 
 
 def _open_device(device: str, threads: int) -> Any:

@@ -23,6 +23,8 @@ def build(folder, target="cuda", *names):
         schedule.write_text(json.dumps({"format_version": 1, "cuda": case.rules}))
         targets = [f"cuda-sm_{case.level}" if case.level else target]
         kilnlm.export(model, home / "bundle", targets, schedule=schedule, **case.options)
+        if not case.model:
+            kilnlm.export(model, home / "stock", targets, kernels="stock")
         print(f"Built {home}")
 
 

@@ -34,7 +34,7 @@ _AWKWARD = _model(
 )
 
 CASES = {
-    "trained": Case(None, in_transformers=True),
+    "trained": Case(None, options={"context": 768}, in_transformers=True),
     "k_quants": Case(_K_QUANTS, in_transformers=True),
     "bf16": Case(
         _model(type="BF16", width=576, ffn_width=2112, heads=9, kv_heads=3, depth=1), in_transformers=True
@@ -45,8 +45,18 @@ CASES = {
         options={"cache_type": "f16"},
     ),
     "gemma": Case(
-        _model("gemma3", type="Q8_0", width=96, head_size=256, depth=6, keys={"attention.sliding_window": 5}),
-        rules=[{"use": {"team": 32, "tile": 128}}, {"k": 1024, "use": {"team": 128, "tile": 64}}],
+        _model(
+            "gemma3",
+            type="Q8_0",
+            width=96,
+            head_size=256,
+            heads=2,
+            kv_heads=1,
+            depth=6,
+            context=520,
+            keys={"attention.sliding_window": 5},
+        ),
+        rules=[{"use": {"team": 32, "tile": 128}}, {"k": 512, "use": {"team": 128, "tile": 64}}],
     ),
     "per_op": Case(
         _model("smollm3", type="Q5_0", depth=4, heads=32, kv_heads=4, head_size=16),

@@ -22,7 +22,7 @@ class Built:
         self.program = Program(job_of(self.bundle, self.bundle.choose_target()))
         self.reference = Reference(self.model.config, self.model.source, torch.float64)
         self.engine = self.bundle.engine()
-        self.engine.reserve(8)
+        self.engine.reserve(3)
 
 
 @pytest.fixture(scope="session")

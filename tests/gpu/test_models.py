@@ -1,12 +1,17 @@
 """Whole models on the GPU, through every entry point."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import iree.runtime as rt
 import numpy as np
 import pytest
 import torch
 
 import kilnlm
 from kilnlm_exporter.precision import stored_source
+from kilnlm_exporter.verify import verify
 from kilnlm_runtime import abi
+from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
@@ -40,9 +45,13 @@ def test_logits(built):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_transformers])
 def test_against_transformers(load, name):
     built = load(name)
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(built.home, gguf_file="model.gguf", dtype=torch.float32)
+    config = AutoConfig.from_pretrained(built.home, gguf_file="model.gguf")
+    config.pad_token_id = None  # stories260K's is out of range
+    model = AutoModelForCausalLM.from_pretrained(
+        built.home, gguf_file="model.gguf", config=config, dtype=torch.float32
+    )
     expected = model(torch.tensor([TOKENS])).logits[0].detach().numpy()
     for logits in logits_both_ways(built.engine):
         assert compare_logits(expected, logits).kl < MAX_KL
@@ -54,6 +63,19 @@ def test_trained_model_tells_its_story(load):
         assert model.generate("Once upon a time", max_tokens=12, mode=mode).text.startswith(
             ", there was a little girl"
         )
+
+
+def test_trained_model_with_stock_kernels(load):
+    built = load("trained")
+    engine = Bundle(built.home / "stock").engine()
+    for logits in logits_both_ways(engine):
+        assert compare_logits(built.reference.logits(TOKENS), logits).kl < MAX_KL
+    assert_greedy(built, TOKENS[:9], engine.decode([Row(TOKENS[8], 0, 8)], 5)[:, 0])
+    assert shortfalls(built.reference.logits(TOKENS), engine.redecode(TOKENS)).max() < NEAR_TIE
+    module = engine.module
+    assert_greedy(
+        built, TOKENS[:9], module.download(module.call("generate", module.upload(np.array(TOKENS[:9])), 4))
+    )
 
 
 @pytest.mark.parametrize("last", [1, 3, 20])
@@ -83,6 +105,7 @@ def test_decode_stops_on_an_end_token(built):
 
 @pytest.mark.parametrize("count", [2, 8])
 def test_batch(built, count):
+    built.engine.reserve(8)
     prompts = {7 - n: TOKENS[n : 4 * n + 2] for n in range(count)}
     built.engine.prefill(
         [row for slot, prompt in prompts.items() for row in sequence_rows(prompt[:-1], slot)]
@@ -106,6 +129,46 @@ def test_profile(built, count):
     ticks = built.engine.profile(sequence_rows(TOKENS[:count]))
     assert len(ticks) == len(built.program.job.step.ops)
     assert ticks.min() >= 0 and np.count_nonzero(ticks) > len(ticks) / 2
+
+
+def test_verify_passes(built):
+    report = verify(built.bundle.path, built.home / "model.gguf", tokens=48)
+    assert report.passed, report.checks
+
+
+@pytest.mark.parametrize("name", ["trained"])
+def test_another_thread_can_call(load, name):
+    engine, rows = load(name).engine, sequence_rows(TOKENS[:3])
+    with ThreadPoolExecutor(1) as other:
+        np.testing.assert_array_equal(other.submit(engine.logits, rows).result(), engine.logits(rows))
+
+
+@pytest.mark.parametrize("name", ["sm_80"])  # its grid is larger than most GPUs
+def test_blocks_that_never_come_end_in_an_error(load, name):
+    """Claims more multiprocessors than the grid can have resident, as if another program held some."""
+    built = load(name)
+    engine = built.bundle.engine()
+    engine.reserve(1)
+    state = engine.module.download(engine._state)
+    multiprocessors = state[:4].view(np.int32)  # Control::blocks
+
+    def upload():
+        hal = engine.module._device.hal
+        engine._state.object = rt.asdevicearray(hal, state)._buffer_view
+
+    if multiprocessors[0] >= built.program.gpu.blocks:
+        pytest.skip("this GPU keeps the whole grid resident")
+    expected = engine.decode([Row(1, 0, 0)], 3)
+    assert multiprocessors[0] == torch.cuda.get_device_properties(0).multi_processor_count
+    multiprocessors[0] += 1000
+    upload()
+    for call in (engine.logits, engine.decode):
+        with pytest.raises(kilnlm.DeviceError, match="gave up waiting"):
+            call([Row(1, 0, 0)])
+    state = engine.module.download(engine._state)
+    state[:4].view(np.int32)[0] -= 1000
+    upload()
+    np.testing.assert_array_equal(engine.decode([Row(1, 0, 0)], 3), expected)
 
 
 def changed_engine(built, folder, name, change):

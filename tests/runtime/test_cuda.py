@@ -1,0 +1,72 @@
+"""The checks that come before a module is loaded, against a stand-in for NVIDIA's driver."""
+
+import ctypes
+
+import pytest
+
+from kilnlm_runtime import cuda
+from kilnlm_runtime.errors import DeviceError
+from kilnlm_runtime.manifest import Module, Plan
+
+PLAN = Plan((), 512, 1 << 20, 1 << 20, 1, 1, {}, {"driver_version": 12000, "shared_bytes": 227 << 10})
+MODULE = Module("cuda", ("sm_90",), "a.mlir", "a.vmfb", "a.irpa", "a.json", PLAN)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(status=0, level=90, version=12080, memory=80 << 30, shared=227 << 10):
+        def answer(pointer, value):
+            pointer._obj.value = value
+
+        class Driver:
+            def cuInit(self, flags):
+                return status
+
+            def cuDeviceGet(self, pointer, ordinal):
+                answer(pointer, 0)
+
+            def cuDeviceGetName(self, name, length, device):
+                name.value = b"Some GPU"
+
+            def cuDeviceGetAttribute(self, pointer, attribute, device):
+                answer(pointer, {75: level // 10, 76: level % 10, 97: shared}[attribute])
+
+            def cuDeviceTotalMem_v2(self, pointer, device):
+                answer(pointer, memory)
+
+            def cuDriverGetVersion(self, pointer):
+                answer(pointer, version)
+
+        monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver())
+
+    return install
+
+
+def test_a_suitable_gpu_passes(install):
+    install(level=100)
+    cuda.check(MODULE, 16 << 30)
+    assert cuda.cuda_level() == 100
+
+
+@pytest.mark.parametrize(
+    ("driver", "message"),
+    [
+        ({"status": 100}, "finds no GPU"),
+        ({"status": 803}, "fails in cuInit with error 803"),
+        ({"version": 11080}, "CUDA 12.0 or later, and this one is for 11.8. Upgrade"),
+        ({"level": 86}, "sm_90 or later, and the Some GPU is sm_86"),
+        ({"level": 120, "shared": 99 << 10}, "227 KiB of shared memory"),
+        ({"memory": 12 << 30}, "16.5 GiB of GPU memory, and the Some GPU has 12.0"),
+    ],
+)
+def test_each_obstacle_is_named(install, driver, message):
+    install(**driver)
+    with pytest.raises(DeviceError, match=message):
+        cuda.check(MODULE, 16 << 30)
+
+
+def test_no_driver(monkeypatch):
+    monkeypatch.setattr(cuda, "_LIBRARY", "libno-such-driver.so")
+    assert cuda.cuda_level() is None
+    with pytest.raises(DeviceError, match="no NVIDIA driver"):
+        cuda.check(MODULE, 0)

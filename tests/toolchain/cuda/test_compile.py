@@ -1,0 +1,108 @@
+"""What can be checked of the kernels without a GPU."""
+
+import re
+import subprocess
+from importlib import metadata
+
+import pytest
+
+import kilnlm
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_toolchain.backend import Job
+from kilnlm_toolchain.compiler import compile_module
+from kilnlm_toolchain.cuda import backend, nvrtc
+from kilnlm_toolchain.cuda.program import Program
+from kilnlm_toolchain.schedule import EMPTY, ROWS, Rule, Schedule, shape_of
+from kilnlm_toolchain.step import Activation, Embed, Head, Linear, Norm, Step
+from kilnlm_toolchain.targets import CUDA_LEVELS, resolve_target
+from kilnlm_toolchain.tensors import Tensor
+from tests.support.tiny_models import write_tiny
+
+# A whole model takes seconds for each level, so only one of each generation of kernels gets one.
+WHOLE_MODELS = {70: "awkward", 80: "gemma", 90: "k_quants"}
+
+
+def job(step, level, schedule=EMPTY):
+    return Job(step, resolve_target(f"cuda-sm_{level}"), ("kv", "redecode"), 16, schedule)
+
+
+def with_settings(**settings):
+    return Schedule(1, cuda=(Rule(use=settings),))
+
+
+def only_a_head(n=200, k=64):
+    x, table = Activation(0, k), Tensor("table", n, k, "Q4_0")
+    norm = Norm(Tensor("norm", 1, k, "F32"), 1e-5)
+    return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), 32, "f16")
+
+
+def assemble(ptx, level, folder):
+    """The bytes that each kernel spills."""
+    ptxas = next(file for file in metadata.files("nvidia-cuda-nvcc-cu12") if file.name == "ptxas").locate()
+    (folder / "kernels.ptx").write_text(ptx)
+    command = [ptxas, "-v", f"-arch=sm_{level}", "kernels.ptx"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return {
+        name: int(size)
+        for name, size in re.findall(r"for (\w+)\n.*, (\d+) bytes spill stores", result.stderr)
+    }
+
+
+@pytest.mark.parametrize("level", CUDA_LEVELS)
+def test_every_target_compiles_and_assembles(traced, level, tmp_path, monkeypatch):
+    step = traced(WHOLE_MODELS[level], "f16")[2] if level in WHOLE_MODELS else only_a_head()
+    ptx = backend.compile_kernels(Program(job(step, level)))
+    spills = assemble(ptx, level, tmp_path)
+    assert [spills[name] for name in ("step_one", "step_few", "logits_few")] == [0, 0, 0]
+    monkeypatch.setattr(backend, "compile_kernels", lambda program: ptx)
+    emitted = backend.emit(job(step, level))
+    compile_module(emitted.mlir, emitted.flags, tmp_path / "module.vmfb")
+    assert f".target sm_{level}".encode() in (tmp_path / "module.vmfb").read_bytes()
+
+
+@pytest.mark.parametrize("launch", ["persistent", "per_op"])
+def test_no_step_copies_the_state(launch, tmp_path):
+    emitted = backend.emit(job(only_a_head(), 80, with_settings(launch=launch)))
+    assert emitted.plan.dispatches_per_step == (1 if launch == "persistent" else 2)
+    compile_module(emitted.mlir, [*emitted.flags, "--compile-to=stream"], tmp_path / "stream.mlir")
+    functions = re.findall(r"func \w+ @(\w+)(.*?)\n  }\n", (tmp_path / "stream.mlir").read_text(), re.DOTALL)
+    assert {"prefill", "logits", "decode", "step_many"} <= dict(functions).keys()
+    # These two put their rows together with copies.
+    assert {name for name, body in functions if "stream.cmd.copy" in body} <= {"generate", "redecode"}
+
+
+def test_export_needs_no_gpu_and_widens_with_a_notice(tmp_path):
+    model = write_tiny(tmp_path / "model.gguf", type="Q4_1", depth=1)
+    with pytest.warns(UserWarning, match="Q4_1 matrices widen"):
+        kilnlm.export(model, tmp_path / "bundle", ["cuda-sm_80"])
+    module = Bundle(tmp_path / "bundle").manifest.targets["cuda-sm_80"]
+    assert (module.archive, module.plan.dispatches_per_step) == ("model-cuda.irpa", 1)
+    assert module.plan.tasks_per_step == 1 + 1 + 8 + 4 + 4 + 6 + 4 + 19  # tiles of 16 rows, and 4 heads
+
+
+def test_missing_nvrtc_names_the_extra(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_DISTRIBUTION", "no-such-distribution")
+    with pytest.raises(kilnlm.ExportError, match=r"kilnlm\[cuda\]"):
+        nvrtc._library.__wrapped__()
+
+
+def test_schedule_sets_the_tile():
+    tasks = [Program(job(only_a_head(), 90, with_settings(tile=n))).kind(1, "1").tasks for n in (16, 128)]
+    assert tasks == [13, 2]
+    with pytest.raises(kilnlm.ScheduleError, match="tile"):
+        Program(job(only_a_head(), 90, with_settings(tile=100)))
+
+
+def test_candidates_are_valid_and_vary():
+    step = only_a_head()
+    for m in ROWS:
+        candidates = backend.candidates(shape_of(step.head, m))
+        knobs = {Program(job(step, 90, with_settings(**each))).kind(1, m).knobs for each in candidates}
+        assert len(knobs) == len(candidates) > 1
+
+
+@pytest.mark.parametrize(("n", "k", "gemm"), [(48, 64, "direct"), (256, 8192, "direct"), (2048, 8192, "64")])
+def test_old_gpus_use_the_direct_kernel_for_narrow_shapes(n, k, gemm):
+    knobs = Program(job(only_a_head(n, k), 75)).kind(1, "9+").knobs
+    assert (knobs.arithmetic, knobs.gemm) == ("f32", gemm)
