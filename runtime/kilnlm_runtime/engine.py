@@ -49,16 +49,19 @@ class Engine:
     def logits(self, rows: Sequence[Row], last: int | None = None) -> np.ndarray:
         """Add rows to the cache, and return float32 logits for the `last` of them (by default, all)."""
         skip = 0 if last is None else len(rows) - last
-        pieces = []
-        for chunk in self._chunks(rows):
+        chunks = self._chunks(rows)
+        logits = np.empty((len(rows) - skip, self.vocab), np.float32)  # a whole context's can take gigabytes
+        for chunk in chunks:
             if skip >= chunk.shape[1]:
                 self._step("prefill", chunk)
             else:
-                pieces.append(self.module.download(self._step("logits", chunk, max(skip, 0))[0]))
+                piece = self.module.download(self._step("logits", chunk, max(skip, 0))[0])
+                if not np.isfinite(piece).all():
+                    raise _failure(piece.view(np.int32))  # TIMED_OUT, read as a float, is a NaN
+                if len(piece) == len(logits):
+                    return piece
+                logits[max(-skip, 0) :][: len(piece)] = piece
             skip -= chunk.shape[1]
-        logits = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        if not np.isfinite(logits).all():
-            raise _failure(logits.view(np.int32))  # TIMED_OUT, read as a float, is a NaN
         return logits
 
     def decode(self, rows: Sequence[Row], steps: int = 1, stop: Sequence[int] = ()) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 from pathlib import Path
 
 from kilnlm_runtime.errors import DeviceError
@@ -54,3 +55,8 @@ def default_threads() -> int:
     allowed, period = quota.read_text().split() if quota.exists() else ("max", "")
     # Threads spin while they wait for each other, which would burn a container's CPU quota.
     return len(cores) if allowed == "max" else max(1, min(len(cores), int(allowed) // int(period)))
+
+
+def cpu_name() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else architecture()
