@@ -1,0 +1,96 @@
+"""Every format's GEMV, GEMM and embedding lookup, on shapes that suit no tile."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from kilnlm_runtime.engine import sequence_rows
+from kilnlm_toolchain.cpu.formats import FORMATS
+from kilnlm_toolchain.cpu.weights import WeightLayout
+from kilnlm_toolchain.schedule import Rule, Schedule
+from kilnlm_toolchain.step import Attend, outputs
+from tests.toolchain.cpu.float64 import FLOATS, Builder, Compiled, row_errors
+
+VOCAB = 259
+TOKENS = np.random.default_rng(0).integers(0, VOCAB, 140).tolist()
+TOKENS[:3] = VOCAB - 1, 0, 31
+
+
+def start(width):
+    """A step needs attention, to lay out its cache."""
+    builder = Builder(VOCAB, width)
+    q, k, v = builder.project(builder.stream, [(8, "F32")] * 3, norm=True)
+    builder.ops.append(Attend(builder.value(8), q, k, v, None, "halves", None, None, 0, 8, 0.3, 0))
+    builder.add(builder.ops[-1].out)
+    return builder
+
+
+def every_format():
+    builder = start(512)
+    for type, back in zip(FORMATS, itertools.cycle(FLOATS)):
+        builder.add(*builder.project(builder.stream, [(77, type)], bias=True), back)
+        builder.add(builder.embed(type))
+    return builder.finish(context=len(TOKENS))
+
+
+def fusions():
+    builder = start(96)
+    builder.add(*builder.project(builder.stream, [(172, "Q8_0"), (172, "F16")], bias=True, gate="silu"))
+    builder.add(*builder.project(builder.stream, [(33, "F32"), (33, "BF16")], norm=True, gate="gelu"))
+    for part in builder.project(builder.stream, [(100, "Q4_0"), (2, "F32"), (65, "Q8_0")], bias=True):
+        builder.add(part)
+    (narrow,) = builder.project(builder.stream, [(50, "F32")])
+    builder.add(*builder.project(narrow, [(40, "F16")], norm=True))
+    builder.add_norm(*builder.project(builder.stream, [(96, "F32")]))
+    return builder.finish(context=len(TOKENS))
+
+
+def check_each_piece(compiled, count, threads=2):
+    """Each piece starts from the module's own stream, so that the two round the same values to 8 bits."""
+    engine, ops, tokens = compiled.engine(threads), compiled.step.ops, TOKENS[:count]
+    rows = sequence_rows(tokens)
+    values = {ops[0].out: engine.residual(rows, 1).astype(np.float64)}
+    for done, op in enumerate(ops[1:-1], 2):
+        expected = compiled.expected([op], tokens, values)
+        if getattr(op, "residual", None):
+            values[outputs(op)[0]] = actual = engine.residual(rows, done).astype(np.float64)
+            before = values[op.residual]
+            assert row_errors(actual - before, expected - before).max() < 2e-5, ops[done - 2]
+    expected = compiled.expected(ops[-1:], tokens, values)
+    assert row_errors(engine.logits(rows), expected).max() < 1e-5
+    assert engine.prefill(rows) == expected[-1].argmax()
+
+
+@pytest.fixture(scope="module", params=["cpu", "x86-64-v3", "x86-64-v4"])
+def formats(request, tmp_path_factory):
+    return Compiled(every_format(), tmp_path_factory.mktemp("formats"), request.param)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 9, 131])
+def test_every_format(formats, rows):
+    check_each_piece(formats, rows)
+
+
+@pytest.fixture(scope="module", params=["default", "odd"])
+def fused(request, tmp_path_factory):
+    odd = (
+        Rule(use={"tile": 96, "row_tile": 5, "prefetch": 0}),
+        Rule(m="1", use={"variant": "gemm"}),
+        Rule(m="2-8", use={"variant": "gemv"}),
+    )
+    schedule = Schedule(1, cpu=odd if request.param == "odd" else ())
+    return Compiled(fusions(), tmp_path_factory.mktemp("fused"), schedule=schedule)
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(1, 1), (1, 3), (3, 2), (8, 5), (33, 2), (140, 3)])
+def test_norms_biases_gates_and_mixed_formats(fused, rows, threads):
+    check_each_piece(fused, rows, threads)
+
+
+def test_packing_adds_only_padding():
+    builder = Builder(64, 256)
+    for type in FORMATS:
+        builder.project(builder.stream, [(64, type)])
+    step = builder.finish(context=8)
+    assert 0 <= WeightLayout(step).size - sum(tensor.size for tensor in step.tensors) <= 64
