@@ -36,16 +36,26 @@ util.func public @generate(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32
   %last = arith.subi %length, %c1 : index
   %empty = util.call @run_new_state(%one) : (i32) -> tensor<?xi8>
   %size = tensor.dim %empty, %c0 : tensor<?xi8>
-  %filled = scf.for %start = %c0 to %last step %chunk iter_args(%carried = %empty) -> tensor<?xi8> {
-    %before = flow.tensor.tie_shape %carried : tensor<?xi8>{%size}
-    %left = arith.subi %last, %start : index
-    %count = arith.minsi %left, %chunk : index
-    %rows = util.call @rows_of(%tokens, %start, %count) : (tensor<1x?xi32>, index, index) -> tensor<3x?xi32>
-    %unused, %after = util.call @run_prefill(%rows, %before) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<1xi32>, tensor<?xi8>)
-    scf.yield %after : tensor<?xi8>
-  }
-  %state = flow.tensor.tie_shape %filled : tensor<?xi8>{%size}
+  // IREE would copy a tensor on each turn of the loop, and it miscompiles an scf.for that carries a view.
+  %empty_view = hal.tensor.export %empty : tensor<?xi8>{%size} -> !hal.buffer_view
+  cf.br ^next(%c0, %empty_view : index, !hal.buffer_view)
 
+^next(%start: index, %view: !hal.buffer_view):
+  %more = arith.cmpi slt, %start, %last : index
+  cf.cond_br %more, ^prefill, ^decode
+
+^prefill:
+  %before = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
+  %left = arith.subi %last, %start : index
+  %count = arith.minsi %left, %chunk : index
+  %rows = util.call @rows_of(%tokens, %start, %count) : (tensor<1x?xi32>, index, index) -> tensor<3x?xi32>
+  %unused, %after = util.call @run_prefill(%rows, %before) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<1xi32>, tensor<?xi8>)
+  %after_view = hal.tensor.export %after : tensor<?xi8>{%size} -> !hal.buffer_view
+  %end = arith.addi %start, %count : index
+  cf.br ^next(%end, %after_view : index, !hal.buffer_view)
+
+^decode:
+  %state = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
   %row = util.call @rows_of(%tokens, %last, %c1) : (tensor<1x?xi32>, index, index) -> tensor<3x?xi32>
   %steps = arith.index_cast %allowed : index to i32
   %stop = util.global.load @end_tokens : ${stop}
