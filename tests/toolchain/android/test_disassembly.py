@@ -1,0 +1,59 @@
+"""What the ARM modules' inner loops are made of. Emulation says nothing about speed, but this does."""
+
+import re
+import subprocess
+
+import pytest
+
+from kilnlm_toolchain.cpu.formats import FORMATS, QuantFormat
+from tests.support.needs import require_program
+
+pytestmark = pytest.mark.xdist_group("android")
+QUANTIZED = sum(isinstance(format, QuantFormat) for format in FORMATS.values())
+
+
+def inner_loops(vmfb, folder):
+    """The instructions of each loop that holds no other, and those of the next loop around it."""
+    module, elf = vmfb.read_bytes(), folder / "kernels.so"
+    elf.write_bytes(module[module.index(b"\x7fELF") :])
+    command = [require_program("aarch64-linux-gnu-objdump"), "-d", "--no-show-raw-insn", elf]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = {int(at, 16): text for at, text in re.findall(r"^ *([0-9a-f]+):\t(.*)", listing, re.MULTILINE)}
+    jumps = {at: re.match(r"(?:b|b\.\w+|[ct]bn?z)\t.*?([0-9a-f]+) <", text) for at, text in code.items()}
+    loops = [(start, at) for at, jump in jumps.items() if jump and (start := int(jump[1], 16)) < at]
+    for start, end in loops:
+        if sum(start <= a and b <= end for a, b in loops) == 1:
+            around = sorted((b - a, a, b) for a, b in loops if a <= start and end <= b)[:2]
+            yield [[code[at] for at in range(a, b, 4)] for _, a, b in (around[0], around[-1])]
+
+
+def count(loop, *names):
+    return sum(text.split()[0] in names for text in loop)
+
+
+def spills(loop):
+    return [text for text in loop if re.search(r"\t[qd]\d+,.*\[(sp|x29)\b", text)]
+
+
+@pytest.mark.parametrize(
+    ("target", "one_row", "several_rows"),
+    [
+        ("android-arm64", "smlal", "smlal"),
+        ("android-arm64-dotprod", "sdot", "sdot"),
+        ("android-arm64-i8mm", "sdot", "smmla"),
+    ],
+)
+def test_each_format_multiplies_with_its_tiers_instruction_and_spills_nothing(
+    every_format, tmp_path, target, one_row, several_rows
+):
+    loops = list(inner_loops(every_format.path / every_format.module(target).vmfb, tmp_path))
+    wanted = [one_row, several_rows]
+    for name in set(wanted):  # a GEMV and a GEMM for each format
+        assert sum(count(inner, name) > 0 for inner, _ in loops) >= QUANTIZED * wanted.count(name)
+    integer = [(inner, outer) for inner, outer in loops if count(inner, *wanted)]
+    # Only sums of products, unlike the polynomials of a gate or a rotation.
+    floating = [inner for inner, _ in loops if count(inner, "fmla") >= 16 and not count(inner, "fmul")]
+    assert len(floating) >= 2 * (len(FORMATS) - QUANTIZED)
+    assert not any(spills(loop) for loop in [*floating, *(inner for inner, _ in integer)])
+    # The outer loop unpacks the weights. A K-quant has more masks and shifts than there are spare registers.
+    assert max(len(spills(outer)) / len(outer) for _, outer in integer) < 0.05

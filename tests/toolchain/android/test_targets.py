@@ -1,0 +1,67 @@
+"""Each Android module, run by IREE's own runner on an emulated CPU that has just its features."""
+
+import numpy as np
+import pytest
+
+import kilnlm
+from kilnlm_exporter.architectures import open_model
+from kilnlm_exporter.reference import Reference
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.engine import sequence_rows
+from kilnlm_toolchain.agreement import compare_logits, shortfalls
+from tests.support import llama_cpp
+from tests.support.emulation import ANDROID_TARGETS, CPUS, Emulated
+from tests.support.tiny_models import write_tiny
+
+pytestmark = pytest.mark.xdist_group("android")
+TOKENS = np.random.default_rng(0).integers(0, 256, 270).tolist()  # more than one chunk
+
+
+def assert_agrees_with_the_host(bundle, emulated, near_tie):
+    host = bundle.engine("cpu")
+    expected = host.logits(sequence_rows(TOKENS[:24]))
+    assert shortfalls(expected, emulated.redecode(TOKENS[:24])).max() <= near_tie
+    for prompt in (TOKENS[:1], TOKENS):
+        answer = emulated.generate(prompt, 12)
+        assert len(answer) == 12 or answer[-1] == 257
+        expected = host.logits(sequence_rows(prompt + answer[:-1]), last=len(answer))
+        assert shortfalls(expected, answer).max() <= near_tie
+
+
+@pytest.mark.parametrize("target", ANDROID_TARGETS)
+def test_redecode_and_generate_agree_with_the_host_on_every_format(every_format, tmp_path, target):
+    assert_agrees_with_the_host(every_format, Emulated(every_format, target, tmp_path), near_tie=0.15)
+
+
+@pytest.mark.parametrize("target", ANDROID_TARGETS)
+def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_path, target):
+    emulated, model = (
+        Emulated(every_format, target, tmp_path),
+        open_model(every_format.path.with_name("a.gguf")),
+    )
+    plan, host = every_format.module(target).plan, every_format.engine("cpu")
+    state = f"{2 * plan.scratch_bytes + plan.slot_bytes}xi8"  # enough for two threads
+    for count in (1, 37):  # a GEMV, and a GEMM with an odd row
+        rows, expected = (
+            sequence_rows(TOKENS[:count]),
+            Reference(model.config, model.source).logits(TOKENS[:count]),
+        )
+        logits = emulated.call("logits", np.array(rows).T, 0, state, outputs=2, dtype=np.float32)
+        found, hosts = (compare_logits(expected, x.reshape(count, -1)) for x in (logits, host.logits(rows)))
+        assert found.kl < 1.5 * hosts.kl
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("quantization", ["BF16", "Q8_0", "Q4_0", "Q4_K_M"])
+def test_the_files_that_llama_quantize_makes(tmp_path, quantization):
+    floats = write_tiny(tmp_path / "f32.gguf", context=300, width=256, ffn_width=256, tied=True)
+    gguf = llama_cpp.quantize(floats, tmp_path / "a.gguf", quantization)
+    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", *CPUS], seq=24))
+    for target in CPUS:
+        assert_agrees_with_the_host(bundle, Emulated(bundle, target, tmp_path / target), near_tie=0.15)
+
+
+def test_the_targets_share_one_archive_and_state_their_features(every_format):
+    modules = every_format.manifest.targets
+    assert {module.archive for module in modules.values()} == {"model.irpa"}
+    assert modules["android-arm64-i8mm"].features == ("neon", "dotprod", "i8mm")
