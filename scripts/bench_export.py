@@ -50,9 +50,10 @@ def compare_with_recipe(recipe: Path, gguf: Path, rounds: int) -> None:
             results = [model.generate(PROMPT, max_tokens=8, mode="redecode") for _ in range(3)]
         assert PROMPT + results[0].tokens == theirs["tokens"]
         rate = median(result.timings.decode_rate for result in results)
+        their_seconds, their_rate = theirs["export_s"], theirs["tokens_per_s"]
         print(
-            f"export {seconds:.1f} s against {theirs['export_s']:.1f} s ({theirs['export_s'] / seconds:.1f}x); "
-            f"redecode {rate:.1f} tokens/s against {theirs['tokens_per_s']:.1f} ({rate / theirs['tokens_per_s']:.1f}x)",
+            f"export {seconds:.1f} s against {their_seconds:.1f} s ({their_seconds / seconds:.1f}x); "
+            f"redecode {rate:.1f} tokens/s against {their_rate:.1f} ({rate / their_rate:.1f}x)",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M in Q8_0, as a redecode module with bf16 weights, through our loop and through IREE's runner."""
+"""SmolLM2-135M in Q8_0, as a redecode module with bf16 weights, through our loop and IREE's runner."""
 
 import subprocess
 import sys

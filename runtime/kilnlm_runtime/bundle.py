@@ -58,7 +58,8 @@ class Bundle:
                 raise BundleError(f"The bundle {self.path} is damaged: {name} is missing. {_REMEDY}")
             if (size := (self.path / name).stat().st_size) != listed.size:
                 raise BundleError(
-                    f"The bundle {self.path} is damaged: {name} has {size} bytes, not {listed.size}. {_REMEDY}"
+                    f"The bundle {self.path} is damaged: {name} has {size} bytes, not {listed.size}. "
+                    + _REMEDY
                 )
 
     def check_hashes(self, *names: str) -> None:

@@ -145,7 +145,7 @@ def _open_device(device: str, threads: int) -> Any:
         ).create_default_device()
     except _IREE_ERRORS as error:
         raise DeviceError(
-            f"IREE cannot open the {device} device: {_reason(error)}. Check its driver, or use another target."
+            f"IREE cannot open the {device} device: {_reason(error)}. Check its driver or use another target."
         ) from None
 
 

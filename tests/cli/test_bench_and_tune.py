@@ -66,7 +66,8 @@ def built(tmp_path_factory):
 
 
 def test_timing_needs_no_compiler_and_outlives_an_invalid_candidate(built, tmp_path):
-    blocked = "import sys; sys.modules['iree.compiler'] = sys.modules['torch'] = None; import kilnlm.cli as c; c.main()"
+    blocked = "import sys; sys.modules['iree.compiler'] = sys.modules['torch'] = None\n"
+    blocked += "import kilnlm.cli; kilnlm.cli.main()"
     arguments = [
         "tune",
         built / "bundle",

@@ -15,7 +15,7 @@ _VALUES = st.recursive(
 
 @st.composite
 def mutations(draw, document):
-    """The document's bytes, after one value is replaced, removed or renamed, or some bytes are overwritten."""
+    """The document's bytes, with one value replaced, removed or renamed, or some bytes overwritten."""
     kind = draw(st.sampled_from(["replace", "replace", "remove", "rename", "bytes"]))
     if kind == "bytes":
         data = json.dumps(document).encode()

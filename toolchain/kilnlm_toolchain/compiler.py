@@ -34,6 +34,6 @@ def compile_module(mlir: str, flags: Sequence[str], output: Path) -> None:
         )
         raise ExportError(
             f"iree-compile failed with status {result.returncode}:\n{reason}\n"
-            "Check the free memory and disk. If they suffice, report this with the output of `kilnlm inspect`."
+            "Check the memory and disk. If they suffice, report this, with what `kilnlm inspect` says."
         )
     output.write_bytes(result.stdout)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from kilnlm_runtime import cuda, host
 from kilnlm_runtime.errors import UsageError
+from kilnlm_runtime.manifest import Architecture
 
 CUDA_LEVELS = (70, 75, 80, 86, 87, 89, 90, 100, 103, 120)
 DEFAULT_CUDA_LEVEL = 80
@@ -14,7 +15,7 @@ DEFAULT_CUDA_LEVEL = 80
 @dataclass(frozen=True)
 class Target:
     name: str
-    architecture: Literal["x86_64", "aarch64", "cuda"]
+    architecture: Architecture
     features: tuple[str, ...]  # LLVM's names for what the CPU needs, or a GPU's "sm_NN"
     android: bool = False
 
@@ -48,7 +49,7 @@ _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEON = ("neon",)
 # The instruction sets that kernels exist for, best first.
-_TIERS = {
+_TIERS: dict[Architecture, tuple[tuple[str, ...], ...]] = {
     "x86_64": ((*_V4, "avx512vnni"), _V4, (*_V3, "avxvnni"), _V3, _V2),
     "aarch64": ((*_NEON, "dotprod", "i8mm"), (*_NEON, "dotprod"), _NEON),
 }
@@ -82,12 +83,11 @@ def resolve_target(name: str) -> Target:
 
 
 def _this_cpu() -> Target:
-    architecture = host.architecture()
-    if architecture == "x86_64" or architecture == "aarch64":
-        for features in _TIERS[architecture]:
-            if host.cpu_features().issuperset(features):
+    for architecture, tiers in _TIERS.items():
+        for features in tiers:
+            if architecture == host.architecture() and host.cpu_features().issuperset(features):
                 return Target("cpu", architecture, features)
     raise UsageError(
-        f"There are no kernels for this machine's processor ({architecture}). "
+        f"There are no kernels for this machine's processor ({host.architecture()}). "
         "Name another machine's with --target."
     )

@@ -40,7 +40,12 @@ def gpu_bandwidth_meter() -> Callable[[], float] | None:
     if not torch.cuda.is_available():
         return None
     source, target = (torch.ones(_GPU_COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
-    return lambda: 2 * _GPU_COPY_BYTES / _fastest(lambda: (target.copy_(source), torch.cuda.synchronize()))
+
+    def copy() -> None:
+        target.copy_(source)
+        torch.cuda.synchronize()
+
+    return lambda: 2 * _GPU_COPY_BYTES / _fastest(copy)
 
 
 def sgemm_meter(threads: int) -> Callable[[], float]:

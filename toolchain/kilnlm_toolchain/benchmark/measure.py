@@ -1,7 +1,6 @@
 """One benchmark run. Every round times each contender and each limit in turn, and medians are reported."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -160,13 +159,13 @@ def _positions(workload: Workload) -> int:
 def _alternate(
     meters: dict[tuple[str, str], Callable[[], float] | None], rounds: int
 ) -> dict[tuple[str, str], list[float]]:
-    samples = defaultdict(list)
-    for index in range(1 + rounds):  # the first warms up
+    samples: dict[tuple[str, str], list[float]] = {key: [] for key in meters}
+    for _ in range(1 + rounds):
         for key, meter in meters.items():
             if meter is not None:
                 time.sleep(_SETTLE_SECONDS)
-                samples[key] += [meter()][:index]
-    return samples
+                samples[key].append(meter())
+    return {key: values[1:] for key, values in samples.items()}  # the first round only warms up
 
 
 def _prefill_rate(runner: Runner, tokens: list[int], start: int, count: int) -> float:

@@ -35,7 +35,7 @@ class LlamaRunner:
             import llama_cpp
         except ImportError:
             raise UsageError(
-                'llama-cpp-python is not installed. Run `pip install ".[bench]"`, which builds it for this CPU.'
+                'llama-cpp-python is not installed. Build it for this CPU: pip install ".[bench]"'
             ) from None
         if on_gpu and not llama_cpp.llama_supports_gpu_offload():
             raise UsageError("This llama-cpp-python has no GPU support. Rebuild it, or use --target cpu.")
