@@ -12,12 +12,12 @@ from kilnlm_exporter.config import DEFAULT_CONTEXT
 from kilnlm_exporter.gguf_file import GGUFFile
 from kilnlm_exporter.precision import default_cache_type, stored_source, stored_type
 from kilnlm_exporter.weights import can_dequantize
-from kilnlm_toolchain.backend import custom_backend
-from kilnlm_toolchain.targets import resolve_target
+from kilnlm_toolchain.cpu import formats as cpu_formats
+from kilnlm_toolchain.cuda import formats as cuda_formats
 from kilnlm_toolchain.tensors import Tensor
 
-# Which types stay native depends only on the kind of device, so one target stands for each.
-_DEVICES = {"cpu": "x86-64-v3", "cuda": "cuda-sm_80"}
+# The backends' NATIVE_TYPES, without the time that importing their kernels takes.
+_NATIVE_TYPES = {"cpu": cpu_formats.FORMATS.keys(), "cuda": cuda_formats.FORMATS.keys()}
 
 
 class TypeUse(msgspec.Struct):
@@ -54,12 +54,11 @@ class GGUFReport(msgspec.Struct, tag="gguf", tag_field="kind"):
 def inspect_gguf(path: Path) -> GGUFReport:
     file = GGUFFile(path)
     blueprint, problems = examine(file)
-    native = {device: custom_backend(resolve_target(name)).NATIVE_TYPES for device, name in _DEVICES.items()}
     types = type_uses(file.tensors.values())
     for tensor in sorted(file.tensors.values(), key=lambda tensor: tensor.rows):  # a matrix has the last word
         if can_dequantize(tensor.type):
             types[tensor.type].stored_as = {
-                device: stored_type(tensor, kept) for device, kept in native.items()
+                device: stored_type(tensor, kept) for device, kept in _NATIVE_TYPES.items()
             }
     usable = blueprint and not problems
     tokenizer = [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")]
@@ -75,7 +74,9 @@ def inspect_gguf(path: Path) -> GGUFReport:
         config=msgspec.to_builtins(blueprint.config) if blueprint else None,
         types=types,
         memory={
-            device: _memory(file, blueprint, kept) for device, kept in native.items() if blueprint and usable
+            device: _memory(file, blueprint, kept)
+            for device, kept in _NATIVE_TYPES.items()
+            if blueprint and usable
         },
         exportable=not problems,
         problems=problems,
