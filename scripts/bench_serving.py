@@ -16,10 +16,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import kilnlm
-from kilnlm_runtime.sampling import Sampler
 
 TOPICS = ["rivers", "the moon", "a lost key", "two old friends", "bread", "a winter storm", "chess", "a map"]
 PROMPTS = [f"Here is a long story about {topic}." for topic in TOPICS]
@@ -36,8 +34,7 @@ SAMPLERS: dict[str, dict[str, Any]] = {
 
 def compare(
     title: str, unit: str, top: Callable[[], float], bottom: Callable[[], float], rounds: int
-) -> float:
-    """Prints the comparison, and returns the median of `bottom`."""
+) -> None:
     pairs = [(top(), bottom()) for _ in range(rounds + 1)][1:]  # the first round warms up
     ratios = [a / b for a, b in pairs]
     first, second = (statistics.median(column) for column in zip(*pairs, strict=True))
@@ -46,7 +43,6 @@ def compare(
         f"({min(ratios):.2f} to {max(ratios):.2f})",
         flush=True,
     )
-    return second
 
 
 def clients(settings: argparse.Namespace) -> None:
@@ -129,29 +125,14 @@ def reuse(settings: argparse.Namespace) -> None:
 
 
 def sampling(settings: argparse.Namespace) -> None:
-    """The sampler's share of a step, and the whole step against a greedy one.
-
-    The second is larger: greedy steps share a call into the module, and each sampled step needs its own.
-    """
     model = kilnlm.load(settings.bundle, threads=settings.threads)
-    sample, spent = Sampler.__call__, []
-
-    def timed(sampler: Sampler, logits: Any) -> int:
-        started = time.perf_counter()
-        token = sample(sampler, logits)
-        spent.append(time.perf_counter() - started)
-        return token
 
     def step(options: dict[str, Any]) -> float:
-        return 1000 / model.generate(PROMPTS[0], 32, ignore_eos=True, **options).timings.decode_rate
+        return 1000 / model.generate(PROMPTS[0], 64, ignore_eos=True, **options).timings.decode_rate
 
-    with mock.patch.object(Sampler, "__call__", timed):
-        for name, options in SAMPLERS.items():
-            spent.clear()
-            steps = partial(step, options), partial(step, {})
-            greedy = compare(f"{name}, against greedy", "ms a step", *steps, 3 * settings.rounds)
-            own = 1000 * statistics.mean(spent)
-            print(f"    the sampler alone: {own:.3f} ms, {own / greedy:.1%} of a greedy step")
+    for name, options in SAMPLERS.items():
+        steps = partial(step, options), partial(step, {})
+        compare(f"{name}, against greedy", "ms a step", *steps, 3 * settings.rounds)
 
 
 def main() -> None:

@@ -64,8 +64,17 @@ class Engine:
             skip -= chunk.shape[1]
         return logits
 
-    def decode(self, rows: Sequence[Row], steps: int = 1, stop: Sequence[int] = ()) -> np.ndarray:
-        """Greedy tokens as [steps taken, rows]. It ends early once any row gives a token in `stop`."""
+    def decode(
+        self,
+        rows: Sequence[Row],
+        steps: int = 1,
+        stop: Sequence[int] = (),
+        records: Sequence[np.ndarray] = (),
+    ) -> np.ndarray:
+        """Tokens as [steps taken, rows]. It ends early once any row gives a token in `stop`.
+
+        They are greedy, unless each row has a sampling record, which needs the `sample` entry point.
+        """
         if len({row.slot for row in rows}) != len(rows) or len(rows) > abi.MAX_BATCH or steps < 1:
             raise UsageError(
                 f"Decode at least one step of at most {abi.MAX_BATCH} rows, each in its own slot."
@@ -74,7 +83,13 @@ class Engine:
         stop = tuple(stop)
         if stop not in self._stop_lists:
             self._stop_lists[stop] = self.module.upload(np.array(abi.stop_list(stop)))
-        tokens = self.module.download(self._step("decode", chunk, steps, self._stop_lists[stop])[0])
+        arguments = [steps, self._stop_lists[stop]]
+        if records:
+            table = np.zeros((len(rows), max(map(len, records))), np.int32)
+            for line, record in zip(table, records, strict=True):
+                line[: len(record)] = record
+            arguments.append(self.module.upload(table))
+        tokens = self.module.download(self._step("sample" if records else "decode", chunk, *arguments)[0])
         return self._checked(tokens[tokens[:, 0] != abi.NO_TOKEN])
 
     def redecode(self, tokens: Sequence[int]) -> np.ndarray:

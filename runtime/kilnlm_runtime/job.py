@@ -59,6 +59,8 @@ class Job:
         if token in self.end_tokens:
             return self._finish("stop")
         self.tokens.append(token)
+        if self.sampler:
+            self.sampler.observe(token)
         self._pieces.append(self._stops.add(self._decoder.add(token)))
         if self._stops.found:
             self.finish_reason = "stop"

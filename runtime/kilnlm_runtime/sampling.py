@@ -2,26 +2,34 @@
 
 A small model's whole step takes about as long as one argsort of its logits, so nothing here sorts more than
 a few candidates, and `exp` runs over the whole vocabulary only when every token's weight matters.
+A CPU module makes the same choices itself, from `Sampler.record`, unless log-probabilities are wanted.
 """
 
 import math
+import struct
+from array import array
+from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
+from kilnlm_runtime.abi import COLDEST
 from kilnlm_runtime.options import Options
 from kilnlm_runtime.results import TokenLogprob
 
-_COLDEST = 1e-6  # below this temperature, the scaled logits would overflow; the choice is greedy anyway
+_LAST_DRAW = 1 - 2**-24  # the largest float32 under 1
 _BLOCK = 256  # tokens whose weights are summed together, to spare a running sum over all of them
 
 
 class Sampler:
-    """For one sequence: it remembers the tokens that it chose."""
+    """For one sequence: it is told of each token that is chosen, here or in the module."""
 
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
         self._random = np.random.default_rng(None if options.seed is None else options.seed % (1 << 64))
+        self._draws: deque[float] = deque()  # for the coming tokens: the same, wherever they are chosen
+        self._history, self._prompt_length = array("i", prompt), len(prompt)
         self._repeated = _Tally() if options.repetition_penalty != 1 else None
         self._counts_tokens = bool(options.presence_penalty or options.frequency_penalty)
         self._chosen: set[int] = set()
@@ -33,16 +41,37 @@ class Sampler:
                 self._repeated.add(token, 0)
 
     def __call__(self, logits: np.ndarray) -> int:
-        options = self._options
         logits = self._penalised(logits)
-        token = int(logits.argmax()) if options.temperature < _COLDEST else self._sample(logits)
+        if self._options.temperature < COLDEST:
+            return int(logits.argmax())
+        return self._sample(logits, self._coming_draws(1)[0])
+
+    def record(self, steps: int) -> np.ndarray:
+        """What a module needs to choose the next `steps` tokens, as `abi.SamplingField` lays it out."""
+        options, biases = self._options, self._options.logit_bias
+        history = self._history if self._repeated is not None or self._counts_tokens else array("i")
+        amounts = (options.temperature, options.top_p, options.min_p, options.repetition_penalty)
+        penalties = (options.presence_penalty, options.frequency_penalty)
+        counts = (min(options.top_k, 1 << 30), self._prompt_length, len(history), len(biases))
+        draws = (min(draw, _LAST_DRAW) for draw in self._coming_draws(steps))
+        words = struct.pack(f"<6f4i{steps}f", *amounts, *penalties, *counts, *draws) + history.tobytes()
+        return np.frombuffer(words + b"".join(struct.pack("<if", *bias) for bias in biases.items()), np.int32)
+
+    def observe(self, token: int) -> None:
+        options = self._options
+        self._coming_draws(1)
+        self._draws.popleft()
+        self._history.append(token)
         if self._repeated is not None:
             self._repeated.add(token, 0)
         if self._counts_tokens:
             first_time = token not in self._chosen
             self._offsets.add(token, -options.frequency_penalty - options.presence_penalty * first_time)
             self._chosen.add(token)
-        return token
+
+    def _coming_draws(self, count: int) -> list[float]:
+        self._draws.extend(self._random.random(max(count - len(self._draws), 0)).tolist())
+        return list(islice(self._draws, count))
 
     def _penalised(self, logits: np.ndarray) -> np.ndarray:
         if not self._repeated and not self._offsets:
@@ -56,8 +85,8 @@ class Sampler:
             logits[self._offsets.tokens] += self._offsets.amounts
         return logits
 
-    def _sample(self, logits: np.ndarray) -> int:
-        options, draw = self._options, self._random.random()
+    def _sample(self, logits: np.ndarray, draw: float) -> int:
+        options = self._options
         temperature, best = options.temperature, float(logits.max())
         tokens = None  # those still in play, if not all
         if 0 < options.top_k < len(logits):

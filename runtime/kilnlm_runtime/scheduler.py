@@ -13,8 +13,10 @@ from kilnlm_runtime import abi
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.errors import KilnError
 from kilnlm_runtime.job import Job
+from kilnlm_runtime.options import Options
+from kilnlm_runtime.sampling import Sampler
 
-# A call has a fixed cost, so greedy decoding takes several steps in each: about this many seconds' worth.
+# A call has a fixed cost, so decoding takes several steps in each: about this many seconds' worth.
 SHORT_RUN = 0.025  # when somebody reads the text as it comes
 LONG_RUN = 0.25  # otherwise; still soon enough to notice Ctrl-C
 
@@ -126,7 +128,9 @@ class Scheduler:
         started = time.perf_counter()
         jobs = [job for _, job in ready]
         rows = [Row(job.tokens[-1], slot.index, len(slot.cached)) for slot, job in ready]
-        if any(job.sampler for job in jobs):
+        sampled = any(job.sampler for job in jobs)
+        in_module = "sample" in self._engine.plan.entry_points
+        if sampled and not (in_module and all(job.options.logprobs is None for job in jobs)):
             steps = 1
             for (slot, job), row, logits in zip(ready, rows, self._engine.logits(rows), strict=True):
                 job.choose(logits)
@@ -134,7 +138,9 @@ class Scheduler:
                 job.timings.decode_tokens += 1
         else:
             stop = next((job.end_tokens for job in jobs if job.end_tokens), ())
-            run = self._engine.decode(rows, self._run_length(jobs, seconds), stop)
+            length = self._run_length(jobs, seconds)
+            records = [(job.sampler or Sampler(Options(), ())).record(length) for job in jobs if sampled]
+            run = self._engine.decode(rows, length, stop, records)
             steps = len(run)
             for (slot, job), tokens in zip(ready, run.T.tolist(), strict=True):
                 for token in tokens:

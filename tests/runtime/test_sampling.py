@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -13,6 +11,11 @@ from kilnlm_runtime.options import Options, checked_options
 from kilnlm_runtime.sampling import Sampler, log_probabilities
 
 DRAWS = 2000
+
+
+def choose(sampler, logits):
+    sampler.observe(token := sampler(logits))
+    return token
 
 
 def random_logits(size, spread=4.0):
@@ -55,10 +58,9 @@ def test_the_distribution_is_that_of_transformers(settings, size, spread):
     logits, options = random_logits(size, spread), Options(**{"temperature": 1.0} | settings)
     prompt, counts = [int(logits.argmax()), int(logits.argmin())], np.zeros(size)
     sampler = Sampler(options, prompt)
-    sampler._random = SimpleNamespace(random=iter((np.arange(DRAWS) + 0.5) / DRAWS).__next__)
     penalised = sampler._penalised(logits)
-    for _ in range(DRAWS):
-        counts[sampler._sample(penalised)] += 1
+    for draw in (np.arange(DRAWS) + 0.5) / DRAWS:
+        counts[sampler._sample(penalised, draw)] += 1
     expected = transformers_probabilities(logits, options, prompt)
     assert not counts[expected == 0].any()
     np.testing.assert_allclose(counts / DRAWS, expected, atol=1.01 / DRAWS)
@@ -66,13 +68,13 @@ def test_the_distribution_is_that_of_transformers(settings, size, spread):
 
 def test_equal_logits_all_get_drawn():
     sampler = Sampler(Options(temperature=1.0, top_p=0.5, seed=0), [0])
-    assert {sampler(np.zeros(8, np.float32)) for _ in range(200)} == {0, 1, 2, 3}
+    assert {choose(sampler, np.zeros(8, np.float32)) for _ in range(200)} == {0, 1, 2, 3}
 
 
 def test_a_seed_repeats_and_another_differs():
     def tokens(seed):
         sampler = Sampler(Options(temperature=1.0, seed=seed), [0])
-        return [sampler(random_logits(300, 1.0)) for _ in range(20)]
+        return [choose(sampler, random_logits(300, 1.0)) for _ in range(20)]
 
     assert tokens(-1) == tokens(-1) != tokens(2)
     assert tokens(None) != tokens(None)
@@ -88,7 +90,7 @@ def test_penalties_and_bias_follow_their_formulas():
         seen = (counts > 0) | np.isin(np.arange(400), prompt)
         expected = np.where(seen, np.where(logits > 0, logits / 1.3, logits * 1.3), logits)
         expected = expected - 0.4 * (counts > 0) - 0.1 * counts + 2.0 * (np.arange(400) == 7)
-        token = sampler(logits)
+        token = choose(sampler, logits)
         assert token == expected.argmax()
         counts[token] += 1
     assert np.count_nonzero(counts) > 64  # enough to make the sampler's tables grow

@@ -26,6 +26,10 @@ def signature(name: str, job: Job) -> tuple[dict[str, str], list[str]]:
         "prefill": ({}, ["tensor<1xi32>"]),
         "logits": ({"skip": "i32"}, [f"tensor<?x{job.step.vocab}xf32>"]),
         "decode": ({"steps": "i32", "stop": STOP}, ["tensor<?x?xi32>", "tensor<1xi32>"]),
+        "sample": (
+            {"steps": "i32", "stop": STOP, "records": "tensor<?x?xi32>"},
+            ["tensor<?x?xi32>", "tensor<1xi32>"],
+        ),
         "residual": ({"ops": "i32"}, [f"tensor<?x{job.step.width}xf32>"]),
         "profile": ({}, [f"tensor<{len(job.step.ops)}xi64>"]),
     }[name]

@@ -18,7 +18,7 @@ from kilnlm_toolchain.cpu.program import Program
 from kilnlm_toolchain.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.cpu.values import I64, Value
 from kilnlm_toolchain.cpu.weights import PARAMETER, WeightLayout, padded
-from kilnlm_toolchain.entry_points import STOP, public_functions
+from kilnlm_toolchain.entry_points import STEP_FUNCTIONS, STOP, public_functions
 from kilnlm_toolchain.schedule import ROWS, shape_of
 from kilnlm_toolchain.step import Attend, Head, Op, Project, Step, linears
 from kilnlm_toolchain.tensors import TensorSource
@@ -27,7 +27,7 @@ __all__ = ["ARCHIVE", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
 ARCHIVE = "model.irpa"
 NATIVE_TYPES = frozenset(FORMATS)
-_READ_ONLY = ("weights", "rows", "stop")
+_READ_ONLY = ("weights", "rows", "stop", "records")
 
 
 def parameters(step: Step, source: TensorSource) -> list[Parameter]:
@@ -43,7 +43,7 @@ def emit(job: Job) -> Emitted:
         run = Forward(step, weights.offsets, rules).run
         symbol, _ = program.define(run, [Value(name, I64) for name in PARAMETERS])
 
-    public, entry_points = public_functions(job, machine.chunk)
+    public, entry_points = public_functions(job, machine.chunk, (*STEP_FUNCTIONS, "sample"))
     slot_bytes = padded(step.context) * machine.position_bytes
     module = Template(Path(__file__).with_name("module.mlir").read_text()).substitute(
         {output.name.lower(): output.value for output in Output},

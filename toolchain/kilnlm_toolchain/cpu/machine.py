@@ -51,6 +51,7 @@ class Machine:
         self.best = shared.take(8 * self.chunk)  # the argmax so far, for each row
         self.partial_bytes = self.head_bytes + LINE
         self.partials = shared.take(MAX_BATCH * attention.heads * MAX_THREADS * self.partial_bytes)
+        self.logits = shared.take(MAX_BATCH * row_bytes(step.vocab))  # for sampling
         self.shared_bytes = shared.size
 
         private = _Arena()
@@ -64,6 +65,7 @@ class Machine:
         # The odd line keeps the rows in different sets of the first-level cache.
         self.score_bytes = row_bytes(max(step.context, seq)) + LINE
         self.scores = private.take(self.query_tile * self.score_bytes)
+        self.sampling = private.take(row_bytes(step.vocab))
         self.private_bytes = private.size
 
     def _place_activations(self, step: Step, arena: _Arena) -> dict[Activation, int]:

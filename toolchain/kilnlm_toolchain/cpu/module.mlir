@@ -59,8 +59,8 @@ util.func private @count_of(%rows: tensor<3x?xi32>, %most: index) -> index {
 }
 
 // The one dispatch. `words` is the size of its output, in 32-bit words.
-util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %state: tensor<?xi8>, %words: index,
-    %output: i32, %first: index, %steps: i32, %ops: i32, %capacity: i32) -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>) {
+util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %records: tensor<?x?xi32>, %state: tensor<?xi8>,
+    %words: index, %output: i32, %first: index, %steps: i32, %ops: i32, %capacity: i32) -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>) {
   %c0 = arith.constant 0 : index
   %zero = arith.constant 0 : i32
   %chunk = arith.constant ${chunk} : index
@@ -69,15 +69,30 @@ util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %state: tens
   cf.assert %some, "at least one row must be left after those that are skipped"
   %count_i32 = arith.index_cast %count : index to i32
   %first_i32 = arith.index_cast %first : index to i32
+  %c1 = arith.constant 1 : index
+  %record_count = tensor.dim %records, %c0 : tensor<?x?xi32>
+  %record_words = tensor.dim %records, %c1 : tensor<?x?xi32>
+  %record_words_i32 = arith.index_cast %record_words : index to i32
   %size = tensor.dim %state, %c0 : tensor<?xi8>
   %workers = util.global.load @workers : index
   %weights = util.global.load @weights : ${weights}
   %counters = flow.tensor.splat %zero : ${counters}
   %spent, %after, %out, %taken = flow.dispatch @kernels::@forward[%workers](
-      %output, %count_i32, %first_i32, %steps, %ops, %capacity, %weights, %rows, %stop, %counters, %state)
-      : (i32, i32, i32, i32, i32, i32, ${weights}, tensor<3x?xi32>{%count}, ${stop}, ${counters}, tensor<?xi8>{%size})
+      %output, %count_i32, %first_i32, %steps, %ops, %capacity, %record_words_i32,
+      %weights, %rows, %stop, %records, %counters, %state)
+      : (i32, i32, i32, i32, i32, i32, i32, ${weights}, tensor<3x?xi32>{%count}, ${stop},
+         tensor<?x?xi32>{%record_count, %record_words}, ${counters}, tensor<?xi8>{%size})
       -> (%counters, %state{%size}, tensor<?xi32>{%words}, tensor<1xi32>)
   util.return %out, %taken, %after : tensor<?xi32>, tensor<1xi32>, tensor<?xi8>
+}
+
+// Stands in for the records of a call that does not sample.
+util.func private @no_records() -> tensor<?x?xi32> {
+  %c1 = arith.constant 1 : index
+  %none = arith.constant dense<[[0, 1]]> : tensor<1x2xi32>
+  %c2 = arith.constant 2 : index
+  %records = flow.tensor.reshape %none : tensor<1x2xi32> -> tensor<?x?xi32>{%c1, %c2}
+  util.return %records : tensor<?x?xi32>
 }
 
 // One step, with nothing to stop at.
@@ -85,8 +100,9 @@ util.func private @step(%rows: tensor<3x?xi32>, %state: tensor<?xi8>, %words: in
     %output: i32, %first: index, %ops: i32, %capacity: i32) -> (tensor<?xi32>, tensor<?xi8>) {
   %one = arith.constant 1 : i32
   %stop = arith.constant dense<-1> : ${stop}
-  %out, %taken, %after = util.call @dispatch(%rows, %stop, %state, %words, %output, %first, %one, %ops, %capacity)
-      : (tensor<3x?xi32>, ${stop}, tensor<?xi8>, index, i32, index, i32, i32, i32) -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>)
+  %records = util.call @no_records() : () -> tensor<?x?xi32>
+  %out, %taken, %after = util.call @dispatch(%rows, %stop, %records, %state, %words, %output, %first, %one, %ops, %capacity)
+      : (tensor<3x?xi32>, ${stop}, tensor<?x?xi32>, tensor<?xi8>, index, i32, index, i32, i32, i32) -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>)
   util.return %out, %after : tensor<?xi32>, tensor<?xi8>
 }
 
@@ -177,19 +193,35 @@ util.func private @run_residual(%rows: tensor<3x?xi32>, %ops: i32, %state: tenso
   util.return %stream, %after : tensor<?x${width}xf32>, tensor<?xi8>
 }
 
-util.func private @run_decode(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop}, %state: tensor<?xi8>)
-    -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>) {
+util.func private @steps(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop}, %records: tensor<?x?xi32>,
+    %state: tensor<?xi8>, %output: i32) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>) {
   %c0 = arith.constant 0 : index
   %batch = arith.constant ${max_batch} : index
-  %output = arith.constant ${tokens} : i32
   %ops = arith.constant ${ops} : i32
   %capacity = arith.constant ${capacity} : i32
   %count = util.call @count_of(%rows, %batch) : (tensor<3x?xi32>, index) -> index
   %length = arith.index_cast %steps : i32 to index
   %words = arith.muli %length, %count : index
-  %out, %taken, %after = util.call @dispatch(%rows, %stop, %state, %words, %output, %c0, %steps, %ops, %capacity)
-      : (tensor<3x?xi32>, ${stop}, tensor<?xi8>, index, i32, index, i32, i32, i32) -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>)
+  %out, %taken, %after = util.call @dispatch(%rows, %stop, %records, %state, %words, %output, %c0, %steps, %ops, %capacity)
+      : (tensor<3x?xi32>, ${stop}, tensor<?x?xi32>, tensor<?xi8>, index, i32, index, i32, i32, i32) -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>)
   %tokens = flow.tensor.reshape %out : tensor<?xi32>{%words} -> tensor<?x?xi32>{%length, %count}
+  util.return %tokens, %taken, %after : tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>
+}
+
+util.func private @run_decode(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop}, %state: tensor<?xi8>)
+    -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>) {
+  %output = arith.constant ${tokens} : i32
+  %records = util.call @no_records() : () -> tensor<?x?xi32>
+  %tokens, %taken, %after = util.call @steps(%rows, %steps, %stop, %records, %state, %output)
+      : (tensor<3x?xi32>, i32, ${stop}, tensor<?x?xi32>, tensor<?xi8>, i32) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>)
+  util.return %tokens, %taken, %after : tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>
+}
+
+util.func private @run_sample(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop}, %records: tensor<?x?xi32>,
+    %state: tensor<?xi8>) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>) {
+  %output = arith.constant ${samples} : i32
+  %tokens, %taken, %after = util.call @steps(%rows, %steps, %stop, %records, %state, %output)
+      : (tensor<3x?xi32>, i32, ${stop}, tensor<?x?xi32>, tensor<?xi8>, i32) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>)
   util.return %tokens, %taken, %after : tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>
 }
 

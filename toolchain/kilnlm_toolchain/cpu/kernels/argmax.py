@@ -34,6 +34,10 @@ def offer_logits(frame: Frame, row: Value, logits: Value, first_token: Value) ->
         atomic_update("max", _best(frame, row), top.to(I64) << 32 | (~token).to(I64, signed=False))
 
 
+def set_best(frame: Frame, row: Value, token: Value) -> None:
+    _best(frame, row).store(~token & 0xFFFFFFFF)
+
+
 def best_token(frame: Frame, row: Value) -> Value:
     best = _best(frame, row).load(I64)
     return select(best.signed_shift(32).equals(_HIGHEST), NOT_FINITE, ~best.to(I32))

@@ -1,4 +1,4 @@
-"""What each worker runs: the step's ops in order, once or for several greedy tokens."""
+"""What each worker runs: the step's ops in order, once or for several tokens."""
 
 from collections.abc import Mapping
 
@@ -11,6 +11,7 @@ from kilnlm_toolchain.cpu.kernels.kv_cache import Heads
 from kilnlm_toolchain.cpu.kernels.numerics import reduce
 from kilnlm_toolchain.cpu.kernels.project import Matrix, Projection, head, project
 from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, rotation
+from kilnlm_toolchain.cpu.kernels.sample import sample
 from kilnlm_toolchain.cpu.kernels.tasks import prefetch_when_idle, tasks
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.cpu.program import Variable, kernel, loop, stack_memory, when, while_
@@ -33,8 +34,8 @@ from kilnlm_toolchain.step import (
 from kilnlm_toolchain.tensors import Tensor
 
 # The parameters of `Forward.run`: the dispatch's bindings, its constants, then the worker and their count.
-BINDINGS = ("weights", "rows", "stop", "counters", "state", "out", "taken")
-CONSTANTS = ("output", "count", "first", "steps", "ops", "capacity")
+BINDINGS = ("weights", "rows", "stop", "records", "counters", "state", "out", "taken")
+CONSTANTS = ("output", "count", "first", "steps", "ops", "capacity", "record_words")
 PARAMETERS = (*BINDINGS, *CONSTANTS, "worker", "workers")
 _NO_WINDOW = 1 << 40
 
@@ -59,11 +60,13 @@ class Forward:
         self._step, self._weights, self._rules = step, weights, rules
 
     def run(self, *parameters: Value) -> None:
-        weights, rows, stop, counters, state, out, taken = map(pointer_to, parameters[: len(BINDINGS)])
-        output, count, first, steps, ops, capacity, worker, workers = parameters[len(BINDINGS) :]
+        bindings, numbers = parameters[: len(BINDINGS)], parameters[len(BINDINGS) :]
+        weights, rows, stop, records, counters, state, out, taken = map(pointer_to, bindings)
+        output, count, first, steps, ops, capacity, record_words, worker, workers = numbers
         frame, m = Frame(stack_memory(FRAME_BYTES)), machine()
         frame.weights, frame.out, frame.output, frame.capacity = weights, out, output, capacity
-        frame.shared = state
+        sampled = output.equals(Output.SAMPLES)
+        frame.shared, frame.logits = state, select(sampled, state + m.logits, out)
         frame.private = state + m.shared_bytes + worker * m.private_bytes
         frame.cache = state + m.shared_bytes + workers * m.private_bytes
         frame.rows, frame.first, frame.step = count, first, 0
@@ -75,7 +78,9 @@ class Forward:
         with while_(lambda: going.value):
             self._ops(frame, ops)
             going.value = steps < 0
-            with when(output.equals(Output.TOKENS)):
+            with when(sampled):
+                sample(frame.place, records, record_words, steps)
+            with when(sampled | output.equals(Output.TOKENS)):
                 going.value = _emit_tokens(frame, steps, stop, taken)
         with when(output.equals(Output.RESIDUAL)):
             width = self._step.width

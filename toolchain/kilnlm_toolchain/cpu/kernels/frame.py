@@ -11,6 +11,7 @@ class Output(IntEnum):
     LOGITS = 1  # f32 [row from `first` on][vocab]
     RESIDUAL = 2  # f32 [row][width]
     TICKS = 3  # i64 [op]
+    SAMPLES = 4  # i32 [step][row]
 
 
 class _Field:
@@ -35,6 +36,7 @@ class Frame:
     capacity = _Field()  # positions in a cache slot
     out = _Field(POINTER)
     output = _Field()  # what `out` takes
+    logits = _Field(POINTER)  # where they go, if they are stored at all
 
     rows = _Field()
     first = _Field()  # the first row whose output is wanted

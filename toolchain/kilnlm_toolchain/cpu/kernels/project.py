@@ -159,9 +159,9 @@ def head(place: Value, projection: Projection, x: Value, norm: Value, weights: V
         sums = tile.multiply(matrix, frame.weights + weights + panel * projection.panel_bytes(matrix))
         for row in loop(0, tile.rows):
             logits = _result(frame, matrix, sums, row, bias, panel)
-            wanted = frame.output.equals(Output.LOGITS)
+            wanted = frame.output.equals(Output.LOGITS) | frame.output.equals(Output.SAMPLES)
             with when(wanted):
-                target = frame.out + 4 * ((tile.start + row - frame.first) * matrix.rows + panel * PANEL)
+                target = frame.logits + 4 * ((tile.start + row - frame.first) * matrix.rows + panel * PANEL)
                 _store_within(target, logits, matrix.rows - panel * PANEL)
             with when(~wanted):
                 offer_logits(frame, tile.start + row, logits, panel * PANEL)
