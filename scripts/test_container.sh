@@ -61,3 +61,9 @@ for IREE_VERSION in 3.14.0 3.11.0; do
     check "redecode on $target: $successors" test "$successors" = "$answer"
   done
 done
+
+# Docker runs it under the caller's id, which the image does not know.
+stranger=$(buildah from --pull-never "localhost/kilnlm:iree-$IREE_VERSION")
+chmod a+r "$work/data/model.gguf"
+check "a user with no name or home can export" buildah run --user 4321:4321 --volume "$work/data:/data:ro" \
+  "$stranger" -- kilnlm export model.gguf -o /tmp/bundle --target android-arm64

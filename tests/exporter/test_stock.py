@@ -10,13 +10,13 @@ from iree.compiler.tools.binaries import find_tool
 import kilnlm
 from kilnlm_exporter.architectures import open_model
 from kilnlm_exporter.reference import Reference
+from kilnlm_runtime import abi
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import Row, sequence_rows
 from kilnlm_runtime.errors import NumericalError
 from kilnlm_toolchain.agreement import shortfalls
 from tests.support.tiny_models import QKV, write_tiny
 
-pytestmark = pytest.mark.xdist_group("stock")
 TOKENS = np.random.default_rng(0).integers(0, 256, 280).tolist()  # more than one chunk
 # Every op, with windows, head norms, biases, a partial rotation and each float type.
 MODEL = {
@@ -72,6 +72,13 @@ def test_generate_runs_inside_the_module(bundle):
     answer = module.download(module.call("generate", module.upload(np.array(TOKENS)), 5)).tolist()
     assert len(answer) == 5
     assert shortfalls(reference_logits(bundle, TOKENS + answer[:-1])[-5:], answer).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("token", [-1, 300, 1 << 30])
+def test_a_token_out_of_range_reads_nothing_and_is_reported(bundle, token):
+    module = bundle.engine("cpu").module
+    answer = module.call("generate", module.upload(np.array([1, token])), 5)
+    assert module.download(answer).tolist() == [abi.NOT_FINITE]
 
 
 def test_the_lowest_index_wins_a_tie(tmp_path):

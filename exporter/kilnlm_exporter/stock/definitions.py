@@ -32,7 +32,9 @@ def locate(rows: Tensor, blank: Tensor, *, context: int) -> list[Tensor]:
 
 
 def embed(rows: Tensor, table: Tensor, *, scale: float) -> Tensor:
-    return ops.embed(rows[0], table, scale)
+    """A token out of range gives NaN, and reads nothing outside the table."""
+    tokens = rows[0].clamp(0, table.shape[0] - 1)
+    return ops.embed(tokens, table, scale).masked_fill((tokens != rows[0])[:, None], torch.nan)
 
 
 def rotation(rows: Tensor, frequencies: Tensor, *, magnitude: float) -> Tensor:

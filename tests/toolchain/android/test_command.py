@@ -17,7 +17,6 @@ from kilnlm_toolchain.android import runner
 from tests.support.emulation import CPUS, Emulated
 from tests.support.needs import require_program
 
-pytestmark = pytest.mark.xdist_group("android")
 BASELINE = "Features\t: fp asimd evtstrm aes crc32"
 CORES = {
     "android-arm64": [BASELINE, f"{BASELINE} asimddp"],  # every core must have a feature

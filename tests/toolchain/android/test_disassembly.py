@@ -8,7 +8,6 @@ import pytest
 from kilnlm_toolchain.cpu.formats import FORMATS, QuantFormat
 from tests.support.needs import require_program
 
-pytestmark = pytest.mark.xdist_group("android")
 QUANTIZED = sum(isinstance(format, QuantFormat) for format in FORMATS.values())
 
 

@@ -13,7 +13,6 @@ from tests.support import llama_cpp
 from tests.support.emulation import ANDROID_TARGETS, CPUS, Emulated
 from tests.support.tiny_models import write_tiny
 
-pytestmark = pytest.mark.xdist_group("android")
 TOKENS = np.random.default_rng(0).integers(0, 256, 270).tolist()  # more than one chunk
 
 
