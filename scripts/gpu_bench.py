@@ -1,7 +1,7 @@
 """Benchmark the CUDA kernels on seeded weights in real shapes, beside torch in a CUDA graph.
 
-    python scripts/gpu_bench.py build FOLDER [--target cuda-sm_90] [NAME...]   needs the compiler, but no GPU
-    python scripts/gpu_bench.py run FOLDER [NAME...]    needs a GPU, IREE's runtime and torch for CUDA
+    python -m scripts.gpu_bench build FOLDER [--target cuda-sm_90] [NAME...]   needs the compiler, but no GPU
+    python -m scripts.gpu_bench run FOLDER [NAME...]    needs a GPU, IREE's runtime and torch for CUDA
 
 A NAME is a key of MODELS, or "gemv". `run` packs its weights in the temporary folder: 36 GB for all.
 """
@@ -25,6 +25,7 @@ from kilnlm_runtime import abi, cuda
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.manifest import Plan
+from kilnlm_toolchain.agreement import compare_logits
 from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.backend import Backend, Job, Parameter
 from kilnlm_toolchain.compiler import compile_module
@@ -33,6 +34,7 @@ from kilnlm_toolchain.schedule import FORMAT_VERSION, Rule, Schedule
 from kilnlm_toolchain.seeded import SeededSource
 from kilnlm_toolchain.step import Step, label
 from kilnlm_toolchain.targets import resolve_target
+from scripts import gpu_gemv, gpu_torch
 
 MODELS = {
     "135m-bf16": ("smollm2-135m", "bf16"),
@@ -51,8 +53,6 @@ def backend(name: str) -> Backend:
 
 
 def build(folder: Path, name: str, target: str) -> None:
-    import gpu_gemv
-
     from kilnlm_exporter.trace import trace_step
 
     if name in MODELS:
@@ -87,10 +87,20 @@ def median_seconds(call: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(times[1:])
 
 
-def measure_model(name: str, step: Step, engine: Engine) -> None:
-    import gpu_torch
+def check(engine: Engine, tokens: list[int]) -> None:
+    """The kernels for one row, a few and many are separate code, and must agree at these sizes too."""
+    rows = sequence_rows(tokens)
+    many = engine.logits(rows)
+    for count in (1, abi.MAX_BATCH):
+        found = compare_logits(many[-count:], engine.logits(rows[-count:]))
+        if not found.kl < 1e-3:
+            raise RuntimeError(f"The kernels for {count} and for {len(rows)} rows disagree: {found}")
 
+
+def measure_model(name: str, step: Step, engine: Engine) -> None:
     tokens = np.random.default_rng(0).integers(0, step.vocab, LONG).tolist()
+    if not name.endswith("stock"):
+        check(engine, tokens[:PROMPT])
     if name.endswith(("stock", "per-op")):  # the baselines
         engine.prefill(sequence_rows(tokens[:PROMPT]))
         seconds = median_seconds(lambda: engine.decode([Row(1, 0, PROMPT)], NEW_TOKENS), 1)
@@ -127,21 +137,19 @@ def measure_model(name: str, step: Step, engine: Engine) -> None:
 
 def run(folder: Path, name: str, loaded: Any, turn: Any) -> None:
     """All modules load at once, which takes the longest, and then are timed one by one."""
-    import gpu_gemv
-
     try:
-        step, engine = load(folder, name)
-        loaded.wait()
+        try:
+            step, engine = load(folder, name)
+        finally:
+            loaded.wait()
         with turn:
             if name in MODELS:
                 measure_model(name, step, engine)
             else:
                 gpu_gemv.measure(step, engine)
             print(flush=True)
+    finally:
         loaded.wait()  # leaving would disturb the next one's timing
-    except Exception:
-        loaded.abort()
-        raise
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from kilnlm_runtime.engine import Engine, Row
 from kilnlm_toolchain.step import Activation, Embed, Head, Linear, Norm, Op, Project, Step
 from kilnlm_toolchain.tensors import Tensor
+from scripts import gpu_torch
 
 # (N, K) of Q, K and V together; the output; gate and up together, or OPT's first; and down.
 SHAPES = {
@@ -40,8 +41,6 @@ def step() -> Step:
 
 
 def measure(step: Step, engine: Engine) -> None:
-    import gpu_torch
-
     engine.reserve(max(COUNTS))
     ours = [
         np.median([engine.profile([Row(slot, slot, 0) for slot in range(count)]) for _ in range(7)], 0) / 1000

@@ -26,7 +26,7 @@ def first_device() -> Device:
         driver = ctypes.CDLL(_LIBRARY)
     except OSError:
         raise DeviceError(
-            f"There is no NVIDIA driver here ({_LIBRARY} is missing). Install one, or export with --target cpu."
+            f"There is no NVIDIA driver ({_LIBRARY} is missing). Install one, or export with --target cpu."
         ) from None
 
     def ask(function: str, *arguments: object) -> None:
@@ -98,7 +98,7 @@ def check(module: Module, archive_bytes: int) -> None:
     if device.memory_bytes < needed:
         raise DeviceError(
             f"It needs {needed / 2**30:.1f} GiB of GPU memory, and the {device.name} has "
-            f"{device.memory_bytes / 2**30:.1f}. Use a smaller quantisation, or export with a smaller --context."
+            f"{device.memory_bytes / 2**30:.1f}. Export a smaller quantisation, or a smaller --context."
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def _code_planes(codes: np.ndarray, bits: int) -> list[np.ndarray]:
     if upper := bits - 4:
         fields = _arranged(words >> 4 & (2**upper - 1) * _EACH_BYTE, "htf", "gthfr")
         fields = fields.reshape(*fields.shape[:4], upper, -1)
-        planes.append(sum(fields[..., index] << upper * index for index in range(8 // upper)))
+        planes.append(reduce(np.bitwise_or, (fields[..., n] << upper * n for n in range(8 // upper))))
     return [_paired(plane) for plane in planes]
 
 

@@ -17,8 +17,13 @@ class Gpu:
         return self.level >= 80
 
     @property
+    def step_threads(self) -> int:
+        """With asynchronous copies, one more warp fetches the weights."""
+        return THREADS + 32 * self.tensor_cores
+
+    @property
     def shared_bytes(self) -> int:
-        """For one block. Below sm_90 this is the least that any later GPU has, so the module runs there too."""
+        """For one block. Below sm_90 it is the least that any later GPU has, so the module runs on all."""
         return 1024 * (64 if self.level < 80 else 227 if 90 <= self.level < 120 else 99)
 
     @property

@@ -1,4 +1,4 @@
-"""Write the MLIR: the kernels' executable, and the sequences of dispatches that `module.mlir` calls."""
+"""Write the MLIR: the kernels' executable, and the sequences of dispatches that mlir/module.mlir calls."""
 
 from pathlib import Path
 from string import Template
@@ -23,31 +23,22 @@ _BINDINGS = {
 
 
 def executable(ptx: str, kernels: list[Kernel]) -> str:
-    """IREE skips a dispatch only if its grid is 0 along every axis, so an empty grid is made that."""
     exports = "".join(
-        f"""
-  hal.executable.export public @{kernel.name} ordinal({ordinal})
-      layout(#hal.pipeline.layout<constants = {kernel.constants}, bindings = [{", ".join(map(_BINDINGS.__getitem__, kernel.bindings))}]>)
-      count(%device: !hal.device, %x: index, %y: index) -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    %least = arith.minui %x, %y : index
-    %z = arith.minui %least, %one : index
-    %width = arith.muli %x, %z : index
-    %height = arith.muli %y, %z : index
-    hal.return %width, %height, %z : index, index, index
-  }} <workgroup_size = [{kernel.threads} : index, 1 : index, 1 : index], workgroup_local_memory = {kernel.shared_bytes}>"""
+        Template(_read("export.mlir")).substitute(
+            vars(kernel), ordinal=ordinal, bindings=", ".join(_BINDINGS[each] for each in kernel.bindings)
+        )
         for ordinal, kernel in enumerate(kernels)
     )
     text = ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\t", " ")
     target = '#hal.executable.target<"cuda", "cuda-nvptx-fb">'
     objects = f'objects = <{{{target} = [#hal.executable.object<{{data = "{text}"}}>]}}>'
-    return f"hal.executable.source private @kernels <{objects}> {{{exports}\n}}\n"
+    return f"hal.executable.source private @kernels <{objects}> {{\n{exports}}}\n"
 
 
 def functions(program: Program) -> str:
     job, state = program.job, program.state
     slot_bytes = job.step.context * state.position_bytes
-    fixed = Template(Path(__file__).with_name("module.mlir").read_text()).substitute(
+    fixed = Template(_read("module.mlir")).substitute(
         scope=abi.PARAMETER_SCOPE,
         parameter=weights.PARAMETER,
         weights=_weights_type(program),
@@ -69,12 +60,16 @@ def functions(program: Program) -> str:
     return "\n".join([fixed, *(write(program) for write in writers)])
 
 
+def _read(name: str) -> str:
+    return (Path(__file__).with_name("mlir") / name).read_text()
+
+
 def _weights_type(program: Program) -> str:
     return f"tensor<{program.weights.size}xi8>"
 
 
 class _Function:
-    """A private function that takes `%count` rows, and passes the state through one dispatch after another."""
+    """A private function that takes `%count` rows, and passes the state from dispatch to dispatch."""
 
     def __init__(self, program: Program, name: str, arguments: str = "", logits: bool = False) -> None:
         """With `logits`, it also makes those for `%wanted` rows."""
@@ -160,9 +155,7 @@ def _run_few(program: Program) -> str:
         else:
             for op in ops:
                 function.step(m, range(op, op + 1), first_step="%step", y=chosen)
-    return function.text() + (
-        "" if program.persistent else Path(__file__).with_name("per_op.mlir").read_text()
-    )
+    return function.text() + ("" if program.persistent else _read("per_op.mlir"))
 
 
 def _many_rows(function: _Function, program: Program, op: int) -> None:

@@ -50,7 +50,7 @@ def compile_to_ptx(source: str, headers: Mapping[str, str], gpu: Gpu) -> str:
             raise ExportError(
                 f"NVRTC cannot compile the kernels for sm_{gpu.level}:\n"
                 f"{_text(program, 'ProgramLog')[:_SHOWN_CHARACTERS]}\n"
-                f"Upgrade {_DISTRIBUTION}. If that does not help, report this with the output of `kilnlm inspect`."
+                f"Upgrade {_DISTRIBUTION}. If that fails too, report it with the output of `kilnlm inspect`."
             )
         ptx = _text(program, "PTX")
     finally:

@@ -108,7 +108,7 @@ def _kernel(
 
 
 def _step_kernels(program: Program, m: Rows) -> list[Kernel]:
-    suffix, rows, size = SUFFIXES[m], batch_rows(m), (THREADS + 32, program.gpu.shared_bytes)
+    suffix, rows, size = SUFFIXES[m], batch_rows(m), (program.gpu.step_threads, program.gpu.shared_bytes)
     instances = [
         f"{kind[m].template}<Op{number}_{suffix}{f', {rows}' * (kind[m].template in ('Gemv', 'Attend'))}>"
         for number, kind in enumerate(program.kinds)

@@ -15,7 +15,7 @@ template <class Op> struct Mixer {
   using H = Heads<Op>;
   static constexpr int TOGETHER = Op::TOGETHER, PADDED = H::PADDED;
   static constexpr int CREW = power_of_two_above(PADDED / 8), CREWS = THREADS / CREW;
-  static constexpr int BATCH = most(1, least(128 / CREWS, TOGETHER == 1 && CACHE_BYTES == 2 ? 8 : 4));
+  static constexpr int BATCH = most(1, least(128 / CREWS, TOGETHER == 1 && PADDED * CACHE_BYTES <= 256 ? 8 : 4));
 
   // A softmax that is not yet divided by its total. Scores are logarithms to base 2.
   struct alignas(16) Mixture { float values[PADDED], top, total; };
@@ -57,8 +57,8 @@ template <class Op> struct Mixer {
   static constexpr int WORK_BYTES = TOGETHER * (PADDED * 4 + WARPS * sizeof(Mixture));
   static INLINE float* queries() { return (float*)work_area(); }
   static INLINE Mixture* mixtures() { return (Mixture*)(queries() + TOGETHER * PADDED); }
-  static INLINE int crew() { return threadIdx.x / CREW; }
-  static INLINE int element() { return threadIdx.x % CREW * 8; }
+  static INLINE int crew() { return thread() / CREW; }
+  static INLINE int element() { return thread() % CREW * 8; }
 
   float q[TOGETHER][8], mixed[TOGETHER][8] = {}, top[TOGETHER], total[TOGETHER] = {};
 
@@ -109,7 +109,8 @@ template <class Op> struct Mixer {
   template <class Use> INLINE void merge(Use use) {
     UNROLL for (int h = 0; h < TOGETHER; h++) {
       float highest = top[h];
-      UNROLL for (int step = CREW; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
+      UNROLL for (int step = CREW; step < 32; step *= 2)
+        highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
       raise_top(h, highest);
       UNROLL for (int step = CREW; step < 32; step *= 2) {
         total[h] += __shfl_xor_sync(ALL_LANES, total[h], step);
@@ -126,7 +127,7 @@ template <class Op> struct Mixer {
   // The same for `count` mixtures of each head, in shared or GLOBAL memory.
   template <bool GLOBAL, class Use> static INLINE void combine(const Mixture* all, int count, Use use) {
     auto read = [](const float& x) { return GLOBAL ? __ldcg(&x) : x; };
-    for (int i = threadIdx.x; i < TOGETHER * H::SIZE; i += THREADS) {
+    for (int i = thread(); i < TOGETHER * H::SIZE; i += THREADS) {
       int h = i / H::SIZE, element = i % H::SIZE;
       float top = NO_SCORE, total = 0, value = 0;
       _Pragma("unroll 8") for (int n = 0; n < count; n++) top = fmaxf(top, read(all[n * TOGETHER + h].top));
@@ -216,7 +217,9 @@ template <class Op, int ROWS> struct Attend : TaskPerRow {
     }
 
     float* out = H::output(block, op, row, head);
-    auto write = [&](int h, int i, float value, float, float total) { out[h * H::SIZE + i] = __fdividef(value, total); };
+    auto write = [&](int h, int i, float value, float, float total) {
+      out[h * H::SIZE + i] = __fdividef(value, total);
+    };
     Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * splits * TOGETHER;
     mixer.merge([&](int h, int i, float value, float top, float total) {
       if (splits == 1) return write(h, i, value, top, total);
@@ -230,7 +233,7 @@ template <class Op, int ROWS> struct Attend : TaskPerRow {
   static INLINE bool is_last_split(const Block& block, int bundle, int splits) {
     u32* order = (u32*)M::queries();
     sync_workers();
-    if (threadIdx.x == 0)  // the last one leaves the counter at 0
+    if (thread() == 0)  // the last one leaves the counter at 0
       asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
                    : "=r"(*order) : "l"(block.control().finished_splits + bundle), "r"(splits - 1) : "memory");
     sync_workers();
@@ -249,10 +252,14 @@ template <class Op> INLINE void attend_stored(const Memory& memory, const Record
   typename M::template Entries<M::BATCH> cached;
   cached.first = H::first_seen(op, position), cached.end = position + 1;
   cached.template load<true>(keys, values, H::PADDED);
-  for (int i = threadIdx.x; i < Op::TOGETHER * H::PADDED; i += THREADS)
-    M::queries()[i] = i % H::PADDED < H::SIZE ? H::input(memory, op, QUERY, row, head + i / H::PADDED)[i % H::PADDED] : 0;
+  for (int i = thread(); i < Op::TOGETHER * H::PADDED; i += THREADS) {
+    const float* query = H::input(memory, op, QUERY, row, head + i / H::PADDED);
+    M::queries()[i] = i % H::PADDED < H::SIZE ? query[i % H::PADDED] : 0;
+  }
   sync_workers();
   M mixer;
   mixer.absorb_all(cached, keys, values);
-  mixer.merge([&](int h, int i, float value, float, float total) { H::output(memory, op, row, head + h)[i] = value / total; });
+  mixer.merge([&](int h, int i, float value, float, float total) {
+    H::output(memory, op, row, head + h)[i] = value / total;
+  });
 }

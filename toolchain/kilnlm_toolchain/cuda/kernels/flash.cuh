@@ -42,7 +42,8 @@ template <class Op> struct Flash {
     for (int slot; (slot = __reduce_max_sync(ALL_LANES, max(slots[0], slots[1]))) >= 0;) {
       int earliest = capacity, latest = 0, ends[2];
       UNROLL for (int i = 0; i < 2; i++) {
-        if (slots[i] == slot) earliest = min(earliest, positions[i]), latest = max(latest, positions[i]), slots[i] = -1;
+        if (slots[i] == slot)
+          earliest = min(earliest, positions[i]), latest = max(latest, positions[i]), slots[i] = -1;
         int row = own + 8 * i;
         ends[i] = row < rows && memory.slots()[row] == slot ? memory.positions()[row] + 1 : 0;
       }
@@ -55,7 +56,8 @@ template <class Op> struct Flash {
       float scale = 1 / lanes_sum<4>(total[r]);
       UNROLL for (int n = 0; n < 4 * STEPS; n++) {
         int i = n / 2 * 8 + 2 * lane_quarter() + n % 2;
-        if (own + 8 * r < rows && i < H::SIZE) H::output(memory, op, own + 8 * r, head)[i] = mixed[n / 2][2 * r + n % 2] * scale;
+        if (own + 8 * r < rows && i < H::SIZE)
+          H::output(memory, op, own + 8 * r, head)[i] = mixed[n / 2][2 * r + n % 2] * scale;
       }
     }
   }
@@ -67,7 +69,8 @@ template <class Op> struct Flash {
     UNROLL for (int n = 0; n < 4 * STEPS; n++) {
       int row = own + n % 2 * 8, i = n / 2 * 8 + 2 * lane_quarter();
       const float* x = H::input(memory, op, QUERY, row, head);
-      q[n / 4][n % 4] = Half2::rounded(row < rows && i < H::SIZE ? x[i] : 0, row < rows && i + 1 < H::SIZE ? x[i + 1] : 0);
+      q[n / 4][n % 4] = Half2::rounded(row < rows && i < H::SIZE ? x[i] : 0,
+                                       row < rows && i + 1 < H::SIZE ? x[i + 1] : 0);
     }
   }
 
@@ -81,7 +84,8 @@ template <class Op> struct Flash {
     close_copy_group();
   }
 
-  INLINE void pass(const Record& op, const Cached* keys, const Cached* values, int first, int end, const int (&ends)[2]) {
+  INLINE void pass(const Record& op, const Cached* keys, const Cached* values, int first, int end,
+                   const int (&ends)[2]) {
     __syncthreads();
     start_tiles(0, keys, values, first, end);
     NO_UNROLL for (int turn = 0; first < end; first += POSITIONS, turn ^= 1) {
@@ -129,7 +133,8 @@ template <class Op> struct Flash {
     values += lane() % 16 * STRIDE + lane() / 16 * 8;
     UNROLL for (int n = 0; n < POSITIONS / 8; n += 2) {
       Half2 a[4];
-      UNROLL for (int i = 0; i < 4; i++) a[i] = Half2::rounded(weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
+      UNROLL for (int i = 0; i < 4; i++)
+        a[i] = Half2::rounded(weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
       UNROLL for (int step = 0; step < STEPS; step++) {
         uint4 b = load_matrices<true>(values + n * 8 * STRIDE + step * 16);
         mma(mixed[2 * step], a, b.x, b.y);

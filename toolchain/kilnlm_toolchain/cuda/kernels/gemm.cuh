@@ -58,7 +58,8 @@ template <class Op> struct GemmTiles {
 
   // Past the matrix's end, the last tile is read again, and its sums are dropped.
   template <class Format> INLINE const u8* weights(const Memory& memory, const Record& op, int tile) const {
-    return P::template tile_at<Format>(memory, op, part + tile % SIDES, min(first_tile + tile / SIDES, P::tiles(part) - 1));
+    int in_matrix = min(first_tile + tile / SIDES, P::tiles(part) - 1);
+    return P::template tile_at<Format>(memory, op, part + tile % SIDES, in_matrix);
   }
 
   // Calls `use` with the formats of the even and the odd tiles.
@@ -115,7 +116,8 @@ template <class Op> struct TensorGemm {
   static INLINE void multiply(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles, int first_row,
                               float (&sums)[2][OPERANDS][4]) {
     // Each warp fetches one tile.
-    const u8* weights = warp() % 2 ? tiles.template weights<Odd>(memory, op, warp()) : tiles.template weights<Even>(memory, op, warp());
+    const u8* weights = warp() % 2 ? tiles.template weights<Odd>(memory, op, warp())
+                                   : tiles.template weights<Even>(memory, op, warp());
     int span_bytes = warp() % 2 ? Odd::BYTES : Even::BYTES;
     const u8* inputs = gemm_input(memory) + first_row * SPAN * 2;
     auto start_stage = [&](int span) {
@@ -179,7 +181,8 @@ template <class Op> struct FloatGemm {
       u64 key = 0;
       UNROLL for (int tile = 0; tile < GEMM_TILES; tile += 2)
         if (row >= skip && row < rows)
-          tiles.finish(memory, op, tile, tile_row, row, __ldg(row_factors(memory) + row), sums[i][tile], sums[i][tile + 1], sink, key);
+          tiles.finish(memory, op, tile, tile_row, row, __ldg(row_factors(memory) + row),
+                       sums[i][tile], sums[i][tile + 1], sink, key);
       if (Sink::KEYS && (key = lanes_winner<1, TILE>(key)) && tile_row == 0) sink.nominate(row, key);
     }
   }
@@ -188,7 +191,8 @@ template <class Op> struct FloatGemm {
   static INLINE float* weights() { return (float*)shared; }
   static INLINE float* inputs() { return weights() + GEMM_TILES * TILE * STRIDE; }
 
-  static INLINE void stage(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles, int first_row, int span) {
+  static INLINE void stage(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles, int first_row,
+                           int span) {
     Float2 w[PAIRS];
     P::with_format(tiles.part + warp() % P::SIDES, [&](auto format) {
       using Format = decltype(format);

@@ -97,7 +97,7 @@ template <class Op, int ROWS> struct Gemv {
     return P::SPANS % Op::PANEL ? min(Op::PANEL, P::SPANS - panel * Op::PANEL) : Op::PANEL;
   }
   // Which of its team's [ROWS][TILE] results is this thread's nth.
-  static INLINE int result(int n) { return threadIdx.x % (32 * TEAM) + n * 32 * TEAM; }
+  static INLINE int result(int n) { return thread() % (32 * TEAM) + n * 32 * TEAM; }
 
   // ---- The order of the work, which the fetching warp and the workers must agree on
 
@@ -128,12 +128,12 @@ template <class Op, int ROWS> struct Gemv {
   static INLINE void stage(Block& block, const Record& op, int first_row, int panel, float& squares) {
     constexpr int LANES = THREADS / ROWS, LOADS = ceil_div(Op::PANEL * 8, LANES);
     constexpr int ROUNDS = ceil_div(LOADS, Op::NORM ? 4 : 8), BATCH = ceil_div(LOADS, ROUNDS);
-    int row = threadIdx.x / LANES, first_column = panel * Op::PANEL * SPAN;
+    int row = thread() / LANES, first_column = panel * Op::PANEL * SPAN;
     int eighths = ROWS == 1 || first_row + row < block.end_row ? panel_spans(panel) * 8 : 0;
     const float* inputs = block.activation(op.in[0], Op::K, first_row + row) + first_column;
     if (panel == 0) squares = 0;
     NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
-      int first = threadIdx.x % LANES + round * BATCH * LANES;
+      int first = thread() % LANES + round * BATCH * LANES;
       float weights[BATCH][8] = {}, x[BATCH][8] = {};
       UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES)
         if (Op::NORM && i < eighths) load_eight(block.vector(op.norm[0]) + first_column + i * 8, weights[n]);

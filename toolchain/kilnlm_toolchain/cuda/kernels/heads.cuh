@@ -40,7 +40,7 @@ template <class Op> struct Heads {
     bool normed = role == QUERY ? Op::Q_NORM : role == KEY && Op::K_NORM;
     const float* weights = memory.vector(op.norm[role == KEY]);
     float own[EACH] = {}, other[EACH] = {}, cosine[EACH], sine[EACH] = {}, squares = 0;
-    UNROLL for (int n = 0, i = lane(); n < EACH; n++, i += 32) {
+    UNROLL for (int n = 0, i = thread() % 32; n < EACH; n++, i += 32) {
       bool second = Op::HALVES ? i >= PAIRS : i % 2;
       int partner = Op::HALVES ? (second ? i - PAIRS : i + PAIRS) : i ^ 1;
       int pair = Op::HALVES ? (second ? partner : i) : i / 2;
@@ -63,7 +63,7 @@ template <class Op> struct Heads {
   }
 
   template <int COUNT, class Element> static INLINE void store(const float (&x)[EACH], Element* to) {
-    UNROLL for (int n = 0, i = lane(); n < EACH; n++, i += 32)
+    UNROLL for (int n = 0, i = thread() % 32; n < EACH; n++, i += 32)
       if (i < COUNT) narrow(x[n], to[i]);
   }
 };

@@ -30,6 +30,15 @@ constexpr int power_of_two_below(int n) { return n <= 1 ? 1 : 2 * power_of_two_b
 
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return threadIdx.x / 32; }
+// threadIdx.x, read anew. The compiler would otherwise work out every op's addresses before the step
+// kernel's loop, and spill them.
+INLINE int thread() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 template <class T> INLINE T item(const u8* items, int index) { return ((const T*)items)[index]; }

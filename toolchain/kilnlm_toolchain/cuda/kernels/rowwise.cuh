@@ -13,7 +13,7 @@ template <class Op> struct Embed : TaskPerRow {
       if (token < 0 || token >= Op::VOCAB) token = 0;
       const u8* tile = block.matrix(op.matrix[0]) + (u64)(token / TILE) * SPANS * Format::BYTES;
       float* out = block.activation(op.out[0], Op::WIDTH, row);
-      for (int span = threadIdx.x / 32; span < SPANS; span += WARPS) {
+      for (int span = thread() / 32; span < SPANS; span += WARPS) {
         Float2 w[PAIRS];
         Format::unpack(tile + span * Format::BYTES, w);
         UNROLL for (int p = 0; p < PAIRS; p++)
@@ -31,7 +31,7 @@ template <class Op> struct Rotation : TaskPerRow {
     for (; row < block.end_row; row += block.blocks) {
       float* out = block.activation(op.out[0], Op::WIDTH, row);
       float position = block.positions()[row] + block.step;
-      for (int i = threadIdx.x; i < Op::WIDTH / 2; i += THREADS) {
+      for (int i = thread(); i < Op::WIDTH / 2; i += THREADS) {
         // sincosf would keep a table on the stack for large angles.
         double turns = position * block.vector(op.norm[0])[i] * 0.15915494309189535;
         float sine, cosine;
@@ -52,13 +52,13 @@ template <class Op> struct AddNorm : TaskPerRow {
     block.wait();
     for (; row < block.end_row; row += block.blocks) {
       float x[EACH], squares = 0;
-      UNROLL for (int n = 0, i = threadIdx.x; n < EACH; n++, i += THREADS) {
+      UNROLL for (int n = 0, i = thread(); n < EACH; n++, i += THREADS) {
         x[n] = i < Op::WIDTH ? __ldcg(block.activation(op.in[0], Op::WIDTH, row) + i) : 0;
         squares += x[n] * x[n];
         if (i < Op::WIDTH) x[n] *= block.vector(op.norm[0])[i];
       }
       float scale = rsqrtf(block_reduce(squares, (float*)work_area()) / Op::WIDTH + Op::EPSILON);
-      UNROLL for (int n = 0, i = threadIdx.x; n < EACH; n++, i += THREADS)
+      UNROLL for (int n = 0, i = thread(); n < EACH; n++, i += THREADS)
         if (i < Op::WIDTH) atomicAdd(block.activation(op.out[0], Op::WIDTH, row) + i, x[n] * scale);
     }
   }

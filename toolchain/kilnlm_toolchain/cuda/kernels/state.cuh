@@ -8,7 +8,7 @@
 #include "constants.h"
 #include "formats.cuh"
 
-constexpr int THREADS = 32 * WARPS;  // that compute; the step kernel has one more warp, to fetch weights
+constexpr int THREADS = 32 * WARPS;  // that compute; the step kernel may have one more warp, to fetch weights
 constexpr u32 ABSENT = ~0u;
 
 // One op of the step. Offsets count ALIGNMENT bytes: into the state for `in` and `out`, else the weights.
