@@ -53,7 +53,7 @@ class Tracer:
     def call(
         self, function: Callable, arguments: list[Value | None], results: list[Type], **constants: object
     ) -> list[Value]:
-        types = tuple(argument and argument.type for argument in arguments)
+        types = tuple(argument.type if argument else None for argument in arguments)
         key = (function, types, tuple(constants.items()))
         if key not in self._symbols:
             self._symbols[key] = f"{function.__name__}_{len(self._symbols)}"
