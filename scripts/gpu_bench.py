@@ -28,6 +28,7 @@ from kilnlm_runtime.manifest import Plan
 from kilnlm_toolchain.agreement import compare_logits
 from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.backend import Backend, Job, Parameter
+from kilnlm_toolchain.benchmark.ceilings import gpu_bandwidth_meter
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.cuda import backend as custom
 from kilnlm_toolchain.schedule import FORMAT_VERSION, Rule, Schedule
@@ -172,6 +173,8 @@ def main() -> None:
         worker.start()
     for worker in workers:
         worker.join()
+    if copy_rate := gpu_bandwidth_meter():
+        print(f"A copy reads and writes {max(copy_rate() for _ in range(5)) / 1e12:.2f} TB/s")
     raise SystemExit(any(worker.exitcode for worker in workers))
 
 
