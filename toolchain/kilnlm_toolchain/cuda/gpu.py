@@ -5,6 +5,7 @@ from dataclasses import dataclass
 WARPS = 8  # that compute, in a block of the step kernel
 THREADS = 32 * WARPS
 MAX_BLOCKS = 192
+TYPICAL_BLOCKS = 132  # a Hopper GPU's multiprocessors, for which the defaults are chosen
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Gpu:
     @property
     def blocks(self) -> int:
         """The step kernel's grid. Blocks beyond the GPU's multiprocessors return at once."""
-        return 132 if self.level == 90 else MAX_BLOCKS
+        return TYPICAL_BLOCKS if self.level == 90 else MAX_BLOCKS
 
     @property
     def ptx_version(self) -> str:

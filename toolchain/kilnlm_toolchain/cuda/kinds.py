@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kilnlm_runtime import abi
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.cuda import formats, memory
-from kilnlm_toolchain.cuda.gpu import THREADS, WARPS, Gpu
+from kilnlm_toolchain.cuda.gpu import THREADS, TYPICAL_BLOCKS, WARPS, Gpu
 from kilnlm_toolchain.cuda.settings import Knobs, choose
 from kilnlm_toolchain.schedule import Rows, Schedule
 from kilnlm_toolchain.step import AddNorm, Attend, Embed, Head, Op, Project, Rotation, Step, linears
@@ -53,7 +53,7 @@ def _attention(op: Attend, m: Rows, step: Step, gpu: Gpu) -> Kind:
         )
     # Heads that go together read the cache once, but make fewer tasks: take just enough for one wave.
     options = [n for n in range(1, memory.MAX_HEADS_TOGETHER + 1) if op.heads // op.kv_heads % n == 0]
-    one_wave = (n for n in options if m != "9+" and batch_rows(m) * op.heads // n <= 132)
+    one_wave = (n for n in options if m != "9+" and batch_rows(m) * op.heads // n <= TYPICAL_BLOCKS)
     together = next(one_wave, options[-1])
     constants: Constants = {
         "HEADS": op.heads,

@@ -10,7 +10,7 @@
 #pragma once
 #include "primitives.cuh"
 
-constexpr int TILE = 16, SPAN = 64, PAIRS = 16;
+constexpr int TILE = 16, SPAN = 64, PAIRS = 16, QUADS = SPAN / 4;
 
 INLINE int lane_row() { return lane() / 4; }
 INLINE int lane_quarter() { return lane() % 4; }

@@ -17,31 +17,32 @@ INLINE u8* gemm_input(const Memory& memory) { return (u8*)(row_factors(memory) +
 template <class Op> INLINE void prepare_inputs(const Memory& memory, const Record& op) {
   using P = Projection<Op>;
   using Pair = typename Op::Pair;
-  constexpr int EIGHTHS = P::SPANS * 8;
+  constexpr int ROW_QUADS = P::SPANS * QUADS;
   int row = blockIdx.y;
-  auto load = [&](int eighth, float (&x)[8], float& squares) {
-    float weights[8] = {};
-    if (Op::NORM) load_eight(memory.vector(op.norm[0]) + eighth * 8, weights);
-    load_eight(memory.activation(op.in[0], Op::K, row) + eighth * 8, x);
-    P::weigh(x, weights, eighth * 8, squares);
+  u8* rows = gemm_input(memory);
+  auto load = [&](int quad, float (&x)[4], float& squares) {
+    float weights[4] = {};
+    if (Op::NORM) load_four_weights(memory.vector(op.norm[0]) + quad * 4, weights);
+    load_four(memory.activation(op.in[0], Op::K, row) + quad * 4, x);
+    P::weigh(x, weights, quad * 4, squares);
   };
-  float x[8], largest = 0, squares = 0, into = 1, back = 1;
+  float x[4], largest = 0, squares = 0, into = 1, back = 1;
   if constexpr (same<Pair, Half2>) {
-    _Pragma("unroll 2") for (int eighth = threadIdx.x; eighth < EIGHTHS; eighth += THREADS) {
-      load(eighth, x, squares);
-      UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x[i]));
+    _Pragma("unroll 4") for (int quad = threadIdx.x; quad < ROW_QUADS; quad += THREADS) {
+      load(quad, x, squares);
+      UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(x[i]));
     }
     HalfRange range(block_reduce<true>(largest, (float*)shared));
     into = range.into, back = range.back, squares = 0;
   }
-  _Pragma("unroll 2") for (int eighth = threadIdx.x; eighth < EIGHTHS; eighth += THREADS) {
-    load(eighth, x, squares);
-    UNROLL for (int i = 0; i < 8; i++) x[i] *= into;
+  _Pragma("unroll 4") for (int quad = threadIdx.x; quad < ROW_QUADS; quad += THREADS) {
+    load(quad, x, squares);
+    UNROLL for (int i = 0; i < 4; i++) x[i] *= into;
     if constexpr (same<Pair, Float2>) {
-      store_eight((float*)gemm_input(memory) + (row * EIGHTHS + eighth) * 8, x);
+      store_four((float*)rows + (row * ROW_QUADS + quad) * 4, x);
     } else {
-      int operand = (eighth / 8 * (CHUNK / 8) + row / 8) * 2 + eighth / 4 % 2;
-      ((uint4*)gemm_input(memory))[operand * 32 + row % 8 * 4 + eighth % 4] = rounded_eight<Pair>(x);
+      int operand = (quad / QUADS * (CHUNK / 8) + row / 8) * 2 + quad / 8 % 2;
+      ((uint2*)rows)[operand * 64 + row % 8 * 8 + quad % 8] = rounded_four<Pair>(x);
     }
   }
   if (Op::NORM) squares = block_reduce(squares, (float*)shared);

@@ -96,6 +96,12 @@ template <class Op, int ROWS> struct Gemv {
   static INLINE int panel_spans(int panel) {
     return P::SPANS % Op::PANEL ? min(Op::PANEL, P::SPANS - panel * Op::PANEL) : Op::PANEL;
   }
+  // The logarithm of the warps that stage each row: the fewer rows there are, the more each gets.
+  static INLINE int warps_shift(const Block& block, int first_row) {
+    static_assert(WARPS == 8 && ROWS <= WARPS);
+    int rows = ROWS == 1 ? 1 : block.end_row - first_row;
+    return (rows <= 1) + (rows <= 2) + (rows <= 4);
+  }
   // Which of its team's [ROWS][TILE] results is this thread's nth.
   static INLINE int result(int n) { return thread() % (32 * TEAM) + n * 32 * TEAM; }
 
@@ -126,25 +132,27 @@ template <class Op, int ROWS> struct Gemv {
   // ---- The three stages of a pass
 
   static INLINE void stage(Block& block, const Record& op, int first_row, int panel, float& squares) {
-    constexpr int LANES = THREADS / ROWS, LOADS = ceil_div(Op::PANEL * 8, LANES);
-    constexpr int ROUNDS = ceil_div(LOADS, Op::NORM ? 4 : 8), BATCH = ceil_div(LOADS, ROUNDS);
-    int row = thread() / LANES, first_column = panel * Op::PANEL * SPAN;
-    int eighths = ROWS == 1 || first_row + row < block.end_row ? panel_spans(panel) * 8 : 0;
+    constexpr int LOADS = ceil_div(Op::PANEL * QUADS, THREADS / ROWS);  // for each lane, at most
+    constexpr int BATCH = ceil_div(LOADS, ceil_div(LOADS, 16));
+    int lanes = 32 << warps_shift(block, first_row), row = thread() / 32 >> warps_shift(block, first_row);
+    int first_column = panel * Op::PANEL * SPAN, all = panel_spans(panel) * QUADS;
+    int quads = ROWS == 1 || first_row + row < block.end_row ? all : 0;
     const float* inputs = block.activation(op.in[0], Op::K, first_row + row) + first_column;
     if (panel == 0) squares = 0;
-    NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
-      int first = thread() % LANES + round * BATCH * LANES;
-      float weights[BATCH][8] = {}, x[BATCH][8] = {};
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES)
-        if (Op::NORM && i < eighths) load_eight(block.vector(op.norm[0]) + first_column + i * 8, weights[n]);
-      if (round == 0) block.wait();
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES)
-        if (i < eighths) load_eight(inputs + i * 8, x[n]);
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += LANES) {
-        P::weigh(x[n], weights[n], first_column + i * 8, squares);
-        Inputs::store(work_area(), row, i, x[n], i < eighths);
+    int done = 0;
+    NO_UNROLL do {
+      int first = done + (thread() & lanes - 1);
+      float weights[BATCH][4] = {}, x[BATCH][4] = {};
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += lanes)
+        if (Op::NORM && i < quads) load_four_weights(block.vector(op.norm[0]) + first_column + i * 4, weights[n]);
+      if (done == 0) block.wait();
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += lanes)
+        if (i < quads) load_four(inputs + i * 4, x[n]);
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += lanes) {
+        P::weigh(x[n], weights[n], first_column + i * 4, squares);
+        Inputs::store(work_area(), row, i, x[n], i < quads);
       }
-    }
+    } while (BATCH < LOADS && (done += BATCH * lanes) < all);
     if (Op::NORM) {
       float sum = lanes_sum<32>(squares);
       if (lane() == 0) warp_squares()[warp()] = sum;
@@ -177,7 +185,9 @@ template <class Op, int ROWS> struct Gemv {
       int i = result(each), row = i / TILE, n = tile * TILE + i % TILE;
       if (i >= RESULTS || first_row + row >= block.end_row || n >= P::outputs(part)) continue;
       float squares = 0, sums[SIDES] = {};
-      UNROLL for (int w = 0; w < WARPS / ROWS; w++) squares += warp_squares()[row * (WARPS / ROWS) + w];
+      int warps = 1 << warps_shift(block, first_row);
+      UNROLL for (int w = 0; w < WARPS; w++)
+        if (Op::NORM && w < warps) squares += warp_squares()[row * warps + w];
       UNROLL for (int side = 0; side < SIDES; side++) {
         UNROLL for (int w = 0; w < TEAM; w++) sums[side] += partial[(side * WARPS + w) * RESULTS + i];
         sums[side] *= P::norm_scale(squares);

@@ -1,6 +1,6 @@
 // A GEMV's inputs in shared memory: SPANS spans of up to ROWS rows, in the form that each arithmetic needs.
 //
-// `store` takes eight neighbouring inputs of a row; whole warps call it, eight lanes to a span.
+// `store` takes a quad, four neighbouring inputs of a row; whole warps call it, each with two spans.
 // `multiply` adds one span's products to a warp's sums, and `spill` writes those as float[ROWS][TILE].
 // Rows that were never stored give rubbish in their own sums only.
 #pragma once
@@ -13,8 +13,8 @@ template <int ROWS, int SPANS> struct TensorPanel {
   static constexpr int ROW_BYTES = SPANS * SPAN * 2 + 64;  // the 64 put neighbouring rows in other banks
   static constexpr int PLANE_BYTES = ROWS * ROW_BYTES;
 
-  static INLINE void store_plane(u8* plane, int row, int eighth, uint4 values) {
-    ((uint4*)(plane + row * ROW_BYTES))[eighth] = values;
+  static INLINE void store_plane(u8* plane, int row, int quad, uint2 values) {
+    ((uint2*)(plane + row * ROW_BYTES))[quad] = values;
   }
 
   static INLINE uint4 operand(const u8* plane, int span, int half) {
@@ -35,14 +35,14 @@ template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<RO
   static constexpr int BYTES = Base::PLANE_BYTES + round_up(SPANS * ROWS * 4, 16);
   struct Sums { float all[4] = {}; };
 
-  static INLINE void store(u8* panel, int row, int eighth, float (&x)[8], bool real) {
+  static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
     float largest = 0;
-    UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x[i]));
-    HalfRange range(lanes_max<8>(largest));
-    UNROLL for (int i = 0; i < 8; i++) x[i] *= range.into;
+    UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(x[i]));
+    HalfRange range(warp_magnitude(largest));
+    UNROLL for (int i = 0; i < 4; i++) x[i] *= range.into;
     if (!real) return;
-    Base::store_plane(panel, row, eighth, rounded_eight<Half2>(x));
-    if (eighth % 8 == 0) ((float*)(panel + Base::PLANE_BYTES))[eighth / 8 * ROWS + row] = range.back;
+    Base::store_plane(panel, row, quad, rounded_four<Half2>(x));
+    if (quad % QUADS == 0) ((float*)(panel + Base::PLANE_BYTES))[quad / QUADS * ROWS + row] = range.back;
   }
 
   template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
@@ -64,14 +64,14 @@ template <int ROWS, int SPANS> struct Panel<Brain2, ROWS, SPANS> : TensorPanel<R
   static constexpr int BYTES = 2 * Base::PLANE_BYTES;
   struct Sums { float chains[4][4] = {}; };  // for each plane and half, so that no mma waits for another
 
-  static INLINE void store(u8* panel, int row, int eighth, float (&x)[8], bool real) {
+  static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
     if (!real) return;
-    Base::store_plane(panel, row, eighth, rounded_eight<Brain2>(x));
-    UNROLL for (int i = 0; i < 8; i += 2) {
+    Base::store_plane(panel, row, quad, rounded_four<Brain2>(x));
+    UNROLL for (int i = 0; i < 4; i += 2) {
       Float2 kept = Brain2::rounded(x[i], x[i + 1]).widened();
       x[i] -= kept.low, x[i + 1] -= kept.high;
     }
-    Base::store_plane(panel + Base::PLANE_BYTES, row, eighth, rounded_eight<Brain2>(x));
+    Base::store_plane(panel + Base::PLANE_BYTES, row, quad, rounded_four<Brain2>(x));
   }
 
   template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
@@ -94,8 +94,8 @@ template <int ROWS, int SPANS> struct Panel<Float2, ROWS, SPANS> {
   static constexpr int COLUMNS = SPANS * SPAN, BYTES = ROWS * COLUMNS * 4;
   struct Sums { float all[ROWS][2] = {}; };
 
-  static INLINE void store(u8* panel, int row, int eighth, float (&x)[8], bool real) {
-    if (real) store_eight((float*)panel + row * COLUMNS + eighth * 8, x);
+  static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
+    if (real) store_four((float*)panel + row * COLUMNS + quad * 4, x);
   }
 
   template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {

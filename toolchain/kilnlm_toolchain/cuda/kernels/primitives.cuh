@@ -72,6 +72,13 @@ template <int LANES> INLINE float lanes_max(float x) {
   return x;
 }
 
+// The same over a warp, in one instruction (sm_80). `x` is not negative, so its bits are in order.
+INLINE float warp_magnitude(float x) {
+  u32 bits = __float_as_uint(x);
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(bits));
+  return __uint_as_float(bits);
+}
+
 // A barrier for a part of the block. __syncthreads has number 0.
 INLINE void sync_threads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
@@ -146,9 +153,8 @@ struct Brain2 {
   INLINE Float2 widened() const { return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)}; }
 };
 
-template <class Pair> INLINE uint4 rounded_eight(const float (&x)[8]) {
-  return {Pair::rounded(x[0], x[1]).bits, Pair::rounded(x[2], x[3]).bits, Pair::rounded(x[4], x[5]).bits,
-          Pair::rounded(x[6], x[7]).bits};
+template <class Pair> INLINE uint2 rounded_four(const float (&x)[4]) {
+  return {Pair::rounded(x[0], x[1]).bits, Pair::rounded(x[2], x[3]).bits};
 }
 
 // Powers of two that bring `largest` near the top of f16's range, and back.
@@ -184,12 +190,20 @@ template <class Pair> INLINE void mma_twice(float (&sums)[4], const Pair* a, uin
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Eight floats from L2, where other blocks' writes are visible.
-INLINE void load_eight(const float* from, float (&x)[8]) {
-  UNROLL for (int i = 0; i < 8; i += 4)
-    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(x[i]), "=f"(x[i + 1]), "=f"(x[i + 2]), "=f"(x[i + 3]) : "l"(from + i) : "memory");
+// Four floats from L2, where other blocks' writes are visible. Eight to a lane would take two loads, each of
+// which fetches every sector and uses half.
+INLINE void load_four(const float* from, float (&x)[4]) {
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from) : "memory");
 }
+
+// The same for weights, which never change and so may come from L1.
+INLINE void load_four_weights(const float* from, float (&x)[4]) {
+  asm volatile("ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from));
+}
+
+INLINE void store_four(float* to, const float (&x)[4]) { *(float4*)to = {x[0], x[1], x[2], x[3]}; }
 
 INLINE void store_eight(float* to, const float (&x)[8]) {
   UNROLL for (int i = 0; i < 8; i += 4) *(float4*)(to + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};

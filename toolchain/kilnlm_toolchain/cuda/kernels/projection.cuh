@@ -39,9 +39,9 @@ template <class Op> struct Projection {
 
   static INLINE float norm_scale(float squares) { return Op::NORM ? rsqrtf(squares / Op::K + Op::EPSILON) : 1; }
 
-  // Eight inputs from `column` on: clears the padding, adds to `squares`, and applies the norm's weights.
-  static INLINE void weigh(float (&x)[8], const float (&weights)[8], int column, float& squares) {
-    UNROLL for (int i = 0; i < 8; i++) {
+  // Four inputs from `column` on: clears the padding, adds to `squares`, and applies the norm's weights.
+  static INLINE void weigh(float (&x)[4], const float (&weights)[4], int column, float& squares) {
+    UNROLL for (int i = 0; i < 4; i++) {
       if (Op::K % SPAN && column + i >= Op::K) x[i] = 0;
       if (Op::NORM) squares += x[i] * x[i], x[i] *= weights[i];
     }
