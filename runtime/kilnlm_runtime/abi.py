@@ -7,6 +7,7 @@ order of position, and every earlier position of that slot is in the cache or in
     redecode(tensor<1xSEQxi32>) -> tensor<SEQxi32>
     generate(prompt: tensor<?xi32>, budget: i32) -> tensor<?xi32>
     new_state(slots: i32) -> state
+    new_lean_state(slots: i32) -> state     on a GPU: with no scratch for GEMMs, so for up to 8 rows a call
     prefill(rows, state) -> (tensor<1xi32>, state)               the last row's greedy successor
     logits(rows, skip: i32, state) -> (tensor<?xVOCABxf32>, state)   of all rows but the first `skip`
     decode(rows, steps: i32, stop: tensor<16xi32>, state) -> (tensor<?x?xi32>, tensor<1xi32>, state)

@@ -106,7 +106,10 @@ class Bundle:
         device = "cuda" if module.architecture == "cuda" else "cpu"
         vmfb, plan = variant or (self.path / module.vmfb, module.plan)
         loaded = LoadedModule(vmfb, self.path / module.archive, device, threads)
-        return Engine(loaded, plan, manifest.model.vocab, manifest.model.context, manifest.seq)
+        engine = Engine(loaded, plan, manifest.model.vocab, manifest.model.context, manifest.seq)
+        if device == "cuda" and "kv" in manifest.graphs:
+            engine.reserve(1)  # before other programs can take the memory
+        return engine
 
     def _check_runnable(self, module: Module) -> None:
         if module.architecture == "cuda":

@@ -9,7 +9,7 @@ import iree.runtime as rt
 import numpy as np
 
 from kilnlm_runtime import abi, cuda, host
-from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
+from kilnlm_runtime.errors import BundleError, DeviceError, DeviceMemoryError, UsageError
 
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
 _STAGING_BYTES = 8 << 20  # the logits of a full batch
@@ -164,10 +164,10 @@ def _reason(error: Exception) -> str:
     return str(error).strip().splitlines()[0][:400]
 
 
-def _out_of_memory(error: Exception) -> DeviceError | None:
+def _out_of_memory(error: Exception) -> DeviceMemoryError | None:
     if "RESOURCE_EXHAUSTED" not in str(error) and "OUT_OF_MEMORY" not in str(error):
         return None
-    return DeviceError(
+    return DeviceMemoryError(
         f"The device has too little memory: {_reason(error)}. "
         "Free some, export with a smaller --context, or use a smaller quantisation."
     )

@@ -1,5 +1,6 @@
 """Calls into one compiled module, in terms of token ids and cache slots. Not thread-safe."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,14 @@ import numpy as np
 
 from kilnlm_runtime import abi
 from kilnlm_runtime.device import LoadedModule
-from kilnlm_runtime.errors import ContextFullError, DeviceError, NumericalError, PromptError, UsageError
+from kilnlm_runtime.errors import (
+    ContextFullError,
+    DeviceError,
+    DeviceMemoryError,
+    NumericalError,
+    PromptError,
+    UsageError,
+)
 from kilnlm_runtime.manifest import Plan
 
 
@@ -28,6 +36,8 @@ class Engine:
         self.module, self.plan = module, plan
         self.vocab, self.context, self.seq = vocab, context, seq
         self.slots = 0
+        self.chunk = plan.chunk  # the most rows in one call
+        self._lean = False
         self._state: Any = None
         self._stop_lists: dict[tuple[int, ...], Any] = {}
 
@@ -36,7 +46,7 @@ class Engine:
         if slots <= self.slots:
             return False
         self._state, self.slots = None, 0  # let go of the old one first
-        self._state = self._call("new_state", slots)
+        self._state = self._new_state(slots)
         self.slots = slots
         return True
 
@@ -114,6 +124,23 @@ class Engine:
         """Clock ticks spent in each op of the step."""
         return np.sum([self.module.download(self._step("profile", c)[0]) for c in self._chunks(rows)], 0)
 
+    def _new_state(self, slots: int) -> Any:
+        if not self._lean:
+            try:
+                return self._call("new_state", slots)
+            except DeviceMemoryError:
+                if "new_lean_state" not in self.plan.entry_points:
+                    raise
+        state = self._call("new_lean_state", slots)
+        if not self._lean:
+            self._lean, self.chunk = True, abi.MAX_BATCH
+            warnings.warn(
+                "The GPU has no room for the GEMMs' scratch memory, so prompts take the slower direct "
+                "kernels. Free some memory, and load the bundle again.",
+                stacklevel=2,
+            )
+        return state
+
     def _step(self, name: str, chunk: np.ndarray, *arguments: Any) -> list[Any]:
         *results, self._state = self._call(name, self.module.upload(chunk), *arguments, self._state)
         return results
@@ -137,7 +164,7 @@ class Engine:
                     f"The tokens do not fit the bundle's context of {self.context}. "
                     "Use fewer, or export with a larger --context."
                 )
-        columns, size = np.array(rows, np.int32).T, self.plan.chunk
+        columns, size = np.array(rows, np.int32).T, self.chunk
         return [np.ascontiguousarray(columns[:, start : start + size]) for start in range(0, len(rows), size)]
 
     def _check_tokens(self, tokens: Sequence[int]) -> None:

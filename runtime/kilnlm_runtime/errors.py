@@ -33,6 +33,10 @@ class DeviceError(KilnError):
     """This machine, its GPU or an attached phone cannot run the module."""
 
 
+class DeviceMemoryError(DeviceError):
+    """The device has too little free memory."""
+
+
 class PromptError(KilnError, ValueError):
     """A prompt or a conversation cannot be run."""
 

@@ -69,7 +69,7 @@ class Scheduler:
             ready = [(slot, job) for slot, job in running if job.tokens and slot.missing(job) == 1]
             # Short prompts go first, and do not wait for the whole of a long one.
             behind = sorted((pair for pair in running if pair not in ready), key=lambda p: p[0].missing(p[1]))
-            budget = self._engine.plan.chunk
+            budget = self._engine.chunk
             for slot, job in behind:
                 if budget:
                     with _failing([job]):

@@ -171,6 +171,22 @@ def test_blocks_that_never_come_end_in_an_error(load, name):
     np.testing.assert_array_equal(engine.decode([Row(1, 0, 0)], 3), expected)
 
 
+@pytest.mark.parametrize("name", ["sm_70", "bf16"])
+def test_without_scratch_the_direct_kernels_run(load, name, monkeypatch):
+    built, call = load(name), LoadedModule.call
+
+    def ask_for_too_much(module, name, *arguments):
+        return call(module, name, *([1 << 30] if name == "new_state" else arguments))
+
+    monkeypatch.setattr(LoadedModule, "call", ask_for_too_much)
+    with pytest.warns(UserWarning, match="no room for the GEMMs' scratch"):
+        engine = built.bundle.engine()
+    assert compare_logits(built.reference.logits(TOKENS), engine.logits(sequence_rows(TOKENS))).kl < MAX_KL
+    engine.chunk = len(TOKENS)  # as a caller might who ignores the limit
+    with pytest.raises(kilnlm.DeviceError):
+        engine.logits(sequence_rows(TOKENS))
+
+
 def changed_engine(built, folder, name, change):
     """An engine whose tensor `name` is `change` of the original, and the source of its weights."""
     source = stored_source(built.model.source, backend.NATIVE_TYPES)

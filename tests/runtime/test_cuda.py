@@ -1,11 +1,14 @@
-"""The checks that come before a module is loaded, against a stand-in for NVIDIA's driver."""
+"""Loading for a GPU, against stand-ins for NVIDIA's driver and for a module."""
 
 import ctypes
 
+import msgspec
+import numpy as np
 import pytest
 
 from kilnlm_runtime import cuda
-from kilnlm_runtime.errors import DeviceError
+from kilnlm_runtime.engine import Engine, sequence_rows
+from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
 from kilnlm_runtime.manifest import Module, Plan
 
 PLAN = Plan((), 512, 1 << 20, 1 << 20, 1, 1, {}, {"driver_version": 12000, "shared_bytes": 227 << 10})
@@ -63,6 +66,49 @@ def test_each_obstacle_is_named(install, driver, message):
     install(**driver)
     with pytest.raises(DeviceError, match=message):
         cuda.check(MODULE, 16 << 30)
+
+
+class CrampedModule:
+    """Has room for two slots, but not for the GEMMs' scratch."""
+
+    upload = download = staticmethod(np.asarray)
+
+    def __init__(self):
+        self.calls = []
+
+    def call(self, name, first, *rest):
+        self.calls.append((name, first.shape[1] if rest else first))
+        if name == "new_state" or (name == "new_lean_state" and first > 2):
+            raise DeviceMemoryError("too little memory")
+        return [[0], "state"] if rest else "state"
+
+
+def cramped_engine():
+    plan = msgspec.structs.replace(PLAN, entry_points=("new_state", "new_lean_state", "prefill"))
+    return Engine(CrampedModule(), plan, vocab=10, context=100, seq=10)
+
+
+def test_without_scratch_there_is_one_notice_and_no_retry():
+    engine = cramped_engine()
+    with pytest.warns(UserWarning, match="no room for the GEMMs' scratch") as notices:
+        engine.reserve(1)
+        engine.reserve(2)
+        engine.prefill(sequence_rows([1] * 11))
+    assert len(notices) == 1
+    assert engine.module.calls == [
+        ("new_state", 1),
+        ("new_lean_state", 1),
+        ("new_lean_state", 2),
+        ("prefill", 8),
+        ("prefill", 3),
+    ]
+
+
+def test_no_room_for_the_cache_is_an_error():
+    engine = cramped_engine()
+    with pytest.raises(DeviceMemoryError):
+        engine.reserve(3)
+    assert engine.chunk == PLAN.chunk
 
 
 def test_no_driver(monkeypatch):

@@ -19,8 +19,8 @@ _TEMPLATES = Path(__file__).with_name("mlir")
 
 
 def signature(name: str, job: Job) -> tuple[dict[str, str], list[str]]:
-    """The named arguments and the results of `new_state` or a step function."""
-    if name == "new_state":
+    """The named arguments and the results of a function that makes a state, or takes a step."""
+    if name in ("new_state", "new_lean_state"):
         return {"slots": "i32"}, [STATE]
     arguments, results = {
         "prefill": ({}, ["tensor<1xi32>"]),

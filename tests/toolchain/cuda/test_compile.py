@@ -30,10 +30,10 @@ def with_settings(**settings):
     return Schedule(1, cuda=(Rule(use=settings),))
 
 
-def only_a_head(n=200, k=64):
+def only_a_head(n=200, k=64, context=32):
     x, table = Activation(0, k), Tensor("table", n, k, "Q4_0")
     norm = Norm(Tensor("norm", 1, k, "F32"), 1e-5)
-    return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), 32, "f16")
+    return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), context, "f16")
 
 
 def assemble(ptx, level, folder):
@@ -106,3 +106,15 @@ def test_candidates_are_valid_and_vary():
 def test_old_gpus_use_the_direct_kernel_for_narrow_shapes(n, k, gemm):
     knobs = Program(job(only_a_head(n, k), 75)).kind(1, "9+").knobs
     assert (knobs.arithmetic, knobs.gemm) == ("f32", gemm)
+
+
+@pytest.mark.parametrize(("k", "template"), [(28672, "Gemm"), (53248, "Gemv")])
+def test_the_sgemm_takes_at_most_64_mib_of_scratch(k, template):
+    program = Program(job(only_a_head(2048, k, context=512), 75))
+    assert program.kind(1, "9+").template == template
+    assert program.gemm_scratch_bytes <= 64 << 20
+
+
+@pytest.mark.parametrize(("n", "k", "team"), [(4096, 4096, 256), (4096, 14336, 128), (8192, 28672, 64)])
+def test_a_deep_batch_is_staged_once(n, k, team):
+    assert Program(job(only_a_head(n, k), 90)).kind(1, "2-8").knobs.team == team

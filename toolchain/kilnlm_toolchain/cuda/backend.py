@@ -16,6 +16,7 @@ __all__ = ["ARCHIVE", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
 ARCHIVE = "model-cuda.irpa"
 NATIVE_TYPES = frozenset(FORMATS)
+_FUNCTIONS = ("new_lean_state", *entry_points.STEP_FUNCTIONS)
 
 
 def parameters(step: Step, source: TensorSource) -> list[Parameter]:
@@ -24,7 +25,7 @@ def parameters(step: Step, source: TensorSource) -> list[Parameter]:
 
 def emit(job: Job) -> Emitted:
     program = Program(job)
-    public, names = entry_points.public_functions(job, program.table.chunk)
+    public, names = entry_points.public_functions(job, program.table.chunk, _FUNCTIONS)
     executable = module.executable(compile_kernels(program), source.kernels(program))
     mlir = "\n".join([public, module.functions(program), executable])
     return Emitted(mlir, job.target.flags, _plan(program, names))
@@ -40,7 +41,7 @@ def _plan(program: Program, names: tuple[str, ...]) -> Plan:
     return Plan(
         entry_points=names,
         chunk=program.table.chunk,
-        scratch_bytes=program.state.scratch_bytes,
+        scratch_bytes=program.state.scratch_bytes + program.gemm_scratch_bytes,
         slot_bytes=step.context * program.state.position_bytes,
         dispatches_per_step=1 if program.persistent else len(step.ops),
         tasks_per_step=sum(program.kind(index, "1").tasks for index in range(len(step.ops))),

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from kilnlm_runtime import abi
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.cuda import formats, memory
@@ -23,9 +25,10 @@ class Kind:
     tasks: int = 1  # for one row; for a GEMM, its blocks along N
     shared_bytes: int = 0  # of the kernel for many rows
     knobs: Knobs | None = None
+    scratch_bytes: int = 0  # of a GEMM
 
 
-def describe(op: Op, m: Rows, step: Step, gpu: Gpu, schedule: Schedule) -> Kind:
+def describe(op: Op, m: Rows, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> Kind:
     match op:
         case Embed():
             table = op.table
@@ -38,7 +41,7 @@ def describe(op: Op, m: Rows, step: Step, gpu: Gpu, schedule: Schedule) -> Kind:
         case Attend():
             return _attention(op, m, step, gpu)
     knobs = choose(op, m, gpu, schedule)
-    return _gemm(op, knobs, gpu) if m == "9+" else _gemv(op, knobs, batch_rows(m), step, gpu)
+    return _gemm(op, knobs, chunk) if m == "9+" else _gemv(op, knobs, batch_rows(m), step, gpu)
 
 
 def batch_rows(m: Rows) -> int:
@@ -118,17 +121,17 @@ def _gemv(op: Project | Head, knobs: Knobs, rows: int, step: Step, gpu: Gpu) -> 
     return Kind("Gemv", constants, sum(-(-rows // knobs.tile) for rows in _outputs(op)), knobs=knobs)
 
 
-def _gemm(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
-    if knobs.gemm == "direct":
-        return Kind("Gemv", {}, knobs=knobs)
+def _gemm(op: Project | Head, knobs: Knobs, chunk: int) -> Kind:
+    scratch = memory.gemm_scratch_bytes(chunk, op.x.width, knobs.arithmetic)
+    if knobs.gemm == "direct" or (knobs.arithmetic == "f32" and scratch > memory.MAX_SGEMM_SCRATCH_BYTES):
+        return Kind("Gemv", {}, knobs=msgspec.structs.replace(knobs, gemm="direct"))
     rows, sides = int(knobs.gemm), len(linears(op)) // len(_outputs(op))
     blocks = sum(-(-formats.tiles(n) * sides // GEMM_TILES) for n in _outputs(op))
     constants = _projection(op, knobs) | {"GEMM_ROWS": rows}
     if knobs.arithmetic == "f32":
-        return Kind(
-            "Gemm", constants, blocks, (GEMM_TILES * formats.TILE + rows) * (formats.SPAN + 4) * 4, knobs
-        )
+        shared = (GEMM_TILES * formats.TILE + rows) * (formats.SPAN + 4) * 4
+        return Kind("Gemm", constants, blocks, shared, knobs, scratch)
     widest = max(formats.FORMATS[linear.matrix.type].span_bytes for linear in linears(op))
     stage_bytes = GEMM_TILES * widest + rows * formats.SPAN * 2
     stages = min(4, 99 * _KIB // stage_bytes)
-    return Kind("Gemm", constants | {"STAGES": stages}, blocks, stages * stage_bytes, knobs)
+    return Kind("Gemm", constants | {"STAGES": stages}, blocks, stages * stage_bytes, knobs, scratch)

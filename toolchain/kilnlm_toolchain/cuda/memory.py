@@ -5,27 +5,31 @@ from kilnlm_toolchain.cuda import formats
 from kilnlm_toolchain.cuda.gpu import MAX_BLOCKS
 from kilnlm_toolchain.cuda.table import Table
 from kilnlm_toolchain.cuda.weights import aligned
-from kilnlm_toolchain.step import Step, linears
+from kilnlm_toolchain.step import Step
 
 CONTROL_BYTES = 4096
 MAX_HEAD_SIZE = 256  # a warp holds a head, 8 elements to a lane
 MAX_HEADS_TOGETHER = 4
+MAX_SGEMM_SCRATCH_BYTES = 64 << 20
 
 
 def padded_head(size: int) -> int:
     return size + -size % 16
 
 
+def gemm_scratch_bytes(rows: int, columns: int, arithmetic: str) -> int:
+    """What `prepare_inputs` writes: a factor for each row, and the rows."""
+    return rows * (4 + formats.spans(columns) * formats.SPAN * (4 if arithmetic == "f32" else 2))
+
+
 class StateLayout:
     def __init__(self, step: Step, table: Table) -> None:
         self.scratch_bytes = CONTROL_BYTES
-        deepest = max(linear.matrix.columns for op in step.ops for linear in linears(op))
         self.splits_bytes = MAX_BLOCKS * MAX_HEADS_TOGETHER * (MAX_HEAD_SIZE + 4) * 4
         self.rows_at = self._reserve(3 * table.chunk * 4)
         self.clocks_at = self._reserve((len(step.ops) + 1) * 8)
         self.winners_at = self._reserve(max(table.chunk, step.context * abi.MAX_BATCH) * 8)
         self.splits_at = self._reserve(self.splits_bytes)
-        self.gemm_input_at = self._reserve(table.chunk * (1 + formats.spans(deepest) * formats.SPAN) * 4)
         self.activations_at = self._reserve(table.activation_bytes)
 
         self.cache_bytes = 2 if step.cache_type == "f16" else 4  # of one element

@@ -37,15 +37,13 @@ def executable(ptx: str, kernels: list[Kernel]) -> str:
 
 def functions(program: Program) -> str:
     job, state = program.job, program.state
-    slot_bytes = job.step.context * state.position_bytes
     fixed = Template(_read("module.mlir")).substitute(
         scope=abi.PARAMETER_SCOPE,
         parameter=weights.PARAMETER,
         weights=_weights_type(program),
         scratch_bytes=state.scratch_bytes,
-        slot_bytes=slot_bytes,
-        slot_divisor=max(slot_bytes, 1),
-        redecode_cache_bytes=job.seq * state.position_bytes,
+        gemm_scratch_bytes=program.gemm_scratch_bytes,
+        position_bytes=state.position_bytes,
         chunk=program.table.chunk,
         max_batch=abi.MAX_BATCH,
         context=job.step.context,

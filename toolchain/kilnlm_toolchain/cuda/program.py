@@ -33,12 +33,16 @@ class Program:
         self.table = lower(step, self.weights, rows + -rows % _CHUNK_MULTIPLE)
         validate(self.table)
         self.state = StateLayout(step, self.table)
-        described = [{m: describe(op, m, step, self.gpu, job.schedule) for m in ROWS} for op in step.ops]
+        chunk = self.table.chunk
+        described = [
+            {m: describe(op, m, step, chunk, self.gpu, job.schedule) for m in ROWS} for op in step.ops
+        ]
         self.kinds: list[dict[Rows, Kind]] = []
         for kind in described:
             if kind not in self.kinds:
                 self.kinds.append(kind)
         self.kind_of = [self.kinds.index(kind) for kind in described]
+        self.gemm_scratch_bytes = max(kind["9+"].scratch_bytes for kind in self.kinds)
         launches = {knobs.launch for kind in self.kinds for m in ROWS[:2] if (knobs := kind[m].knobs)}
         self.persistent = launches == {"persistent"}
 

@@ -12,8 +12,8 @@ SUFFIXES: dict[Rows, str] = {"1": "one", "2-8": "few", "9+": "many"}
 FLASH_THREADS, GEMM_THREADS = 128, 256
 # Those of kernels/calls.cuh.
 _CALL_KERNELS = [
-    Kernel("open_state", THREADS, 0, "w", 1),
-    Kernel("load_rows", THREADS, 0, "rw", 5),
+    Kernel("open_state", THREADS, 0, "w", 3),
+    Kernel("load_rows", THREADS, 0, "rw", 4),
     Kernel("load_stop", THREADS, 0, "rw", 0),
     Kernel("report_tokens", THREADS, 0, "rw", 3),
     *(Kernel(f"report_{name}", THREADS, 0, "rw", 0) for name in ("steps", "residual", "clocks")),
@@ -42,7 +42,8 @@ def constants_header(program: Program) -> str:
         "winners_at",
         "splits_at",
         "splits_bytes",
-        "gemm_input_at",
+        "activations_at",
+        "position_bytes",
         "scratch_bytes",
     )
     lines = [f"constexpr int {name} = {value};" for name, value in values.items()]
@@ -142,7 +143,7 @@ def _many_row_kernels(number: int, kind: Kind) -> list[Kernel]:
         prepare = kernel("prepare", THREADS, 4 * WARPS, f"prepare_inputs<{op}>(memory, TABLE[index])")
         if not kind.constants["HEAD"]:
             return [prepare, gemm("gemm", "0", f"ToActivation<{op}>{{}}")]
-        to_logits = f"ToLogits<{op}>{{logits, skip, false}}"
+        to_logits = f"ToLogits<{op}>{{logits, skip, memory.control().failed != 0}}"
         return [
             prepare,
             gemm("gemm", "0", "ToWinners{memory.winners(0)}"),

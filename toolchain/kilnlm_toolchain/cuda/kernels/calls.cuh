@@ -7,29 +7,32 @@
 
 // IREE does not say how large the GPU is, and its launches are not cooperative. So many short blocks
 // count the multiprocessors that they land on. The state is all zeros before.
-KERNEL(THREADS) open_state(u8* state, int capacity) {
+KERNEL(THREADS) open_state(u8* state, int capacity, int slots, int lean) {
   if (threadIdx.x > 0) return;
   Control& control = *(Control*)state;
   u32 id;
   asm("mov.u32 %0, %%smid;" : "=r"(id));
   if (!atomicExch(control.seen_multiprocessors + id % MAX_MULTIPROCESSOR_ID, 1)) atomicAdd(&control.blocks, 1);
-  control.capacity = capacity;
+  control.capacity = capacity, control.slots = slots, control.lean = lean;
+  // A GEMM on a lean state is reported as a failure, and must only stay inside the state until then.
+  control.gemm_scratch_at = lean ? ACTIVATIONS_AT : SCRATCH_BYTES + POSITION_BYTES * capacity * slots;
 }
 
 // Modules can be called without Python's checks, so a row is kept inside the cache.
-KERNEL(THREADS) load_rows(const int* rows, u8* state, int count, int slots, int steps, int ops, int timed) {
+KERNEL(THREADS) load_rows(const int* rows, u8* state, int count, int steps, int ops, int timed) {
   Memory memory{nullptr, state};
   Control& control = memory.control();
   for (int i = threadIdx.x; i < min(count, CHUNK); i += THREADS) {
     memory.tokens()[i] = rows[i];
-    memory.slots()[i] = max(0, min(rows[count + i], slots - 1));
+    memory.slots()[i] = max(0, min(rows[count + i], control.slots - 1));
     memory.positions()[i] = max(0, min(rows[2 * count + i], control.capacity - steps));
   }
   for (int i = threadIdx.x; i < max(min(count, CHUNK), steps * MAX_BATCH); i += THREADS) memory.winners(0)[i] = 0;
   for (int i = threadIdx.x; i < MAX_BLOCKS; i += THREADS) control.finished_splits[i] = 0;
   if (threadIdx.x > 0) return;
   control.rows = min(count, CHUNK), control.ops = ops, control.timed = timed;
-  control.steps_taken = control.failed = control.arrivals = 0;
+  control.steps_taken = control.arrivals = 0;
+  control.failed = control.lean && count > MAX_BATCH;
   memory.clocks()[0] = nanoseconds();
 }
 

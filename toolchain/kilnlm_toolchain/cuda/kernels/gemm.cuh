@@ -1,6 +1,6 @@
 // A projection of many rows: `prepare_inputs`, then a GEMM whose blocks take 8 tiles of weights.
 //
-// GEMM input, in the state: float[CHUNK] factors that each row's sums still need, then the rows.
+// Scratch, in the state: float[CHUNK] factors that each row's sums still need, then the rows.
 //   For the tensor cores: 16-bit [span][row / 8][half][row % 8][32 columns], which is the order of B operands.
 //   For f32: float[row][padded K].
 // Weights go to shared memory as they are packed, and are expanded from there or on the way: no GEMM
@@ -10,7 +10,7 @@
 
 constexpr int GEMM_THREADS = 256, GEMM_TILES = 8;
 
-INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state + GEMM_INPUT_AT); }
+INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state + memory.control().gemm_scratch_at); }
 INLINE u8* gemm_input(const Memory& memory) { return (u8*)(row_factors(memory) + CHUNK); }
 
 // A block takes one row.
@@ -100,13 +100,14 @@ template <class Op> struct TensorGemm {
     tiles.with_formats([&](auto even, auto odd) {
       multiply<decltype(even), decltype(odd)>(memory, op, tiles, first_row, sums);
     });
+    const float* factors = row_factors(memory);
     UNROLL for (int n = 0; n < 2 * OPERANDS; n++) {
       int row = first_row + (warp() / 4 * OPERANDS + n / 2) * 8 + 2 * lane_quarter() + n % 2;
       bool wanted = row >= skip && row < rows;
       u64 key = 0;
       UNROLL for (int r = 0; r < 2; r++)
         if (wanted)
-          tiles.finish(memory, op, warp() % 4 * 2, lane_row() + 8 * r, row, __ldg(row_factors(memory) + row),
+          tiles.finish(memory, op, warp() % 4 * 2, lane_row() + 8 * r, row, __ldg(factors + row),
                        sums[0][n / 2][2 * r + n % 2], sums[1][n / 2][2 * r + n % 2], sink, key);
       if (Sink::KEYS && (key = lanes_winner<4, 32>(key)) && lane_row() == 0) sink.nominate(row, key);
     }
@@ -163,9 +164,10 @@ template <class Op> struct FloatGemm {
     GemmTiles<Op> tiles;
     int tile_row = threadIdx.x % TILE, own_rows = threadIdx.x / TILE * 4;
     float sums[4][GEMM_TILES] = {};
+    const u8* all_inputs = gemm_input(memory);
     NO_UNROLL for (int span = 0; span < P::SPANS; span++) {
       __syncthreads();
-      stage(memory, op, tiles, first_row, span);
+      stage(memory, op, tiles, all_inputs, first_row, span);
       __syncthreads();
       _Pragma("unroll 2") for (int k = 0; k < SPAN; k += 4) {
         UNROLL for (int tile = 0; tile < GEMM_TILES; tile++) {
@@ -177,12 +179,13 @@ template <class Op> struct FloatGemm {
         }
       }
     }
+    const float* factors = row_factors(memory);
     UNROLL for (int i = 0; i < 4; i++) {
       int row = first_row + own_rows + i;
       u64 key = 0;
       UNROLL for (int tile = 0; tile < GEMM_TILES; tile += 2)
         if (row >= skip && row < rows)
-          tiles.finish(memory, op, tile, tile_row, row, __ldg(row_factors(memory) + row),
+          tiles.finish(memory, op, tile, tile_row, row, __ldg(factors + row),
                        sums[i][tile], sums[i][tile + 1], sink, key);
       if (Sink::KEYS && (key = lanes_winner<1, TILE>(key)) && tile_row == 0) sink.nominate(row, key);
     }
@@ -192,8 +195,8 @@ template <class Op> struct FloatGemm {
   static INLINE float* weights() { return (float*)shared; }
   static INLINE float* inputs() { return weights() + GEMM_TILES * TILE * STRIDE; }
 
-  static INLINE void stage(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles, int first_row,
-                           int span) {
+  static INLINE void stage(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles,
+                           const u8* all_inputs, int first_row, int span) {
     Float2 w[PAIRS];
     P::with_format(tiles.part + warp() % P::SIDES, [&](auto format) {
       using Format = decltype(format);
@@ -203,7 +206,7 @@ template <class Op> struct FloatGemm {
       *(float2*)(weights() + (warp() * TILE + pair_row(p)) * STRIDE + pair_column(p)) = {w[p].low, w[p].high};
     UNROLL for (int n = 0, i = threadIdx.x; n < ROWS * 16 / GEMM_THREADS; n++, i += GEMM_THREADS)
       *(float4*)(inputs() + i / 16 * STRIDE + i % 16 * 4) =
-          item<float4>(gemm_input(memory), ((first_row + i / 16) * P::SPANS + span) * 16 + i % 16);
+          item<float4>(all_inputs, ((first_row + i / 16) * P::SPANS + span) * 16 + i % 16);
   }
 };
 

@@ -134,25 +134,25 @@ template <class Op, int ROWS> struct Gemv {
   static INLINE void stage(Block& block, const Record& op, int first_row, int panel, float& squares) {
     constexpr int LOADS = ceil_div(Op::PANEL * QUADS, THREADS / ROWS);  // for each lane, at most
     constexpr int BATCH = ceil_div(LOADS, ceil_div(LOADS, 16));
-    int lanes = 32 << warps_shift(block, first_row), row = thread() / 32 >> warps_shift(block, first_row);
+    int shift = warps_shift(block, first_row), row = thread() / 32 >> shift, share = thread() / 32 - (row << shift);
     int first_column = panel * Op::PANEL * SPAN, all = panel_spans(panel) * QUADS;
     int quads = ROWS == 1 || first_row + row < block.end_row ? all : 0;
     const float* inputs = block.activation(op.in[0], Op::K, first_row + row) + first_column;
     if (panel == 0) squares = 0;
     int done = 0;
     NO_UNROLL do {
-      int first = done + (thread() & lanes - 1);
+      int first = done + share * BATCH * 32 + thread() % 32;
       float weights[BATCH][4] = {}, x[BATCH][4] = {};
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += lanes)
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += 32)
         if (Op::NORM && i < quads) load_four_weights(block.vector(op.norm[0]) + first_column + i * 4, weights[n]);
       if (done == 0) block.wait();
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += lanes)
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += 32)
         if (i < quads) load_four(inputs + i * 4, x[n]);
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += lanes) {
+      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += 32) {
         P::weigh(x[n], weights[n], first_column + i * 4, squares);
         Inputs::store(work_area(), row, i, x[n], i < quads);
       }
-    } while (BATCH < LOADS && (done += BATCH * lanes) < all);
+    } while (BATCH < LOADS && (done += BATCH * 32 << shift) < all);
     if (Op::NORM) {
       float sum = lanes_sum<32>(squares);
       if (lane() == 0) warp_squares()[warp()] = sum;

@@ -28,8 +28,6 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int power_of_two_above(int n) { return n <= 1 ? 1 : 2 * power_of_two_above((n + 1) / 2); }
 constexpr int power_of_two_below(int n) { return n <= 1 ? 1 : 2 * power_of_two_below(n / 2); }
 
-INLINE int lane() { return threadIdx.x % 32; }
-INLINE int warp() { return threadIdx.x / 32; }
 // threadIdx.x, read anew. The compiler would otherwise work out every op's addresses before the step
 // kernel's loop, and spill them.
 INLINE int thread() {
@@ -38,6 +36,10 @@ INLINE int thread() {
   __builtin_assume(index < 1024);
   return index;
 }
+
+// Without tensor cores the sums take more registers, and leave none for what derives from these either.
+INLINE int lane() { return (__CUDA_ARCH__ >= 800 ? threadIdx.x : thread()) % 32; }
+INLINE int warp() { return (__CUDA_ARCH__ >= 800 ? threadIdx.x : thread()) / 32; }
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 

@@ -1,7 +1,8 @@
 // What every kernel shares: the table's records, and the state buffer. `memory.py` lays the state out:
 //
-//     Control | rows[3][CHUNK] | clocks[OPS + 1] | winners | attention's splits | GEMM input | activations
+//     Control | rows[3][CHUNK] | clocks[OPS + 1] | winners | attention's splits | activations
 //     then, for each slot: [layer][K, V][KV head][position][padded head size]
+//     then the GEMMs' scratch, which a lean state lacks
 //
 // An activation is float[CHUNK][its width, padded to whole spans]. The padding holds rubbish.
 #pragma once
@@ -23,8 +24,10 @@ struct Record {
 struct Control {
   int blocks;    // the GPU's multiprocessors: so many blocks are sure to be resident together
   int capacity;  // positions in a slot
+  int slots, lean;
+  u64 gemm_scratch_at;
   int rows, ops, timed, steps_taken;  // of the current call
-  int failed;                         // a bounded wait ran out
+  int failed;                         // a bounded wait ran out, or a lean state was given many rows
   int stop[STOP_TOKENS];
   alignas(128) u32 arrivals;
   alignas(128) u32 finished_splits[MAX_BLOCKS];

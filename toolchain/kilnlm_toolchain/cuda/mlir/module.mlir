@@ -8,19 +8,29 @@
 
 util.global private @weights = #flow.parameter.named<"${scope}"::"${parameter}"> : ${weights}
 
-util.func private @open(%cache_bytes: index, %capacity: i32) -> tensor<?xi8> {
+// A lean state lacks the GEMMs' scratch.
+util.func private @open(%slots: i32, %capacity: i32, %lean: i1) -> tensor<?xi8> {
   %c1 = arith.constant 1 : index
   %many = arith.constant 2048 : index
   %zero = arith.constant 0 : i8
   %scratch = arith.constant ${scratch_bytes} : index
-  %size = arith.addi %scratch, %cache_bytes : index
+  %gemm_scratch = arith.constant ${gemm_scratch_bytes} : index
+  %position_bytes = arith.constant ${position_bytes} : index
+  %slot_count = arith.index_cast %slots : i32 to index
+  %positions = arith.index_cast %capacity : i32 to index
+  %slot_bytes = arith.muli %positions, %position_bytes : index
+  %cache_bytes = arith.muli %slot_count, %slot_bytes : index
+  %lean_size = arith.addi %scratch, %cache_bytes : index
+  %full_size = arith.addi %lean_size, %gemm_scratch : index
+  %size = arith.select %lean, %lean_size, %full_size : index
+  %lean_i32 = arith.extui %lean : i1 to i32
   %blank = flow.tensor.splat %zero : tensor<?xi8>{%size}
-  %state = flow.dispatch @kernels::@open_state[%many, %c1](%blank, %capacity) : (tensor<?xi8>{%size}, i32) -> %blank{%size}
+  %state = flow.dispatch @kernels::@open_state[%many, %c1](%blank, %capacity, %slots, %lean_i32) : (tensor<?xi8>{%size}, i32, i32, i32) -> %blank{%size}
   util.return %state : tensor<?xi8>
 }
 
-// `%slots` bounds the rows' slots, and `%ops` the ops that will run.
-util.func private @load(%blocks: index, %rows: tensor<3x?xi32>, %slots: i32, %steps: i32, %ops: i32, %timed: i32, %state: tensor<?xi8>) -> tensor<?xi8> {
+// `%ops` bounds the ops that will run.
+util.func private @load(%blocks: index, %rows: tensor<3x?xi32>, %steps: i32, %ops: i32, %timed: i32, %state: tensor<?xi8>) -> tensor<?xi8> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %chunk = arith.constant ${chunk} : index
@@ -30,20 +40,9 @@ util.func private @load(%blocks: index, %rows: tensor<3x?xi32>, %slots: i32, %st
   %fits = arith.cmpi ult, %last, %chunk : index
   cf.assert %fits, "a call takes from 1 to ${chunk} rows"
   %count_i32 = arith.index_cast %count : index to i32
-  %loaded = flow.dispatch @kernels::@load_rows[%blocks, %c1](%rows, %state, %count_i32, %slots, %steps, %ops, %timed)
-      : (tensor<3x?xi32>{%count}, tensor<?xi8>{%size}, i32, i32, i32, i32, i32) -> %state{%size}
+  %loaded = flow.dispatch @kernels::@load_rows[%blocks, %c1](%rows, %state, %count_i32, %steps, %ops, %timed)
+      : (tensor<3x?xi32>{%count}, tensor<?xi8>{%size}, i32, i32, i32, i32) -> %state{%size}
   util.return %loaded : tensor<?xi8>
-}
-
-util.func private @slots_of(%state: tensor<?xi8>) -> i32 {
-  %c0 = arith.constant 0 : index
-  %scratch = arith.constant ${scratch_bytes} : index
-  %slot_bytes = arith.constant ${slot_divisor} : index
-  %size = tensor.dim %state, %c0 : tensor<?xi8>
-  %cache_bytes = arith.subi %size, %scratch : index
-  %slots = arith.divui %cache_bytes, %slot_bytes : index
-  %slots_i32 = arith.index_cast %slots : index to i32
-  util.return %slots_i32 : i32
 }
 
 util.func private @is_few(%count: index) -> i1 {
@@ -60,8 +59,7 @@ util.func private @step_many(%rows_view: !hal.buffer_view, %ops: i32, %timed: i3
   %size = hal.buffer_view.dim<%state_view : !hal.buffer_view>[0] : index
   %rows = hal.tensor.import %rows_view : !hal.buffer_view -> tensor<3x?xi32>{%count}
   %state = hal.tensor.import %state_view : !hal.buffer_view -> tensor<?xi8>{%size}
-  %slots = util.call @slots_of(%state) : (tensor<?xi8>) -> i32
-  %loaded = util.call @load(%c1, %rows, %slots, %one, %ops, %timed, %state) : (index, tensor<3x?xi32>, i32, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
+  %loaded = util.call @load(%c1, %rows, %one, %ops, %timed, %state) : (index, tensor<3x?xi32>, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
   %after = util.call @run_many(%count, %loaded) : (index, tensor<?xi8>) -> tensor<?xi8>
   %done = util.call @pick_last(%count, %after) : (index, tensor<?xi8>) -> tensor<?xi8>
   %view = hal.tensor.export %done : tensor<?xi8>{%size} -> !hal.buffer_view
@@ -85,19 +83,23 @@ util.func private @step(%rows: tensor<3x?xi32>, %ops: i32, %timed: i32, %state: 
     scf.yield %stepped : !hal.buffer_view
   }
   %before = hal.tensor.import %view : !hal.buffer_view -> tensor<?xi8>{%size}
-  %slots = util.call @slots_of(%state) : (tensor<?xi8>) -> i32
   %blocks = arith.select %few, %c1, %c0 : index
-  %loaded = util.call @load(%blocks, %rows, %slots, %one, %ops, %timed, %before) : (index, tensor<3x?xi32>, i32, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
+  %loaded = util.call @load(%blocks, %rows, %one, %ops, %timed, %before) : (index, tensor<3x?xi32>, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
   %done = util.call @run_few(%count, %one, %loaded) : (index, i32, tensor<?xi8>) -> tensor<?xi8>
   util.return %done : tensor<?xi8>
 }
 
 util.func private @run_new_state(%slots: i32) -> tensor<?xi8> {
   %context = arith.constant ${context} : i32
-  %slot_bytes = arith.constant ${slot_bytes} : index
-  %count = arith.index_cast %slots : i32 to index
-  %cache_bytes = arith.muli %count, %slot_bytes : index
-  %state = util.call @open(%cache_bytes, %context) : (index, i32) -> tensor<?xi8>
+  %lean = arith.constant false
+  %state = util.call @open(%slots, %context, %lean) : (i32, i32, i1) -> tensor<?xi8>
+  util.return %state : tensor<?xi8>
+}
+
+util.func private @run_new_lean_state(%slots: i32) -> tensor<?xi8> {
+  %context = arith.constant ${context} : i32
+  %lean = arith.constant true
+  %state = util.call @open(%slots, %context, %lean) : (i32, i32, i1) -> tensor<?xi8>
   util.return %state : tensor<?xi8>
 }
 
@@ -145,8 +147,7 @@ util.func private @run_decode(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop
   %few = util.call @is_few(%count) : (index) -> i1
   %runnable = arith.andi %short, %few : i1
   cf.assert %runnable, "decode takes from 1 to ${context} steps of at most ${max_batch} rows"
-  %slots = util.call @slots_of(%state) : (tensor<?xi8>) -> i32
-  %loaded = util.call @load(%c1, %rows, %slots, %steps, %all, %zero, %state) : (index, tensor<3x?xi32>, i32, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
+  %loaded = util.call @load(%c1, %rows, %steps, %all, %zero, %state) : (index, tensor<3x?xi32>, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
   %ready = flow.dispatch @kernels::@load_stop[%c1, %c1](%stop, %loaded) : (${stop}, tensor<?xi8>{%size}) -> %loaded{%size}
   %done = util.call @run_few(%count, %steps, %ready) : (index, i32, tensor<?xi8>) -> tensor<?xi8>
   %tokens = flow.dispatch @kernels::@report_tokens[%c1, %c1](%done, %steps, %zero, %count_i32) : (tensor<?xi8>{%size}, i32, i32, i32) -> tensor<?x?xi32>{%length, %count}
@@ -184,11 +185,11 @@ util.func private @run_redecode(%rows: tensor<3x${seq}xi32>) -> tensor<${seq}xi3
   %all = arith.constant ${ops} : i32
   %count = arith.constant ${seq} : index
   %seq = arith.constant ${seq} : i32
-  %cache_bytes = arith.constant ${redecode_cache_bytes} : index
-  %state = util.call @open(%cache_bytes, %seq) : (index, i32) -> tensor<?xi8>
+  %lean = arith.constant false
+  %state = util.call @open(%one, %seq, %lean) : (i32, i32, i1) -> tensor<?xi8>
   %size = tensor.dim %state, %c0 : tensor<?xi8>
   %any = flow.tensor.reshape %rows : tensor<3x${seq}xi32> -> tensor<3x?xi32>{%count}
-  %loaded = util.call @load(%c1, %any, %one, %one, %all, %zero, %state) : (index, tensor<3x?xi32>, i32, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
+  %loaded = util.call @load(%c1, %any, %one, %all, %zero, %state) : (index, tensor<3x?xi32>, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
   %after = util.call @run_many(%count, %loaded) : (index, tensor<?xi8>) -> tensor<?xi8>
   %done = util.call @pick_all(%count, %after) : (index, tensor<?xi8>) -> tensor<?xi8>
   %tokens = flow.dispatch @kernels::@report_tokens[%c1, %c1](%done, %one, %zero, %seq) : (tensor<?xi8>{%size}, i32, i32, i32) -> tensor<${seq}xi32>
