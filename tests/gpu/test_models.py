@@ -162,9 +162,8 @@ def test_blocks_that_never_come_end_in_an_error(load, name):
     assert multiprocessors[0] == torch.cuda.get_device_properties(0).multi_processor_count
     multiprocessors[0] += 1000
     upload()
-    for call in (engine.logits, engine.decode):
-        with pytest.raises(kilnlm.DeviceError, match="gave up waiting"):
-            call([Row(1, 0, 0)])
+    with pytest.raises(kilnlm.DeviceError, match="gave up waiting"):
+        engine.decode([Row(1, 0, 0)], 3)  # in a single step, idle blocks would end and make room for the rest
     state = engine.module.download(engine._state)
     state[:4].view(np.int32)[0] -= 1000
     upload()
