@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given, settings
 
 import kilnlm
+from kilnlm_toolchain.cpu.isa import isa_of
 from kilnlm_toolchain.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.schedule import ROWS, Rule, Shape, encode_schedule, read_schedule
+from kilnlm_toolchain.targets import resolve_target
 from tests.support.json_mutations import mutations
 
 DOCUMENT = {
@@ -15,6 +17,7 @@ DOCUMENT = {
         {"m": "1", "n": 576, "k": 1536, "format": "Q8_0", "use": {"tile": 64, "prefetch": 0}},
     ],
 }
+ISA = isa_of(resolve_target("x86-64-v3"))
 SHAPE = Shape("1", 576, 1536, "Q8_0")
 
 
@@ -28,11 +31,11 @@ def test_later_rules_override_and_only_where_they_match(tmp_path, encoding):
     rules = rules_in(
         tmp_path / "s.json", json.dumps(DOCUMENT, indent=1).replace("\n", "\r\n").encode(encoding)
     )
-    assert (knobs_for(SHAPE, rules).tile, knobs_for(SHAPE, rules).prefetch) == (64, 0)
+    assert (knobs_for(SHAPE, ISA, rules).tile, knobs_for(SHAPE, ISA, rules).prefetch) == (64, 0)
     other = Shape("2-8", 576, 1536, "Q8_0")
-    assert (knobs_for(other, rules).tile, knobs_for(other, rules).prefetch) == (
+    assert (knobs_for(other, ISA, rules).tile, knobs_for(other, ISA, rules).prefetch) == (
         128,
-        knobs_for(other).prefetch,
+        knobs_for(other, ISA).prefetch,
     )
     schedule = read_schedule(tmp_path / "s.json")
     assert rules_in(tmp_path / "again.json", encode_schedule(schedule)) == rules
@@ -55,14 +58,14 @@ def test_later_rules_override_and_only_where_they_match(tmp_path, encoding):
 )
 def test_an_invalid_schedule_names_its_fault(tmp_path, text, message):
     with pytest.raises(kilnlm.ScheduleError, match=message):
-        knobs_for(SHAPE, rules_in(tmp_path / "s.json", text.encode()))
+        knobs_for(SHAPE, ISA, rules_in(tmp_path / "s.json", text.encode()))
 
 
 @settings(max_examples=300)
 @given(data=mutations(DOCUMENT))
 def test_any_change_to_a_schedule_gives_valid_knobs_or_is_refused(tmp_path_factory, data):
     try:
-        knobs = knobs_for(SHAPE, rules_in(tmp_path_factory.getbasetemp() / "mutated.json", data))
+        knobs = knobs_for(SHAPE, ISA, rules_in(tmp_path_factory.getbasetemp() / "mutated.json", data))
     except kilnlm.ScheduleError as error:
         assert "docs/schedules.md" in str(error) or "Upgrade" in str(error)
     else:
@@ -72,5 +75,5 @@ def test_any_change_to_a_schedule_gives_valid_knobs_or_is_refused(tmp_path_facto
 @pytest.mark.parametrize("rows", ROWS)
 def test_every_suggested_candidate_is_valid_and_differs_from_the_default(rows):
     shape = Shape(rows, 576, 1536, "Q8_0")
-    knobs = [knobs_for(shape, (Rule(use=settings),)) for settings in candidates(shape)]
-    assert len({knobs_for(shape), *knobs}) == len(knobs) + 1 > 3
+    knobs = [knobs_for(shape, ISA, (Rule(use=settings),)) for settings in candidates(shape)]
+    assert len({knobs_for(shape, ISA), *knobs}) == len(knobs) + 1 > 3

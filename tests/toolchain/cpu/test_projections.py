@@ -35,8 +35,9 @@ def every_format():
 
 
 def fusions():
+    """The first projection fills more than one band of panels."""
     builder = start(96)
-    builder.add(*builder.project(builder.stream, [(172, "Q8_0"), (172, "F16")], bias=True, gate="silu"))
+    builder.add(*builder.project(builder.stream, [(1068, "Q8_0"), (1068, "F16")], bias=True, gate="silu"))
     builder.add(*builder.project(builder.stream, [(33, "F32"), (33, "BF16")], norm=True, gate="gelu"))
     for part in builder.project(builder.stream, [(100, "Q4_0"), (2, "F32"), (65, "Q8_0")], bias=True):
         builder.add(part)

@@ -81,7 +81,9 @@ def emit(job: Job) -> Emitted:
         slot_bytes=slot_bytes,
         dispatches_per_step=1,
         tasks_per_step=1 + sum(_decoding_tasks(op, job) for op in step.ops),
-        choices={str(shape): msgspec.structs.asdict(knobs_for(shape, rules)) for shape in shapes},
+        choices={
+            str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes
+        },
         options={"scratch_bytes_per_thread": machine.private_bytes},
     )
     return Emitted(module + public, job.target.flags, plan)
@@ -89,7 +91,7 @@ def emit(job: Job) -> Emitted:
 
 def _decoding_tasks(op: Op, job: Job) -> int:
     if isinstance(op, Project | Head):
-        projection = projection_of(op, job.schedule.cpu)
+        projection = projection_of(op, isa_of(job.target), job.schedule.cpu)
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
     return op.kv_heads if isinstance(op, Attend) else 1
 

@@ -1,23 +1,27 @@
 """Each weight format, described once: its fields, and how a kernel unpacks 32 columns of it.
 
-Layout. A matrix is cut into panels of 32 rows, and a panel into the format's blocks of columns:
+Layout. A matrix is cut into panels of 32 rows, a panel into two strips of 16, and a strip into the format's
+blocks of columns. `weights.py` says where the strips lie.
 
-    matrix: [panel][block][field][unit of the field][row of the panel][2 or 4 bytes]
+    strip: [block][field][unit of the field][row of the strip][2 or 4 bytes]
 
 That is GGML's own bytes, transposed so that one vector load takes the same unit from neighbouring rows.
+Quants of 5 and 6 bits are also regrouped, as odd_bits.py describes.
 It loses nothing, adds nothing but padding, and is the same for every CPU and schedule.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kilnlm_toolchain.cpu.isa import Isa, Quants
+from kilnlm_toolchain.cpu import odd_bits
+from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.values import F32, I16, I32, Value, select
 from kilnlm_toolchain.tensors import Tensor
 
-PANEL = 32  # rows
+PANEL, STRIP = 32, 16  # rows
 SLICE = 32  # columns that share a scale of the activations
 WORDS = SLICE // 4
 
@@ -30,14 +34,13 @@ class Field:
     name: str
     size: int  # bytes in each row's block
     unit: int = 4
-    rearrange: Callable[[np.ndarray], np.ndarray] | None = None  # applied to each unit when packing
+    repack: Callable[[np.ndarray], list[np.ndarray]] | None = None  # from GGML's units to those stored
 
 
 @dataclass(frozen=True)
-class Slice:
-    """32 columns of some rows: `scale * quant + offset`. With two scales, each covers half."""
+class Factors:
+    """A slice's weights are `scale * (quant - zero) + offset`. With two scales, each covers half."""
 
-    quants: Quants
     scales: Sequence[Value]
     offset: Value | None = None
 
@@ -50,28 +53,46 @@ class Format:
 
     @property
     def block_bytes(self) -> int:
-        """Of a whole panel."""
-        return PANEL * sum(field.size for field in self.fields)
+        """Of a whole strip."""
+        return STRIP * sum(field.size for field in self.fields)
 
     def blocks(self, columns: int) -> int:
         return -(-columns // self.columns)
 
     def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
-        """GGML's rows as uint8 [panels, bytes]. Rows and columns are padded with zeros."""
-        panels, blocks = -(-len(raw) // PANEL), self.blocks(columns)
-        padded = (panels * PANEL, blocks * self.block_bytes // PANEL)
+        """GGML's rows as uint8 [panel, strip, bytes]. Rows and columns are padded with zeros."""
+        strips, blocks = 2 * -(-len(raw) // PANEL), self.blocks(columns)
+        padded = (strips * STRIP, blocks * self.block_bytes // STRIP)
         if raw.shape != padded:
             raw = np.pad(raw, [(0, padded[0] - raw.shape[0]), (0, padded[1] - raw.shape[1])])
-        rows = raw.reshape(panels, PANEL, blocks, -1)
-        packed = np.empty((panels, blocks, self.block_bytes), np.uint8)
+        rows = raw.reshape(strips, STRIP, blocks, -1)
+        packed = np.empty((strips, blocks, self.block_bytes), np.uint8)
         start = 0
         for field in self.fields:
             units = rows[..., start : start + field.size].view(f"<u{field.unit}")
-            units = units if field.rearrange is None else field.rearrange(units)
-            place = packed[..., PANEL * start : PANEL * (start + field.size)].view(units.dtype)
-            place.reshape(panels, blocks, -1, PANEL, copy=False)[...] = units.transpose(0, 2, 3, 1)
+            place = packed[..., STRIP * start : STRIP * (start + field.size)].view(units.dtype)
+            place = place.reshape(strips, blocks, -1, STRIP, copy=False).transpose(2, 0, 1, 3)
+            units = units.transpose(3, 0, 2, 1)
+            if field.repack:
+                np.stack(field.repack(np.ascontiguousarray(units)), out=place)
+            else:
+                place[...] = units
             start += field.size
-        return packed.reshape(panels, -1)
+        return packed.reshape(strips // 2, 2, -1)
+
+
+@dataclass(frozen=True)
+class Strips:
+    """The same place in both strips of a panel."""
+
+    first: Value
+    gap: Value  # from there to the second
+
+    def __add__(self, size: Value | int) -> "Strips":
+        return Strips(self.first + size, self.gap)
+
+    def of_row(self, row: Value | int) -> Value:
+        return self.first + self.gap * (row // STRIP)
 
 
 @dataclass(frozen=True)
@@ -80,14 +101,14 @@ class Block:
 
     format: Format
     isa: Isa
-    place: Value
+    place: Strips
     row: Value | int
 
     def _unit(self, name: str, index: Value | int) -> Value:
         fields = self.format.fields
         at = next(i for i, field in enumerate(fields) if field.name == name)
-        start = PANEL * sum(field.size for field in fields[:at])
-        return self.place + self.row * fields[at].unit + (start + index * PANEL * fields[at].unit)
+        start = STRIP * sum(field.size for field in fields[:at])
+        return self.place.of_row(self.row) + (start + (index * STRIP + self.row % STRIP) * fields[at].unit)
 
     def word(self, name: str, index: Value | int = 0) -> Value:
         return self._unit(name, index).load(I32[self.isa.lanes])
@@ -108,11 +129,20 @@ class FloatFormat(Format):
 
 @dataclass(frozen=True)
 class QuantFormat(Format):
-    unpack: Callable[[Block, Value], Slice]  # given the slice's index within the block
+    """Its functions take a slice's index within the block."""
+
+    bits: int
+    zero: int
+    word: Callable[[Block, Value, int], Value]  # the quants of four of the slice's columns, a byte each
+    factors: Callable[[Block, Value], Factors]
+    scales: int = 1  # in a slice
 
     @property
     def slices(self) -> int:
         return self.columns // SLICE
+
+    def words(self, block: Block, index: Value) -> list[Value]:
+        return [self.word(block, index, word) for word in range(WORDS)]
 
 
 def _bf16(block: Block, unit: Value) -> list[Value]:
@@ -120,45 +150,40 @@ def _bf16(block: Block, unit: Value) -> list[Value]:
     return [(pair << 16).bits_as(F32), (pair & 0xFFFF0000).bits_as(F32)]
 
 
-def _nibbles(block: Block) -> list[Value]:
+def _nibbles(block: Block, _: Value, word: int) -> Value:
     """Byte j holds columns j and j + 16."""
-    return [block.word("low", word % 4) >> word // 4 * 4 & _LOW_4 for word in range(WORDS)]
+    return block.word("low", word % 4) >> word // 4 * 4 & _LOW_4
 
 
-def _five_bits(block: Block) -> list[Value]:
-    high = block.word("high")
-    moved = [high << 4 - word if word < 4 else high >> word - 4 for word in range(WORDS)]
-    return [low | bit & _LOW_1 << 4 for low, bit in zip(_nibbles(block), moved, strict=True)]
+def _odd_word(bits: int) -> Callable[[Block, Value, int], Value]:
+    def unpack(block: Block, index: Value, word: int) -> Value:
+        return odd_bits.unpack(bits, lambda at: block.word("quants", index * bits + at), word)
+
+    return unpack
 
 
-def _bits_to_bytes(bits: np.ndarray) -> np.ndarray:
-    """Move column 4w + b's bit to bit w of byte b, where one shift lines it up with word w."""
-    moved = np.zeros_like(bits)
-    for byte in range(4):
-        spread = bits >> byte & 0x11111111
-        spread = (spread | spread >> 3) & _LOW_2
-        spread = (spread | spread >> 6) & 0x000F000F
-        moved |= ((spread | spread >> 12) & 0xFF) << 8 * byte
-    return moved
+def _q8_0(block: Block, _: Value, word: int) -> Value:
+    return block.word("values", word) ^ _LOW_1 << 7
 
 
-def _q8_0(block: Block, _: Value) -> Slice:
-    words = [block.word("values", word) ^ _LOW_1 << 7 for word in range(WORDS)]
-    return Slice(Quants(words, 8, zero=128), [block.half("scale")])
+def _iq4_nl(block: Block, index: Value, word: int) -> Value:
+    return block.isa.look_up([level + 128 for level in _IQ4_LEVELS], _nibbles(block, index, word))
 
 
-def _iq4_nl(block: Block, _: Value) -> Slice:
-    words = [block.isa.look_up([level + 128 for level in _IQ4_LEVELS], word) for word in _nibbles(block)]
-    return Slice(Quants(words, 8, zero=128), [block.half("scale")])
-
-
-def _k_nibbles(block: Block, index: Value) -> list[Value]:
+def _q4_k(block: Block, index: Value, word: int) -> Value:
     """Each 32 bytes hold two slices: one in the low nibbles, and the next in the high."""
-    shift = (index % 2 * 4).to(I32)
-    return [block.word("low", index // 2 * WORDS + word) >> shift & _LOW_4 for word in range(WORDS)]
+    return block.word("low", index // 2 * WORDS + word) >> (index % 2 * 4).to(I32) & _LOW_4
 
 
-def _k_slice(block: Block, index: Value, quants: Quants) -> Slice:
+def _scale(block: Block, _: Value) -> Factors:
+    return Factors([block.half("scale")])
+
+
+def _scale_and_minimum(block: Block, _: Value) -> Factors:
+    return Factors([block.half("scale")], block.half("minimum"))
+
+
+def _k_factors(block: Block, index: Value) -> Factors:
     """Three words hold a 6-bit scale and minimum for each of eight slices."""
     scales, minimums, rest = (block.word("scales", word) for word in range(3))
 
@@ -167,31 +192,46 @@ def _k_slice(block: Block, index: Value, quants: Quants) -> Slice:
         return (four >> (index % 4 * 8).to(I32) & 63).to(F32)
 
     offset = block.half("minimum") * -1 * six_bits(minimums, rest >> 4)
-    return Slice(quants, [block.half("scale") * six_bits(scales, rest)], offset)
+    return Factors([block.half("scale") * six_bits(scales, rest)], offset)
 
 
-def _q5_k(block: Block, index: Value) -> Slice:
-    high = [(block.word("high", word) >> index.to(I32) & _LOW_1) << 4 for word in range(WORDS)]
-    words = [low | bit for low, bit in zip(_k_nibbles(block, index), high, strict=True)]
-    return _k_slice(block, index, Quants(words, 5))
-
-
-def _q6_k(block: Block, index: Value) -> Slice:
-    """Each half of a block has 64 bytes of nibbles and 32 of bit pairs, for its four slices."""
-    half, quarter = index // 4, index % 4
-    words = []
-    for word in range(WORDS):
-        low = block.word("low", (2 * half + quarter % 2) * WORDS + word) >> (quarter // 2 * 4).to(I32)
-        high = block.word("high", half * WORDS + word) >> (2 * quarter).to(I32)
-        words.append(low & _LOW_4 | high << 4 & _LOW_2 << 4)
+def _q6_k_factors(block: Block, index: Value) -> Factors:
     packed, scale = block.word("scales", index // 2), block.half("scale")
     signed = [(packed << (24 - 8 * i - index % 2 * 16).to(I32)).signed_shift(24) for i in range(2)]
-    return Slice(Quants(words, 6, zero=32), [scale * byte.to(F32) for byte in signed])
+    return Factors([scale * byte.to(F32) for byte in signed])
+
+
+def _pack_q5(units: np.ndarray) -> list[np.ndarray]:
+    """A word with bit c for column c, then nibbles as in Q4_0."""
+
+    def word(index: int) -> np.ndarray:
+        fifths = (units[0] >> 4 * index & 15) * 0x00204081 & _LOW_1  # moves bit b to byte b
+        return units[1 + index % 4] >> index // 4 * 4 & _LOW_4 | fifths << 4
+
+    return odd_bits.pack(5, [word(index) for index in range(WORDS)])
+
+
+def _pack_q5_k(units: np.ndarray) -> list[np.ndarray]:
+    """32 bytes with bit s for slice s, then nibbles as in Q4_K."""
+    high, low = units[:WORDS], units[WORDS:].reshape(4, WORDS, *units.shape[1:])
+    slices = (low[index // 2] >> index % 2 * 4 & _LOW_4 | (high >> index & _LOW_1) << 4 for index in range(8))
+    return [word for words in slices for word in odd_bits.pack(5, list(words))]
+
+
+def _pack_q6_k(units: np.ndarray) -> list[np.ndarray]:
+    """For each half of the block, 64 bytes of nibbles; then for each half, 32 bytes of bit pairs."""
+    runs, stored = units.reshape(6, WORDS, *units.shape[1:]), []
+    for half, quarter in itertools.product(range(2), range(4)):
+        low = runs[2 * half + quarter % 2] >> quarter // 2 * 4 & _LOW_4
+        stored += odd_bits.pack(6, list(low | (runs[4 + half] >> 2 * quarter & _LOW_2) << 4))
+    return stored
 
 
 _SCALE, _MINIMUM = Field("scale", 2, unit=2), Field("minimum", 2, unit=2)
-_LOW, _HIGH = Field("low", 16), Field("high", 4, rearrange=_bits_to_bytes)
-_K_HEAD, _K_LOW = (_SCALE, _MINIMUM, Field("scales", 12)), Field("low", 128)
+_LOW, _FIVES = Field("low", 16), Field("quants", 20, repack=_pack_q5)
+_K_HEAD = (_SCALE, _MINIMUM, Field("scales", 12))
+_Q5_K_FIELDS = (*_K_HEAD, Field("quants", 160, repack=_pack_q5_k))
+_Q6_K_FIELDS = (Field("quants", 192, repack=_pack_q6_k), Field("scales", 16), _SCALE)
 
 FORMATS: dict[str, FloatFormat | QuantFormat] = {
     format.name: format
@@ -201,34 +241,15 @@ FORMATS: dict[str, FloatFormat | QuantFormat] = {
         ),
         FloatFormat("F16", 32, (Field("values", 64, unit=2),), lambda b, unit: [b.half("values", unit)]),
         FloatFormat("BF16", 32, (Field("values", 64),), _bf16),
-        QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), _q8_0),
-        QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), _iq4_nl),
-        QuantFormat(
-            "Q4_0", 32, (_SCALE, _LOW), lambda b, _: Slice(Quants(_nibbles(b), 4, 8), [b.half("scale")])
-        ),
-        QuantFormat(
-            "Q4_1",
-            32,
-            (_SCALE, _MINIMUM, _LOW),
-            lambda b, _: Slice(Quants(_nibbles(b), 4), [b.half("scale")], b.half("minimum")),
-        ),
-        QuantFormat(
-            "Q5_0",
-            32,
-            (_SCALE, _HIGH, _LOW),
-            lambda b, _: Slice(Quants(_five_bits(b), 5, 16), [b.half("scale")]),
-        ),
-        QuantFormat(
-            "Q5_1",
-            32,
-            (_SCALE, _MINIMUM, _HIGH, _LOW),
-            lambda b, _: Slice(Quants(_five_bits(b), 5), [b.half("scale")], b.half("minimum")),
-        ),
-        QuantFormat(
-            "Q4_K", 256, (*_K_HEAD, _K_LOW), lambda b, i: _k_slice(b, i, Quants(_k_nibbles(b, i), 4))
-        ),
-        QuantFormat("Q5_K", 256, (*_K_HEAD, Field("high", 32), _K_LOW), _q5_k),
-        QuantFormat("Q6_K", 256, (_K_LOW, Field("high", 64), Field("scales", 16), _SCALE), _q6_k),
+        QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
+        QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4_nl, _scale),
+        QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
+        QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
+        QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),
+        QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
+        QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _k_factors),
+        QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
+        QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
     )
 }
 
@@ -237,6 +258,6 @@ def panel_count(matrix: Tensor) -> int:
     return -(-matrix.rows // PANEL)
 
 
-def panel_bytes(matrix: Tensor) -> int:
+def strip_bytes(matrix: Tensor) -> int:
     format = FORMATS[matrix.type]
     return format.blocks(matrix.columns) * format.block_bytes

@@ -4,8 +4,8 @@ In a dot product, each 32-bit lane is one row of a matrix, and holds four of its
 They meet the same four activations in every lane, so no sum ever crosses lanes.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from kilnlm_toolchain.cpu.values import (
     F16,
@@ -24,7 +24,6 @@ from kilnlm_toolchain.cpu.values import (
 from kilnlm_toolchain.targets import Target
 
 _SIGN_BITS = 0x80808080
-_LOW_NIBBLES = 0x0F0F0F0F
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class Bytes:
 
     place: Value
     negated_sum: Value
+    high: Value  # the place of their high nibbles, if they are split; `place` then has the low ones
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,15 @@ class Isa:
     def quant_registers(self) -> int:
         """How many can hold unpacked quantised weights, while rows stream past them."""
         return self.registers // 2
+
+    @property
+    def prefetch_bytes(self) -> int:
+        """Measured on Zen 3 for AVX2, where a short distance leaves more to the hardware's prefetcher."""
+        return 1024 if self.lanes == 8 else 3072
+
+    def takes_nibbles(self, bits: int) -> bool:
+        """Whether weights of so many bits need each activation as `16 * high + low`."""
+        return False
 
     def dots(self, quants: Quants, rows: Sequence[Bytes]) -> list[Value]:
         """For each row of activations, its exact dot product with every lane's weights."""
@@ -72,44 +81,48 @@ class Isa:
     def widen_halves(self, bits: Value) -> Value:
         return bits.bits_as(F16).to(F32)
 
-    def _start(self, quants: Quants, row: Bytes) -> Value:
+    def _start(self, zero: int, row: Bytes) -> Value:
         """The zero point's share of a dot product."""
-        return row.negated_sum.splat(self.lanes) * quants.zero
+        return row.negated_sum.splat(self.lanes) * zero
 
     def _activations(self, row: Bytes, word: int) -> Value:
         return (row.place + 4 * word).load(I32).splat(self.lanes).bits_as(I8)
 
 
 class X86(Isa):
+    @property
+    def vnni(self) -> bool:
+        return bool(self.features & {"avx512vnni", "avxvnni"})
+
+    def takes_nibbles(self, bits: int) -> bool:
+        return bits == 8 and not self.vnni  # a pair of full products would saturate 16 bits
+
     def dots(self, quants: Quants, rows: Sequence[Bytes]) -> list[Value]:
-        sums = [self._start(quants, row) for row in rows]
-        if self.features & {"avx512vnni", "avxvnni"}:
-            name = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
-            for index, word in enumerate(quants.words):
-                for r, row in enumerate(rows):
-                    sums[r] = intrinsic(
-                        name, I32[self.lanes], sums[r], word.bits_as(I8), self._activations(row, index)
-                    )
-            return sums
-        planes, bits = [(1, quants.words)], quants.bits
-        if bits == 8:  # a pair of full products would saturate 16 bits, so take a nibble at a time
-            planes = [(1 << shift, [w >> shift & _LOW_NIBBLES for w in quants.words]) for shift in (0, 4)]
-            bits = 4
-        run = 32767 // (2 * 127 * (2**bits - 1))  # pairs of products that 16 bits can hold
-        for r, row in enumerate(rows):
-            for weight, words in planes:
-                pairs = [self._pair_products(w, self._activations(row, i)) for i, w in enumerate(words)]
-                for start in range(0, len(pairs), run):
-                    sums[r] += self._add_pairs(sum(pairs[start + 1 : start + run], pairs[start]), weight)
-        return sums
+        sums = [_RunningDot(self, quants.bits, self._start(quants.zero, row)) for row in rows]
+        for index, word in enumerate(quants.words):
+            for sum, row in zip(sums, rows, strict=True):
+                sum.add(word, self._planes(quants.bits, row, index))
+        return [sum.total() for sum in sums]
 
-    def _pair_products(self, word: Value, activations: Value) -> Value:
-        name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[self.lanes]
-        return intrinsic(f"x86.{name}", I16[2 * self.lanes], word.bits_as(I8), activations)
+    def stream_dots(self, words: Iterable[Sequence[Value]], bits: int, zero: int, row: Bytes) -> list[Value]:
+        """One row's dot product with several vectors. It uses up a word of each before it takes the next."""
+        sums: list[_RunningDot] = []
+        for index, vectors in enumerate(words):
+            sums = sums or [_RunningDot(self, bits, self._start(zero, row), self.settled) for _ in vectors]
+            planes = self._planes(bits, row, index)
+            for sum, word in zip(sums, vectors, strict=True):
+                sum.add(word, planes)
+        return [sum.total() for sum in sums]
 
-    def _add_pairs(self, halves: Value, weight: int) -> Value:
-        name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[self.lanes]
-        return intrinsic(f"x86.{name}", I32[self.lanes], halves, constant(weight, halves.type))
+    def settled(self, value: Value) -> Value:
+        """`value`, computed by this point. LLVM would reorder the sums, and spill what they need."""
+        text = f'llvm.inline_asm has_side_effects "", "=x,0" {value} : ({value.type}) -> {value.type}'
+        return operation(text, value.type)
+
+    def _planes(self, bits: int, row: Bytes, word: int) -> dict[int, Value]:
+        """Four activations, as terms under their weights."""
+        places = {1: row, 16: replace(row, place=row.high)} if self.takes_nibbles(bits) else {1: row}
+        return {weight: self._activations(place, word) for weight, place in places.items()}
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         name = {16: "avx512.pshuf.b.512", 8: "avx2.pshuf.b", 4: "ssse3.pshuf.b.128"}[self.lanes]
@@ -133,6 +146,41 @@ class X86(Isa):
         return (select(magnitude < 0x400, subnormal, rebased) | (wide & 0x8000) << 16).bits_as(F32)
 
 
+class _RunningDot:
+    """An x86 dot product under way. Without VNNI, it sums in 16 bits for as long as nothing can overflow."""
+
+    def __init__(
+        self, isa: X86, bits: int, start: Value, settle: Callable[[Value], Value] = lambda value: value
+    ) -> None:
+        self._isa, self._sum, self._settle = isa, start, settle
+        self._run = 32767 // (2 * (8 if isa.takes_nibbles(bits) else 127) * (2**bits - 1))  # in words
+        self._halves: dict[int, Value] = {}
+        self._count = 0
+
+    def add(self, word: Value, planes: dict[int, Value]) -> None:
+        lanes, weights = self._isa.lanes, word.bits_as(I8)
+        if self._isa.vnni:
+            name = f"x86.avx512.vpdpbusd.{32 * lanes}"
+            self._sum = self._settle(intrinsic(name, I32[lanes], self._sum, weights, planes[1]))
+            return
+        name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
+        for weight, activations in planes.items():
+            pairs = intrinsic(f"x86.{name}", I16[2 * lanes], weights, activations)
+            half = self._halves.get(weight)
+            self._halves[weight] = self._settle(pairs if half is None else half + pairs)
+        self._count += 1
+        if self._count % self._run == 0:
+            self.total()
+
+    def total(self) -> Value:
+        name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[self._isa.lanes]
+        for weight, half in self._halves.items():
+            wide = intrinsic(f"x86.{name}", self._sum.type, half, constant(weight, half.type))
+            self._sum = self._settle(self._sum + wide)
+        self._halves.clear()
+        return self._sum
+
+
 class Arm(Isa):
     @property
     def quant_registers(self) -> int:
@@ -145,10 +193,14 @@ class Arm(Isa):
         words = [word.bits_as(I8) for word in quants.words]
         if "i8mm" in self.features and len(rows) == 2:
             products = self._matrix_products(words, rows)
-            return [product + self._start(quants, row) for product, row in zip(products, rows, strict=True)]
+            return [
+                product + self._start(quants.zero, row) for product, row in zip(products, rows, strict=True)
+            ]
         if "dotprod" not in self.features:
-            return [self._long_products(words, quants.bits, row) + self._start(quants, row) for row in rows]
-        sums = [self._start(quants, row) for row in rows]
+            return [
+                self._long_products(words, quants.bits, row) + self._start(quants.zero, row) for row in rows
+            ]
+        sums = [self._start(quants.zero, row) for row in rows]
         for index, word in enumerate(words):
             for r, row in enumerate(rows):
                 sums[r] = intrinsic("aarch64.neon.sdot", I32[4], sums[r], word, self._activations(row, index))

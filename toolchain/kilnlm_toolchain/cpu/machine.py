@@ -8,16 +8,21 @@
 An activation is float32 [row][width, padded to 32]. What the padding holds is undefined.
 """
 
+from typing import Literal
+
 from kilnlm_runtime.abi import MAX_BATCH, MAX_THREADS
-from kilnlm_toolchain.cpu.formats import PANEL, SLICE
+from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, QuantFormat
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.program import LINE, PROGRAM
 from kilnlm_toolchain.cpu.weights import padded
-from kilnlm_toolchain.step import Activation, AddNorm, Project, Step, inputs, outputs
+from kilnlm_toolchain.step import Activation, AddNorm, Project, Step, inputs, linears, outputs
 
 CHUNK = 256  # rows in a prefill call
 MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
-QUANTIZED_SLICE_BYTES = 48
+
+# The forms of activations that weights multiply, with the bytes of a slice. See kernels/operands.py.
+Form = Literal["floats", "bytes", "nibbles"]
+SLICE_BYTES: dict[Form, int] = {"floats": 4 * SLICE, "bytes": SLICE + 16, "nibbles": 2 * SLICE + 16}
 
 
 def row_bytes(width: int) -> int:
@@ -57,8 +62,8 @@ class Machine:
         private = _Arena()
         slices = max(padded(value.width) for op in step.ops for value in inputs(op)) // SLICE
         rows = MAX_ROW_TILE + 1  # rows go in pairs
-        self.quantized = private.take(rows * slices * QUANTIZED_SLICE_BYTES)
-        self.floats = private.take(rows * slices * SLICE * 4)
+        forms = {self.form(linear.matrix.type) for op in step.ops for linear in linears(op)}
+        self.operands = {form: private.take(rows * slices * SLICE_BYTES[form]) for form in sorted(forms)}
         self.sums = [private.take(rows * PANEL * 4) for _ in range(2)]
         self.queries = private.take(self.query_tile * self.head_bytes)
         self.mixed = private.take(self.query_tile * self.head_bytes)
@@ -67,6 +72,12 @@ class Machine:
         self.scores = private.take(self.query_tile * self.score_bytes)
         self.sampling = private.take(row_bytes(step.vocab))
         self.private_bytes = private.size
+
+    def form(self, type: str) -> Form:
+        format = FORMATS[type]
+        if not isinstance(format, QuantFormat):
+            return "floats"
+        return "nibbles" if self.isa.takes_nibbles(format.bits) else "bytes"
 
     def _place_activations(self, step: Step, arena: _Arena) -> dict[Activation, int]:
         last_use = {value: index for index, op in enumerate(step.ops) for value in inputs(op)}

@@ -1,24 +1,36 @@
 """Where each weight lies in the one parameter that holds them all.
 
-Weights follow the order of their use, so a step reads the parameter from end to end. The panels of a
-gated projection's two matrices alternate, as one task needs both. Vectors are F32, padded to a panel.
+    matrix: [band of up to 32 panels][first or second strip][panel of the band][strip]
+
+So a worker reads two long streams at once, and a core's prefetcher keeps more lines under way than for one.
+Weights follow the order of their use. The strips of a gated projection's two matrices alternate, as one task
+needs both. Vectors are F32, padded to a panel.
 """
 
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 
 from kilnlm_toolchain.backend import Parameter
-from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, panel_bytes, panel_count
+from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, Strips, panel_count, strip_bytes
+from kilnlm_toolchain.cpu.values import Value, minimum
 from kilnlm_toolchain.step import Embed, Project, Step, linears, parts
 from kilnlm_toolchain.tensors import Tensor, TensorSource, row_blocks
 
 PARAMETER = "weights"
+_BAND = 32  # panels
 _SLACK = 64  # the embedding lookup loads a whole vector to get one lane
 
 
 def padded(width: int) -> int:
     return width + -width % PANEL
+
+
+def locate_panel(matrix: Value, panel: Value, panels: Value | int, stride: Value | int) -> Strips:
+    """`stride` is the bytes of a strip, or of one from each matrix that alternates."""
+    band_start = panel // _BAND * _BAND
+    return Strips(matrix + (band_start + panel) * stride, minimum(panels - band_start, _BAND) * stride)
 
 
 class WeightLayout:
@@ -33,7 +45,7 @@ class WeightLayout:
                     self._place((vector,), 4 * padded(vector.columns))
             gated = isinstance(op, Project) and op.gate
             for group in [matrices] if gated else [(matrix,) for matrix in matrices]:
-                self._place(group, panel_count(group[0]) * sum(map(panel_bytes, group)))
+                self._place(group, 2 * panel_count(group[0]) * sum(map(strip_bytes, group)))
         self._matrices = {x.matrix for op in step.ops for x in linears(op)}
         self._matrices |= {op.table for op in step.ops if isinstance(op, Embed)}
         self.size = self._end + _SLACK
@@ -41,7 +53,7 @@ class WeightLayout:
     def _place(self, group: tuple[Tensor, ...], size: int) -> None:
         if group[0] not in self.offsets:
             for index, tensor in enumerate(group):
-                self.offsets[tensor] = self._end + sum(map(panel_bytes, group[:index]))
+                self.offsets[tensor] = self._end + sum(map(strip_bytes, group[:index]))
             self._groups.append(group)
             self._end += size
 
@@ -54,7 +66,15 @@ class WeightLayout:
             if first not in self._matrices:
                 yield np.pad(source.read(first.name, 0, 1)[0], (0, 4 * (-first.columns % PANEL)))
                 continue
-            for start, stop in row_blocks(first, PANEL):
-                panels = [FORMATS[m.type].pack(source.read(m.name, start, stop), m.columns) for m in group]
-                yield panels[0] if len(panels) == 1 else np.concatenate(panels, axis=1)
+            for start in range(0, first.rows, _BAND * PANEL):
+                band = msgspec.structs.replace(first, rows=min(_BAND * PANEL, first.rows - start))
+                strips = np.empty((2, panel_count(band), sum(map(strip_bytes, group))), np.uint8)
+                for low, high in row_blocks(band, PANEL):
+                    packed = [
+                        FORMATS[m.type].pack(source.read(m.name, start + low, start + high), m.columns)
+                        for m in group
+                    ]
+                    place = strips.swapaxes(0, 1)[low // PANEL :][: len(packed[0])]
+                    np.concatenate(packed, axis=2, out=place)
+                yield strips
         yield np.zeros(_SLACK, np.uint8)

@@ -45,7 +45,7 @@ from kilnlm_toolchain.cpu.values import (
 
 _NO_SCORE = -3e38
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -203,20 +203,22 @@ def _multiply(
     Prefetching stops after `left` bytes: past them lie unmapped pages, which are slow to miss.
     """
     lanes, element = machine().isa.lanes, machine().cache_element
-    for column in loop(0, SLICE, 2 * lanes):
-        sums = [[Variable(constant(0, F32[lanes])) for _ in range(2)] for _ in range(rows)]
+    # The fewer passes over the cache, the less time memory idles.
+    vectors = min(SLICE // lanes, 4 if 2 * rows <= machine().query_tile else 2)
+    for column in loop(0, SLICE, vectors * lanes):
+        sums = [[Variable(constant(0, F32[lanes])) for _ in range(vectors)] for _ in range(rows)]
         for k in loop(0, depth):
             offset = (k * SLICE + column) * element
-            for at in range(0, 2 * lanes * element, LINE):
+            for at in range(0, vectors * lanes * element, LINE):
                 prefetch(cached + minimum(offset + _PREFETCH_BYTES + at, left - 1))
-            entries = [load_cached(cached + offset + half * lanes * element, lanes) for half in range(2)]
+            entries = [load_cached(cached + offset + v * lanes * element, lanes) for v in range(vectors)]
             for row in range(rows):
                 factor = (a + 4 * k + row * a_stride).load(F32)
                 for entry, sum in zip(entries, sums[row], strict=True):
                     sum.value = multiply_add(entry, factor, sum.value)
         for row in range(rows):
-            for half, sum in enumerate(sums[row]):
-                (out + 4 * column + row * out_stride + 4 * half * lanes).store(sum.value)
+            for v, sum in enumerate(sums[row]):
+                (out + 4 * column + row * out_stride + 4 * v * lanes).store(sum.value)
 
 
 @kernel

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from kilnlm_runtime.abi import NO_TOKEN, STOP_TOKENS
-from kilnlm_toolchain.cpu.formats import panel_bytes, panel_count
+from kilnlm_toolchain.cpu.formats import panel_count
+from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.kernels.argmax import best_token
 from kilnlm_toolchain.cpu.kernels.attend import attend
 from kilnlm_toolchain.cpu.kernels.frame import FRAME_BYTES, Frame, Output
@@ -40,12 +41,12 @@ PARAMETERS = (*BINDINGS, *CONSTANTS, "worker", "workers")
 _NO_WINDOW = 1 << 40
 
 
-def projection_of(op: Project | Head, rules: tuple[Rule, ...]) -> Projection:
+def projection_of(op: Project | Head, isa: Isa, rules: tuple[Rule, ...]) -> Projection:
     return Projection(
         op.x.width,
         _epsilon(op.norm),
         tuple(Matrix(x.matrix.type, x.matrix.rows, x.bias is not None) for x in linears(op)),
-        tuple(knobs_for(shape_of(op, rows), rules) for rows in ROWS),
+        tuple(knobs_for(shape_of(op, rows), isa, rules) for rows in ROWS),
         op.gate if isinstance(op, Project) else None,
         isinstance(op, Project) and op.residual is not None,
     )
@@ -103,10 +104,12 @@ class Forward:
     def _look_ahead(self, frame: Frame, index: int) -> None:
         ops = self._step.ops
         coming = next(op for op in ops[index + 1 :] + ops if isinstance(op, Project | Head))
-        panels = projection_of(coming, self._rules).panels
-        size = sum(panel_count(x.matrix) * panel_bytes(x.matrix) for x in linears(coming))
-        start = self._offset(linears(coming)[0].matrix)
-        prefetch_when_idle(frame.place, start, constant(panels), constant(size // panels))
+        projection, first = self._projection(coming), linears(coming)[0].matrix
+        sizes = projection.panels, panel_count(first), projection.stride(projection.matrices[0])
+        prefetch_when_idle(frame.place, self._offset(first), *map(constant, sizes))
+
+    def _projection(self, op: Project | Head) -> Projection:
+        return projection_of(op, machine().isa, self._rules)
 
     def _offset(self, value: Activation | Tensor | Norm | None) -> Value:
         if isinstance(value, Activation):
@@ -124,14 +127,12 @@ class Forward:
             case AddNorm(out, x, norm):
                 add_norm(place, first, at(x), at(norm), at(out), x.width, norm.epsilon)
             case Head(x, norm, linear):
-                head(
-                    place, projection_of(op, self._rules), at(x), at(norm), at(linear.matrix), at(linear.bias)
-                )
+                head(place, self._projection(op), at(x), at(norm), at(linear.matrix), at(linear.bias))
             case Project(outs, x, norm):
                 targets = outs * len(op.linears) if op.gate else outs
                 triples = zip(op.linears, targets, strict=True)
                 offsets = [at(part) for linear, out in triples for part in (linear.matrix, linear.bias, out)]
-                project(place, projection_of(op, self._rules), first, at(x), at(norm), *offsets)
+                project(place, self._projection(op), first, at(x), at(norm), *offsets)
             case Attend():
                 pairs = op.rotation.width // 2 if op.rotation else 0
                 epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm)

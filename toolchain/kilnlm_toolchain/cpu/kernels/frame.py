@@ -55,6 +55,7 @@ class Frame:
     shares_emptied = _Field()
     idle_at = _Field()  # the offsets of the weights to prefetch while waiting
     idle_end = _Field()
+    idle_gap = _Field()  # to the same place in the other strip
 
     def __init__(self, place: Value) -> None:
         self.place = place

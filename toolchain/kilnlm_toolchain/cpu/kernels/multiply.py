@@ -2,47 +2,104 @@
 
 `gemv` keeps one row's sums in registers and streams the weights past them. `gemm` unpacks a piece of
 the panel into registers once and streams all the rows past it, so it suits any count of rows from two up.
-Both read the panel once, block by block, and prefetch `ahead` bytes past the block at hand.
+Both read the panel once, block by block, and prefetch `ahead` bytes on in each strip, or at least a block.
 """
 
 from collections.abc import Iterator, Sequence
 
-from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, WORDS, Block, FloatFormat, QuantFormat, Slice
-from kilnlm_toolchain.cpu.isa import Quants
+from kilnlm_toolchain.cpu.formats import (
+    FORMATS,
+    PANEL,
+    SLICE,
+    STRIP,
+    WORDS,
+    Block,
+    Factors,
+    FloatFormat,
+    QuantFormat,
+    Strips,
+)
+from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES, QuantizedSlice
-from kilnlm_toolchain.cpu.machine import QUANTIZED_SLICE_BYTES, machine
+from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.program import LINE, Variable, kernel, loop, prefetch
-from kilnlm_toolchain.cpu.values import F32, Value, constant, multiply_add
+from kilnlm_toolchain.cpu.values import F32, Value, constant, maximum, multiply_add
 
 SUM_BYTES = 4 * PANEL  # of one row
 _ROWS_TOGETHER = 2  # independent chains hide the latency of a multiply-add
 
 
-def _prefetch_share(block: Value, ahead: Value, size: int, index: Value | int, count: int) -> None:
-    """Spread a block's prefetches over the `count` pieces of work on it, as a burst would stall."""
-    lines = -(-size // (LINE * count))
-    for line in range(lines):
-        prefetch(block + size + ahead + index * (size // count) + line * LINE)
+def _share(block: Strips, ahead: Value, size: int, index: Value | int, count: int) -> list[Value]:
+    """The lines to prefetch during one of the `count` pieces of work on a block, as a burst would stall."""
+    start = block + (maximum(ahead, size) + index * (size // count))
+    return [(start + at).of_row(row) for at in range(0, size // count, LINE) for row in (0, STRIP)]
 
 
-def _add_products(weights: Slice, rows: Sequence[QuantizedSlice], sums: Sequence[Value]) -> list[Value]:
-    parts, quants = len(weights.scales), weights.quants
-    words = WORDS // parts
-    dots = [
-        machine().isa.dots(
-            Quants(quants.words[part * words : (part + 1) * words], quants.bits, quants.zero),
-            [row.parts(parts)[part] for row in rows],
-        )
-        for part in range(parts)
-    ]
-    results = []
-    for r, (row, sum) in enumerate(zip(rows, sums, strict=True)):
-        scaled = dots[0][r].to(F32) * weights.scales[0]
-        for part in range(1, parts):
-            scaled = multiply_add(dots[part][r].to(F32), weights.scales[part], scaled)
-        sum = multiply_add(scaled, row.scale, sum)
-        results.append(sum if weights.offset is None else multiply_add(weights.offset, row.sum, sum))
-    return results
+def _prefetch_share(block: Strips, ahead: Value, size: int, index: Value | int, count: int) -> None:
+    for line in _share(block, ahead, size, index, count):
+        prefetch(line)
+
+
+def _scaled(dots: Sequence[Value], factors: Factors, row: QuantizedSlice, sum: Value) -> Value:
+    """`sum` plus a slice's product, given the integer dot product under each of its scales."""
+    scaled = dots[0].to(F32) * factors.scales[0]
+    for dot, scale in zip(dots[1:], factors.scales[1:], strict=True):
+        scaled = multiply_add(dot.to(F32), scale, scaled)
+    sum = multiply_add(scaled, row.scale, sum)
+    return sum if factors.offset is None else multiply_add(factors.offset, row.sum, sum)
+
+
+class _Unpacked:
+    """One slice of a vector's worth of rows, in registers."""
+
+    def __init__(self, format: QuantFormat, block: Block, index: Value) -> None:
+        words, each = format.words(block, index), WORDS // format.scales
+        self._parts = [
+            Quants(words[at : at + each], format.bits, format.zero) for at in range(0, WORDS, each)
+        ]
+        self._factors = format.factors(block, index)
+
+    def add_products(self, rows: Sequence[QuantizedSlice], sums: Sequence[Value]) -> list[Value]:
+        dots = [
+            machine().isa.dots(quants, [row.parts(len(self._parts))[part] for row in rows])
+            for part, quants in enumerate(self._parts)
+        ]
+        each_row = zip(zip(*dots, strict=True), rows, sums, strict=True)
+        return [_scaled(own, self._factors, row, sum) for own, row, sum in each_row]
+
+
+def _stream_block(
+    format: QuantFormat,
+    views: Sequence[Block],
+    x: Sequence[QuantizedSlice],
+    totals: Sequence[Variable],
+    ahead: Value,
+) -> None:
+    """For 16 registers: each word is unpacked when its turn comes, and never kept."""
+    isa, each = machine().isa, WORDS // format.scales
+    assert isinstance(isa, X86)
+
+    def words(index: Value, first: int) -> Iterator[list[Value]]:
+        lines = _share(views[0].place, ahead, format.block_bytes, index, format.slices)
+        for word in range(first, first + each):
+            for line in lines[len(lines) * word // WORDS : len(lines) * (word + 1) // WORDS]:
+                prefetch(line)
+            yield [format.word(view, index, word) for view in views]
+
+    indices = [constant(index) for index in range(format.slices)]
+    # All at once, so that the slices share what they unpack.
+    factors = [[format.factors(view, index) for view in views] for index in indices]
+    for index, operand, own_factors in zip(indices, x, factors, strict=True):
+        dots = [
+            isa.stream_dots(words(index, part * each), format.bits, format.zero, row)
+            for part, row in enumerate(operand.parts(format.scales))
+        ]
+        for factor, total, *own in zip(own_factors, totals, *dots, strict=True):
+            total.value = isa.settled(_scaled(own, factor, operand, total.value))
+
+
+def _slice_bytes(format: QuantFormat) -> int:
+    return SLICE_BYTES[machine().form(format.name)]
 
 
 def _in_pairs(count: int) -> Iterator[Value]:
@@ -58,8 +115,10 @@ def _float_columns(format: FloatFormat, block: Block, first: Value, count: int) 
 
 
 @kernel
-def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str) -> None:
-    format, isa = FORMATS[type], machine().isa
+def gemv(
+    strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str
+) -> None:
+    format, isa, panel = FORMATS[type], machine().isa, Strips(strip, gap)
     if isinstance(format, QuantFormat) and isa.lanes == 4:  # eight vectors unpacked at once would spill
         _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
         return
@@ -70,13 +129,17 @@ def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
         for index in loop(0, blocks):
             place = panel + index * format.block_bytes
             views = [Block(format, isa, place, start) for start in starts]
-            if isinstance(format, QuantFormat):
+            if isinstance(format, QuantFormat) and isa.registers == 16:
+                slices = ((index * format.slices + part) * rows + row for part in range(format.slices))
+                operands = [QuantizedSlice(x + at * _slice_bytes(format)) for at in slices]
+                _stream_block(format, views, operands, totals, ahead)
+            elif isinstance(format, QuantFormat):
                 for part in _in_pairs(format.slices):
                     _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                     at = (index * format.slices + part) * rows + row
-                    operand = QuantizedSlice(x + at * QUANTIZED_SLICE_BYTES)
+                    operand = QuantizedSlice(x + at * _slice_bytes(format))
                     for view, sum in zip(views, totals, strict=True):
-                        (sum.value,) = _add_products(format.unpack(view, part), [operand], [sum.value])
+                        (sum.value,) = _Unpacked(format, view, part).add_products([operand], [sum.value])
             else:
                 for first in loop(0, SLICE, chain):
                     _prefetch_share(place, ahead, format.block_bytes, first // chain, SLICE // chain)
@@ -91,14 +154,16 @@ def gemv(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead:
 
 
 @kernel
-def gemm(panel: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str) -> None:
+def gemm(
+    strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str
+) -> None:
     """With an odd count of rows it also multiplies whatever follows the last, into a spare row of `sums`."""
-    _stream_rows(FORMATS[type], panel, blocks, x, rows, sums, ahead, _ROWS_TOGETHER)
+    _stream_rows(FORMATS[type], Strips(strip, gap), blocks, x, rows, sums, ahead, _ROWS_TOGETHER)
 
 
 def _stream_rows(
     format: FloatFormat | QuantFormat,
-    panel: Value,
+    panel: Strips,
     blocks: Value,
     x: Value,
     rows: Value,
@@ -113,33 +178,33 @@ def _stream_rows(
         if isinstance(format, QuantFormat):
             for part in loop(0, format.slices):
                 _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
-                operands = x + (index * format.slices + part) * rows * QUANTIZED_SLICE_BYTES
+                operands = x + (index * format.slices + part) * rows * _slice_bytes(format)
                 _add_quantized_slice(format, place, part, operands, rows, sums, together)
         else:
             _add_float_slice(format, place, x + index * rows * FLOAT_SLICE_BYTES, rows, sums, ahead)
 
 
 def _add_quantized_slice(
-    format: QuantFormat, place: Value, part: Value, x: Value, rows: Value, sums: Value, count: int
+    format: QuantFormat, place: Strips, part: Value, x: Value, rows: Value, sums: Value, count: int
 ) -> None:
     isa = machine().isa
     vectors = isa.quant_registers // WORDS
     for start in loop(0, PANEL, vectors * isa.lanes):
         starts = [start + vector * isa.lanes for vector in range(vectors)]
-        slices = [format.unpack(Block(format, isa, place, at), part) for at in starts]
+        slices = [_Unpacked(format, Block(format, isa, place, at), part) for at in starts]
         for first in loop(0, rows, count):
             together = [first + r for r in range(count)]
-            operands = [QuantizedSlice(x + row * QUANTIZED_SLICE_BYTES) for row in together]
+            operands = [QuantizedSlice(x + row * _slice_bytes(format)) for row in together]
             places = [[sums + row * SUM_BYTES + 4 * at for row in together] for at in starts]
             results = [
-                _add_products(weights, operands, [target.load(F32[isa.lanes]) for target in targets])
+                weights.add_products(operands, [target.load(F32[isa.lanes]) for target in targets])
                 for weights, targets in zip(slices, places, strict=True)
             ]
             _store_all(places, results)
 
 
 def _add_float_slice(
-    format: FloatFormat, place: Value, x: Value, rows: Value, sums: Value, ahead: Value
+    format: FloatFormat, place: Strips, x: Value, rows: Value, sums: Value, ahead: Value
 ) -> None:
     isa = machine().isa
     vectors = 2

@@ -1,7 +1,8 @@
 """Normalise a tile of rows into a worker's private scratch, in the form that a weight format multiplies.
 
-    floats:     [slice of 32 columns][row][32 x f32]
-    quantized:  [slice of 32 columns][row][32 x i8, scale f32, sum f32, -sum i32, -sum of the first 16 i32]
+    floats:   [slice of 32 columns][row][32 x f32]
+    bytes:    [slice of 32 columns][row][32 x i8, scale f32, sum f32, -sum i32, -sum of the first 16 i32]
+    nibbles:  as bytes, but with each as `16 * high + low`: the lows in their place, and the highs at the end
 
 A slice's scale maps its largest magnitude to 127. `sum` is of the values that the bytes stand for.
 """
@@ -11,12 +12,12 @@ from dataclasses import dataclass
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.isa import Bytes
 from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
-from kilnlm_toolchain.cpu.machine import QUANTIZED_SLICE_BYTES, row_bytes
+from kilnlm_toolchain.cpu.machine import SLICE_BYTES, Form, row_bytes
 from kilnlm_toolchain.cpu.program import kernel, loop
 from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, maximum, multiply_add
 
-FLOAT_SLICE_BYTES = 4 * SLICE
-_SCALE, _SUM, _NEGATED_SUM, _NEGATED_FIRST_HALF = range(SLICE, QUANTIZED_SLICE_BYTES, 4)
+FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]
+_SCALE, _SUM, _NEGATED_SUM, _NEGATED_FIRST_HALF, _HIGH = range(SLICE, SLICE + 20, 4)
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,10 @@ class QuantizedSlice:
     def parts(self, count: int) -> list[Bytes]:
         """The bytes whole, or in two halves."""
         whole, first = ((self.place + at).load(I32) for at in (_NEGATED_SUM, _NEGATED_FIRST_HALF))
-        if count == 1:
-            return [Bytes(self.place, whole)]
-        return [Bytes(self.place, first), Bytes(self.place + SLICE // 2, whole - first)]
+        sums = {0: whole} if count == 1 else {0: first, SLICE // 2: whole - first}
+        return [Bytes(self.place + at, sum, self.place + (_HIGH + at)) for at, sum in sums.items()]
 
-    def write(self, values: Value) -> None:
+    def write(self, values: Value, form: Form) -> None:
         # As integers, magnitudes keep their order and NaN is the largest.
         largest = reduce(values.bits_as(I32) & 0x7FFFFFFF, maximum).bits_as(F32)
         rounder = constant(ROUNDER, F32)
@@ -47,7 +47,12 @@ class QuantizedSlice:
         )
         first, second = (total(quants.shuffle(range(at, at + SLICE // 2))) for at in (0, SLICE // 2))
         scale = largest * (1 / 127)
-        self.place.store(quants.to(I8))
+        narrow = quants.to(I8)
+        if form == "nibbles":  # both from -8 to 8
+            high = (quants + 8).signed_shift(4).to(I8)
+            (self.place + _HIGH).store(high)
+            narrow -= high * 16
+        self.place.store(narrow)
         (self.place + _SCALE).store(scale)
         (self.place + _SUM).store((first + second).to(F32) * scale)
         (self.place + _NEGATED_SUM).store(0 - first - second)
@@ -56,9 +61,8 @@ class QuantizedSlice:
 
 @kernel
 def prepare(
-    x: Value, rows: Value, norm: Value | None, out: Value, width: int, epsilon: float, quantized: bool
+    x: Value, rows: Value, norm: Value | None, out: Value, width: int, epsilon: float, form: Form
 ) -> None:
-    slice_bytes = QUANTIZED_SLICE_BYTES if quantized else FLOAT_SLICE_BYTES
     for row in loop(0, rows):
         source = x + row * row_bytes(width)
         factor = None if norm is None else inverse_rms(source, width, epsilon)
@@ -66,8 +70,8 @@ def prepare(
             values = load_slice(source, column, width)
             if norm is not None and factor is not None:
                 values = values * factor * (norm + 4 * column).load(F32[SLICE])
-            place = out + (column // SLICE * rows + row) * slice_bytes
-            if quantized:
-                QuantizedSlice(place).write(values)
-            else:
+            place = out + (column // SLICE * rows + row) * SLICE_BYTES[form]
+            if form == "floats":
                 place.store(values)
+            else:
+                QuantizedSlice(place).write(values, form)

@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kilnlm_runtime.abi import MAX_BATCH
-from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, QuantFormat
+from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.kernels.argmax import offer_logits
 from kilnlm_toolchain.cpu.kernels.frame import Frame, Output
 from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm, gemv
 from kilnlm_toolchain.cpu.kernels.numerics import open_gate
 from kilnlm_toolchain.cpu.kernels.operands import prepare
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
-from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.machine import Form, machine, row_bytes
 from kilnlm_toolchain.cpu.program import Variable, kernel, loop, stack_memory, when
 from kilnlm_toolchain.cpu.settings import Knobs
 from kilnlm_toolchain.cpu.values import F32, Value, ceil_div, constant, minimum, select
+from kilnlm_toolchain.cpu.weights import locate_panel
 from kilnlm_toolchain.step import Gate
 
 
@@ -33,8 +34,8 @@ class Matrix:
         return -(-self.rows // PANEL)
 
     @property
-    def quantized(self) -> bool:
-        return isinstance(FORMATS[self.type], QuantFormat)
+    def form(self) -> Form:
+        return machine().form(self.type)
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ class Projection:
     def panels(self) -> int:
         return self.matrices[0].panels if self.gate else sum(matrix.panels for matrix in self.matrices)
 
-    def panel_bytes(self, matrix: Matrix) -> int:
-        format = FORMATS[matrix.type]
-        return format.blocks(self.columns) * format.block_bytes
+    def stride(self, matrix: Matrix) -> int:
+        """From one panel's strip to the next panel's."""
+        formats = [FORMATS[each.type] for each in (self.matrices if self.gate else [matrix])]
+        return sum(format.blocks(self.columns) * format.block_bytes for format in formats)
 
 
 class _Tile:
@@ -68,14 +70,17 @@ class _Tile:
         one, few, many = map(read, self.projection.knobs)
         return select(self._all_rows.equals(1), one, select(self._all_rows <= MAX_BATCH, few, many))
 
-    def operands(self, quantized: bool) -> Value:
-        return self.frame.private + (machine().quantized if quantized else machine().floats)
+    def operands(self, form: Form) -> Value:
+        return self.frame.private + machine().operands[form]
 
-    def multiply(self, matrix: Matrix, panel: Value, buffer: int = 0) -> Value:
-        """Returns the place of the sums."""
+    def multiply(self, matrix: Matrix, weights: Value, panel: Value, buffer: int = 0) -> Value:
+        """`weights` is the matrix's offset. Returns the place of the sums."""
         sums = self.frame.private + machine().sums[buffer]
         blocks = constant(FORMATS[matrix.type].blocks(self.projection.columns))
-        arguments = (panel, blocks, self.operands(matrix.quantized), self.rows, sums)
+        strips = locate_panel(
+            self.frame.weights + weights, panel, matrix.panels, self.projection.stride(matrix)
+        )
+        arguments = (strips.first, strips.gap, blocks, self.operands(matrix.form), self.rows, sums)
         for name, variant in (("gemv", gemv), ("gemm", gemm)):
             with when(self.knob(lambda knobs, name=name: knobs.variant == name) > 0):  # type: ignore[misc]
                 variant(*arguments, self.knob(lambda knobs: knobs.prefetch), matrix.type)
@@ -100,11 +105,9 @@ def _panels(
             prepared.value = index
             source = frame.shared + x + tile.start * row_bytes(projection.columns)
             weight = None if projection.epsilon is None else frame.weights + norm
-            for quantized in sorted({matrix.quantized for matrix in projection.matrices}):
-                out = tile.operands(quantized)
-                prepare(
-                    source, tile.rows, weight, out, projection.columns, projection.epsilon or 0, quantized
-                )
+            for form in sorted({matrix.form for matrix in projection.matrices}):
+                out = tile.operands(form)
+                prepare(source, tile.rows, weight, out, projection.columns, projection.epsilon or 0, form)
         start = task % runs * run
         for panel in loop(start, minimum(start + run, projection.panels)):
             yield tile, panel
@@ -130,7 +133,7 @@ def project(
         for matrix, (weights, bias, out) in zip(projection.matrices, linears, strict=True):
             own = panel - start
             with when((own >= 0) & (own < matrix.panels)):
-                sums = tile.multiply(matrix, frame.weights + weights + own * projection.panel_bytes(matrix))
+                sums = tile.multiply(matrix, weights, own)
                 for row in loop(0, tile.rows):
                     target = (
                         frame.shared + out + (tile.start + row) * row_bytes(matrix.rows) + own * SUM_BYTES
@@ -143,8 +146,7 @@ def project(
 def _gated(tile: _Tile, panel: Value, linears: Sequence[Sequence[Value]], gate: Gate) -> None:
     frame, matrices = tile.frame, tile.projection.matrices
     (_, gate_bias, out), (_, up_bias, _) = linears
-    at = panel * sum(map(tile.projection.panel_bytes, matrices))
-    gates, ups = (tile.multiply(matrices[i], frame.weights + linears[i][0] + at, buffer=i) for i in range(2))
+    gates, ups = (tile.multiply(matrices[i], linears[i][0], panel, buffer=i) for i in range(2))
     for row in loop(0, tile.rows):
         opened = open_gate(gate, _result(frame, matrices[0], gates, row, gate_bias, panel))
         target = frame.shared + out + (tile.start + row) * row_bytes(matrices[0].rows) + panel * SUM_BYTES
@@ -156,7 +158,7 @@ def head(place: Value, projection: Projection, x: Value, norm: Value, weights: V
     frame = Frame(place)
     (matrix,) = projection.matrices
     for tile, panel in _panels(frame, projection, frame.first, x, norm):
-        sums = tile.multiply(matrix, frame.weights + weights + panel * projection.panel_bytes(matrix))
+        sums = tile.multiply(matrix, weights, panel)
         for row in loop(0, tile.rows):
             logits = _result(frame, matrix, sums, row, bias, panel)
             wanted = frame.output.equals(Output.LOGITS) | frame.output.equals(Output.SAMPLES)

@@ -10,6 +10,7 @@ from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.cpu.program import kernel, loop
 from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, multiply_add, select
+from kilnlm_toolchain.cpu.weights import locate_panel
 
 # They sum to 2 pi. The first two have so few bits that whole turns come off a large angle exactly.
 _TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
@@ -24,8 +25,10 @@ def embed(place: Value, table: Value, out: Value, type: str, width: int, scale: 
         forget_best(frame, row)
         valid = (frame.token(row) >= 0) & (frame.token(row) < machine().vocab)
         token, factor = select(valid, frame.token(row), 0), select(valid, constant(scale, F32), math.nan)
+        panels = -(-machine().vocab // PANEL)
+        panel = locate_panel(frame.weights + table, token // PANEL, panels, blocks * format.block_bytes)
         for index in loop(0, blocks):
-            at = frame.weights + table + (token // PANEL * blocks + index) * format.block_bytes
+            at = panel + index * format.block_bytes
             block = Block(format, machine().isa, at, token % PANEL)  # the token's row is in lane 0
             target = frame.shared + out + row * row_bytes(width) + index * (4 * format.columns)
             if isinstance(format, QuantFormat):
@@ -42,11 +45,11 @@ def _expand_floats(format: FloatFormat, block: Block, target: Value, factor: Val
 
 def _expand_quantized(format: QuantFormat, block: Block, target: Value, factor: Value) -> None:
     for part in loop(0, format.slices):
-        weights = format.unpack(block, part)
-        offset = 0 if weights.offset is None else weights.offset.lane(0)
-        for index, word in enumerate(weights.quants.words):
-            quants = word.bits_as(I8).shuffle(range(4)).to(I32, signed=False) - weights.quants.zero
-            scale = weights.scales[index * len(weights.scales) // WORDS].lane(0)
+        factors = format.factors(block, part)
+        offset = 0 if factors.offset is None else factors.offset.lane(0)
+        for index, word in enumerate(format.words(block, part)):
+            quants = word.bits_as(I8).shuffle(range(4)).to(I32, signed=False) - format.zero
+            scale = factors.scales[index * format.scales // WORDS].lane(0)
             (target + 4 * (part * SLICE + 4 * index)).store(
                 multiply_add(quants.to(F32), scale, offset) * factor
             )

@@ -26,10 +26,11 @@ from kilnlm_toolchain.cpu.program import (
     while_,
 )
 from kilnlm_toolchain.cpu.values import Value, as_value, maximum, minimum
+from kilnlm_toolchain.cpu.weights import locate_panel
 
 _COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
-_IDLE_STEP_BYTES = 512
-_IDLE_BYTES = 128 << 10  # well within a second-level cache
+_IDLE_STEP_BYTES = 256
+_IDLE_BYTES = 64 << 10  # of each strip: well within a second-level cache
 COUNTER_BYTES = (1 + MAX_THREADS) * _COUNTER_STRIDE
 
 
@@ -49,11 +50,14 @@ def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
 
 
 @kernel
-def prefetch_when_idle(place: Value, weights: Value, panels: Value, panel_bytes: Value) -> None:
-    """Spend the coming waits on this worker's share of a later projection, which starts at `weights`."""
+def prefetch_when_idle(place: Value, weights: Value, panels: Value, in_matrix: Value, stride: Value) -> None:
+    """Spend the coming waits on this worker's share of a later projection, if that is in its first matrix."""
     frame = Frame(place)
-    frame.idle_at = weights + panels * frame.worker // frame.workers * panel_bytes
-    frame.idle_end = frame.idle_at + minimum(panels // frame.workers * panel_bytes, _IDLE_BYTES)
+    start = panels * frame.worker // frame.workers
+    strips = locate_panel(weights, start, in_matrix, stride)
+    frame.idle_at, frame.idle_gap = strips.first, strips.gap
+    size = minimum(panels // frame.workers, in_matrix - start) * stride
+    frame.idle_end = frame.idle_at + minimum(size, _IDLE_BYTES)
 
 
 @kernel
@@ -86,6 +90,7 @@ def _next_task(place: Value) -> Value:
         with when(frame.idle_at >= frame.idle_end):
             machine().isa.pause()
         with when(frame.idle_at < frame.idle_end):
-            prefetch_range(frame.weights + frame.idle_at, _IDLE_STEP_BYTES)
+            for gap in (0, frame.idle_gap):
+                prefetch_range(frame.weights + frame.idle_at + gap, _IDLE_STEP_BYTES)
             frame.idle_at += _IDLE_STEP_BYTES
     return task.value
