@@ -8,7 +8,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from kilnlm_runtime import abi, cuda, host
+from kilnlm_runtime import abi, cuda, host, huge_pages
 from kilnlm_runtime.errors import BundleError, DeviceError, DeviceMemoryError, UsageError
 
 _IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
@@ -20,21 +20,23 @@ def runtime_version() -> str:
 
 
 class _Device:
-    """Frees an IREE device after its last user, and the mapped archive after that.
+    """Frees an IREE device after its last user, and the module and the archive after that.
 
-    IREE crashes if a buffer outlives its device. It deadlocks if a worker thread drops the last reference
-    to the archive while the device shuts down. Python's collector keeps no order, so users are counted.
+    IREE crashes if a buffer outlives its device. A worker thread may hold the module and the archive for a
+    moment after a call, and must not be the last to: freeing them needs the GIL, which the device's shutdown
+    holds while it waits for the workers. Python's collector keeps no order, so users are counted.
     """
 
     def __init__(self, hal: Any) -> None:
         self.hal, self.parameters = hal, rt.ParameterIndex()
+        self.module: Any = None
         self.users: set[int] = set()
 
     def leave(self, user: object) -> None:
         self.users.discard(id(user))
         if not self.users:
             self.hal = None
-            self.parameters = None
+            self.module = self.parameters = None
 
 
 class _Held:
@@ -60,21 +62,24 @@ class LoadedModule:
         instance = rt.VmInstance()
         try:
             parameters = self._device.parameters
-            parameters.load(str(archive))
-            self._module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
+            if self._on_cpu and (copy := huge_pages.read(archive, self.threads)):
+                parameters.load_from_file_handle(rt.FileHandle.wrap_memory(copy), "irpa")
+            else:
+                parameters.load(str(archive))
+            module = self._device.module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
             modules = [
                 rt.create_io_parameters_module(
                     instance, parameters.create_provider(scope=abi.PARAMETER_SCOPE)
                 ),
                 rt.create_hal_module(instance, self._device.hal),
-                self._module,
+                module,
             ]
             self._context = _Held(rt.VmContext(instance, modules), self._device)
-        except _IREE_ERRORS as error:
+        except (*_IREE_ERRORS, OSError) as error:
             raise _out_of_memory(error) or BundleError(
                 f"IREE cannot load {vmfb.name} with {archive.name}: {_reason(error)}. Export the model again."
             ) from None
-        self._functions = {name: self._module.lookup_function(name) for name in self._module.function_names}
+        self._functions = {name: module.lookup_function(name) for name in module.function_names}
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Arguments are integers or device values. One result is returned bare, and several as a list."""

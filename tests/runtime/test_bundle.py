@@ -3,6 +3,10 @@
 import gc
 import json
 import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -135,3 +139,14 @@ def test_engines_let_go_of_the_archive_in_any_order_of_collection(bundle):
         del engine
     gc.collect()
     assert str(bundle) not in Path("/proc/self/maps").read_text()
+
+
+def test_freeing_an_engine_straight_after_a_call_does_not_deadlock(tiny_bundle):
+    """It takes a worker that is preempted, so several processes contend for the cores."""
+    script = (
+        "import sys; from kilnlm_runtime.bundle import Bundle\n"
+        "for _ in range(300): Bundle(sys.argv[1]).engine().redecode([1, 2])"
+    )
+    run = partial(subprocess.run, [sys.executable, "-c", script, tiny_bundle], timeout=120)
+    with ThreadPoolExecutor(3) as pool:
+        assert [result.returncode for result in pool.map(lambda _: run(), range(3))] == [0, 0, 0]
