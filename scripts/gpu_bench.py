@@ -25,6 +25,8 @@ from kilnlm_runtime import abi, cuda
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.manifest import Plan
+from kilnlm_runtime.options import Options
+from kilnlm_runtime.sampling import Sampler
 from kilnlm_toolchain.agreement import compare_logits
 from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.backend import Backend, Job, Parameter
@@ -111,9 +113,11 @@ def measure_model(name: str, step: Step, engine: Engine) -> None:
     for slot in range(abi.MAX_BATCH):
         engine.prefill(sequence_rows(tokens[slot : slot + PROMPT], slot))
     batch = [Row(tokens[slot], slot, PROMPT) for slot in range(abi.MAX_BATCH)]
+    records = [Sampler(Options(temperature=1.0, seed=0), ()).record(NEW_TOKENS)]
     rates = {
         "decode": NEW_TOKENS / median_seconds(lambda: engine.decode(batch[:1], NEW_TOKENS)),
         "batch of 8": len(batch) * NEW_TOKENS / median_seconds(lambda: engine.decode(batch, NEW_TOKENS), 3),
+        "sampled": NEW_TOKENS / median_seconds(lambda: engine.decode(batch[:1], NEW_TOKENS, (), records), 3),
         "logits, one call a token": 1 / median_seconds(lambda: engine.logits(batch[:1]), 20),
         "prefill": PREFILL / median_seconds(lambda: engine.prefill(sequence_rows(tokens[:PREFILL]))),
     }

@@ -2,7 +2,7 @@
 
 A small model's whole step takes about as long as one argsort of its logits, so nothing here sorts more than
 a few candidates, and `exp` runs over the whole vocabulary only when every token's weight matters.
-A CPU module makes the same choices itself, from `Sampler.record`, unless log-probabilities are wanted.
+A module makes the same choices itself, from `Sampler.record`, unless log-probabilities are wanted.
 """
 
 import math

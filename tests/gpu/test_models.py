@@ -14,6 +14,8 @@ from kilnlm_runtime import abi
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.options import Options
+from kilnlm_runtime.sampling import Sampler
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.backend import Parameter
@@ -21,6 +23,7 @@ from kilnlm_toolchain.cuda import backend
 from kilnlm_toolchain.seeded import encode
 from kilnlm_toolchain.tensors import dequantize
 from tests.gpu.cases import CASES
+from tests.support.sampled_runs import SETTINGS, check_each_draw
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 64).tolist()
 MAX_KL = 2e-4
@@ -117,6 +120,23 @@ def test_batch(built, count):
         assert_greedy(built, prompt, tokens)
 
 
+@pytest.mark.parametrize("name", ["trained", "sm_70"])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_sampling(load, name, settings):
+    check_each_draw(load(name).engine, settings)
+
+
+@pytest.mark.parametrize("name", ["trained", "k_quants"])
+def test_sampling_stops_on_an_end_token(load, name):
+    def run(stop):
+        record = Sampler(Options(temperature=1.5, seed=1), ()).record(21)
+        return load(name).engine.decode([Row(1, 0, 0)], 21, stop, [record])[:, 0].tolist()
+
+    free = run([])
+    assert len(free) == 21
+    assert run([free[10]]) == free[: free.index(free[10]) + 1]
+
+
 def test_generate_inside_the_module(built):
     module = built.engine.module
     tokens = module.download(module.call("generate", module.upload(np.array(TOKENS[:20])), 8))
@@ -201,6 +221,13 @@ def changed_engine(built, folder, name, change):
     return Engine(module, old.plan, old.vocab, old.context, old.seq), source
 
 
+def test_sampling_among_ties(load, tmp_path):
+    engine, _ = changed_engine(load("bf16"), tmp_path, "output_norm.weight", np.zeros_like)
+    engine.reserve(2)
+    for settings in SETTINGS:
+        check_each_draw(engine, settings)
+
+
 @pytest.mark.parametrize("name", ["bf16", "k_quants", "sm_70"])
 def test_values_beyond_f16(load, name, tmp_path):
     built = load(name)
@@ -220,7 +247,8 @@ def test_logits_that_are_not_finite(load, name, tmp_path):
         for call in (engine.prefill, engine.logits):
             with pytest.raises(kilnlm.NumericalError):
                 call(sequence_rows(TOKENS[:count]))
-    with pytest.raises(kilnlm.NumericalError):
-        engine.decode([Row(1, 0, 0)], 5)
+    for records in ([], [Sampler(Options(temperature=1.0), ()).record(5)]):
+        with pytest.raises(kilnlm.NumericalError):
+            engine.decode([Row(1, 0, 0)], 5, records=records)
     with pytest.raises(kilnlm.NumericalError):
         engine.redecode(TOKENS)

@@ -54,7 +54,7 @@ def test_every_target_compiles_and_assembles(traced, level, tmp_path, monkeypatc
     step = traced(WHOLE_MODELS[level], "f16")[2] if level in WHOLE_MODELS else only_a_head()
     ptx = backend.compile_kernels(Program(job(step, level)))
     spills = assemble(ptx, level, tmp_path)
-    assert [spills[name] for name in ("step_one", "step_few", "logits_few")] == [0, 0, 0]
+    assert [spills[name] for name in ("step_one", "step_few", "logits_few", "sample")] == [0] * 4
     monkeypatch.setattr(backend, "compile_kernels", lambda program: ptx)
     emitted = backend.emit(job(step, level))
     compile_module(emitted.mlir, emitted.flags, tmp_path / "module.vmfb")

@@ -25,7 +25,8 @@ def parameters(step: Step, source: TensorSource) -> list[Parameter]:
 
 def emit(job: Job) -> Emitted:
     program = Program(job)
-    public, names = entry_points.public_functions(job, program.table.chunk, _FUNCTIONS)
+    functions = (*_FUNCTIONS, *["sample"] * program.persistent)
+    public, names = entry_points.public_functions(job, program.table.chunk, functions)
     executable = module.executable(compile_kernels(program), source.kernels(program))
     mlir = "\n".join([public, module.functions(program), executable])
     return Emitted(mlir, job.target.flags, _plan(program, names))

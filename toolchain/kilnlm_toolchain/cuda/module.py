@@ -15,6 +15,7 @@ from kilnlm_toolchain.step import Attend
 
 Value = int | str  # a constant, or the name of a value
 _FLASH_ROWS = 64
+_SAMPLED_RUN = 8  # steps that are submitted together
 _FEW_ROWS: dict[Rows, range] = {"1": range(1, 2), "2-8": range(2, abi.MAX_BATCH + 1)}
 _BINDINGS = {
     "r": "#hal.pipeline.binding<storage_buffer, ReadOnly>",
@@ -37,7 +38,8 @@ def executable(ptx: str, kernels: list[Kernel]) -> str:
 
 def functions(program: Program) -> str:
     job, state = program.job, program.state
-    fixed = Template(_read("module.mlir")).substitute(
+    fixed = Template(_read("module.mlir") + _read("sample.mlir") * program.persistent).substitute(
+        run=_SAMPLED_RUN,
         scope=abi.PARAMETER_SCOPE,
         parameter=weights.PARAMETER,
         weights=_weights_type(program),
@@ -54,7 +56,7 @@ def functions(program: Program) -> str:
         seq=job.seq,
         stop=entry_points.STOP,
     )
-    writers = (_run_few, _run_many, _pick_last, _pick_all, _head_logits)
+    writers = (_run_few, _run_many, _pick_last, _pick_all, _head_logits, *[_sample_run] * program.persistent)
     return "\n".join([fixed, *(write(program) for write in writers)])
 
 
@@ -83,14 +85,25 @@ class _Function:
             self._logits = self._compute(f"flow.tensor.empty : {self._logits_type}{{%wanted}}")
 
     def dispatch(
-        self, kernel: str, grid: tuple[Value, Value], *constants: Value, logits: bool = False
+        self,
+        kernel: str,
+        grid: tuple[Value, Value],
+        *constants: Value,
+        logits: bool = False,
+        read: tuple[str, str] | None = None,
     ) -> None:
+        """`read` is the name and type of one more binding."""
         x, y = (self._use(value, "index") for value in grid)
         updated = [(self._state, STATE, "{%size}")] + [
             (self._logits, self._logits_type, "{%wanted}")
         ] * logits
-        operands = ["%weights", *(name for name, _, _ in updated), *(self._use(c, "i32") for c in constants)]
-        types = [_weights_type(self._program), *(type + size for _, type, size in updated)]
+        bindings = [
+            ("%weights", _weights_type(self._program)),
+            *((n, type + size) for n, type, size in updated),
+        ]
+        bindings += [read] if read else []
+        operands = [*(name for name, _ in bindings), *(self._use(c, "i32") for c in constants)]
+        types = [type for _, type in bindings]
         signature = f"({', '.join(types + ['i32'] * len(constants))})"
         results = ", ".join(name + size for name, _, size in updated)
         names = [self._new() for _ in updated]
@@ -112,6 +125,13 @@ class _Function:
 
     def blocks_of(self, rows: int) -> str:
         return self._compute(f"arith.ceildivui %count, {self._use(rows, 'index')} : index")
+
+    def narrowed(self, value: str, plus: int = 0) -> str:
+        total = self._compute(f"arith.addi {value}, {self._use(plus, 'index')} : index")
+        return self._compute(f"arith.index_cast {total} : index to i32")
+
+    def difference(self, first: str, second: str) -> str:
+        return self._compute(f"arith.subi {first}, {second} : index")
 
     def only_if(self, value: str, among: range, size: Value = 1) -> str:
         """A grid's `size` if `value` is in the range, and else 0."""
@@ -154,6 +174,21 @@ def _run_few(program: Program) -> str:
             for op in ops:
                 function.step(m, range(op, op + 1), first_step="%step", y=chosen)
     return function.text() + ("" if program.persistent else _read("per_op.mlir"))
+
+
+def _sample_run(program: Program) -> str:
+    arguments = "%wanted: index, %first: index, %length: index, %words: index, %records: tensor<?x?xi32>, "
+    function, ops = _Function(program, "sample_run", arguments, logits=True), range(len(program.kind_of))
+    left, sizes = function.difference("%length", "%first"), [*map(function.narrowed, ("%words", "%length"))]
+    for offset in range(_SAMPLED_RUN):
+        step = function.narrowed("%first", offset)
+        due = function.only_if(left, range(offset + 1, program.job.step.context + 1))
+        for m, counts in _FEW_ROWS.items():
+            function.step(m, ops, first_step=step, y=function.only_if("%count", counts, due))
+        function.dispatch("logits_few", (program.gpu.blocks, due), 0, step, logits=True)
+        records = "%records", "tensor<?x?xi32>{%count, %words}"
+        function.dispatch("sample", ("%count", due), *sizes, step, logits=True, read=records)
+    return function.text()
 
 
 def _many_rows(function: _Function, program: Program, op: int) -> None:
@@ -200,10 +235,10 @@ def _head_logits(program: Program) -> str:
     function = _Function(program, "head_logits", "%wanted: index, %skip: i32, ", logits=True)
     head, blocks = len(program.kind_of) - 1, program.gpu.blocks
     if program.kind(head, "9+").template != "Gemm":
-        function.dispatch("logits_few", (blocks, 1), "%skip", logits=True)
+        function.dispatch("logits_few", (blocks, 1), "%skip", 0, logits=True)
         return function.text()
     few, many = range(abi.MAX_BATCH + 1), range(abi.MAX_BATCH + 1, program.table.chunk + 1)
-    function.dispatch("logits_few", (blocks, function.only_if("%wanted", few)), "%skip", logits=True)
+    function.dispatch("logits_few", (blocks, function.only_if("%wanted", few)), "%skip", 0, logits=True)
     x, y = _prepare_gemm(function, program, head, function.only_if("%wanted", many))
     grid = x, function.only_if("%wanted", many, y)
     function.dispatch(f"logits_{program.kind_of[head]}", grid, "%skip", head, logits=True)

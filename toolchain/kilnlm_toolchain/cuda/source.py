@@ -9,7 +9,7 @@ from kilnlm_toolchain.schedule import Rows
 from kilnlm_toolchain.step import Attend
 
 SUFFIXES: dict[Rows, str] = {"1": "one", "2-8": "few", "9+": "many"}
-FLASH_THREADS, GEMM_THREADS = 128, 256
+FLASH_THREADS, GEMM_THREADS, SAMPLE_THREADS = 128, 256, 1024
 # Those of kernels/calls.cuh.
 _CALL_KERNELS = [
     Kernel("open_state", THREADS, 0, "w", 3),
@@ -25,6 +25,9 @@ def constants_header(program: Program) -> str:
     values = {
         **{n: getattr(abi, n) for n in ("MAX_BATCH", "STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT")},
         "WARPS": WARPS,
+        "SAMPLE_THREADS": SAMPLE_THREADS,
+        "SAMPLING_FIELDS": len(abi.SamplingField),
+        "VOCAB": step.vocab,
         "MAX_BLOCKS": MAX_BLOCKS,
         "MAX_MULTIPROCESSOR_ID": 512,
         "SHARED_BYTES": program.gpu.shared_bytes,
@@ -48,11 +51,11 @@ def constants_header(program: Program) -> str:
     )
     lines = [f"constexpr int {name} = {value};" for name, value in values.items()]
     lines += [f"constexpr long long {name.upper()} = {getattr(state, name)};" for name in places]
-    return "\n".join(["#pragma once", *lines, ""])
+    return "\n".join(["#pragma once", *lines, f"constexpr float COLDEST = {abi.COLDEST}f;", ""])
 
 
 def main_source(program: Program) -> str:
-    parts = [f'#include "{name}.cuh"' for name in ("calls", "flash", "gemm", "step")]
+    parts = [f'#include "{name}.cuh"' for name in ("calls", "flash", "gemm", "sample", "step")]
     for number, kinds in enumerate(program.kinds):
         parts += [_struct(f"Op{number}_{SUFFIXES[m]}", kind.constants) for m, kind in kinds.items()]
     parts.append(f"__constant__ Record TABLE[] = {{\n{_records(program)}}};")
@@ -61,6 +64,7 @@ def main_source(program: Program) -> str:
 
 def kernels(program: Program) -> list[Kernel]:
     found = [*_CALL_KERNELS, *_step_kernels(program, "1"), *_step_kernels(program, "2-8")]
+    found.append(_sample_kernel(program))
     for number, kinds in enumerate(program.kinds):
         found += _many_row_kernels(number, kinds["9+"])
     return found
@@ -103,9 +107,8 @@ def _kernel(
     """`parameters` come after the weights and the state."""
     declared = f"const u8* weights, u8* state, {parameters}"
     definition = f"KERNEL({threads}, {blocks}) {name}({declared}) {{\n  {body}\n}}"
-    return Kernel(
-        name, threads, shared_bytes, "rw" + "w" * parameters.count("*"), parameters.count("int "), definition
-    )
+    bindings = "".join("r" if "const " in each else "w" for each in declared.split(",") if "*" in each)
+    return Kernel(name, threads, shared_bytes, bindings, parameters.count("int "), definition)
 
 
 def _step_kernels(program: Program, m: Rows) -> list[Kernel]:
@@ -118,9 +121,19 @@ def _step_kernels(program: Program, m: Rows) -> list[Kernel]:
     step = f"run_steps<Kinds<{', '.join(instances)}>>(weights, state, TABLE, {', '.join(names)});"
     found = [_kernel(f"step_{suffix}", *size, ", ".join(f"int {name}" for name in names), step)]
     if m == "2-8":
-        logits = f"run_logits<Op{program.kind_of[-1]}_few>(weights, state, logits, TABLE[OPS - 1], skip);"
-        found.append(_kernel("logits_few", *size, "float* logits, int skip", logits))
+        logits = (
+            f"run_logits<Op{program.kind_of[-1]}_few>(weights, state, logits, TABLE[OPS - 1], skip, step);"
+        )
+        found.append(_kernel("logits_few", *size, "float* logits, int skip, int step", logits))
     return found
+
+
+def _sample_kernel(program: Program) -> Kernel:
+    shared_bytes = 256 + program.job.step.vocab // 16
+    parameters = "float* logits, const int* records, int words, int steps, int step"
+    check = f"static_assert(sizeof(Choice::Shared) <= {shared_bytes})"
+    call = "sample_row(state, logits, records, words, steps, step)"
+    return _kernel("sample", SAMPLE_THREADS, shared_bytes, parameters, f"{check}; {call};")
 
 
 def _many_row_kernels(number: int, kind: Kind) -> list[Kernel]:

@@ -73,9 +73,11 @@ INLINE void run_steps(const u8* weights, u8* state, const Record* table, int fir
   }
 }
 
-// The head alone, giving the logits of the rows from `skip` on.
-template <class Op> INLINE void run_logits(const u8* weights, u8* state, float* logits, const Record& op, int skip) {
+// The head alone, giving the logits of the rows from `skip` on, unless the call ended before `step`.
+template <class Op>
+INLINE void run_logits(const u8* weights, u8* state, float* logits, const Record& op, int skip, int step) {
   using Head = Gemv<Op, MAX_BATCH>;
+  if (step > 0 && ((Control*)state)->steps_taken <= step) return;
   Block block(weights, state, Head::WORK_BYTES, skip);
   __syncthreads();
   int task = block.first_task(op);

@@ -132,26 +132,43 @@ util.func private @run_logits(%rows: tensor<3x?xi32>, %skip: i32, %state: tensor
   util.return %logits, %after : tensor<?x${vocab}xf32>, tensor<?xi8>
 }
 
-util.func private @run_decode(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop}, %state: tensor<?xi8>) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>) {
+util.func private @start_decoding(%rows: tensor<3x?xi32>, %steps: i32, %ops: i32, %stop: ${stop}, %state: tensor<?xi8>) -> tensor<?xi8> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %zero = arith.constant 0 : i32
-  %all = arith.constant ${ops} : i32
   %context = arith.constant ${context} : index
   %size = tensor.dim %state, %c0 : tensor<?xi8>
   %count = tensor.dim %rows, %c1 : tensor<3x?xi32>
-  %count_i32 = arith.index_cast %count : index to i32
   %length = arith.index_cast %steps : i32 to index
   %last = arith.subi %length, %c1 : index
   %short = arith.cmpi ult, %last, %context : index
   %few = util.call @is_few(%count) : (index) -> i1
   %runnable = arith.andi %short, %few : i1
   cf.assert %runnable, "decode takes from 1 to ${context} steps of at most ${max_batch} rows"
-  %loaded = util.call @load(%c1, %rows, %steps, %all, %zero, %state) : (index, tensor<3x?xi32>, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
+  %loaded = util.call @load(%c1, %rows, %steps, %ops, %zero, %state) : (index, tensor<3x?xi32>, i32, i32, i32, tensor<?xi8>) -> tensor<?xi8>
   %ready = flow.dispatch @kernels::@load_stop[%c1, %c1](%stop, %loaded) : (${stop}, tensor<?xi8>{%size}) -> %loaded{%size}
+  util.return %ready : tensor<?xi8>
+}
+
+util.func private @decoded(%count: index, %steps: i32, %state: tensor<?xi8>) -> (tensor<?x?xi32>, tensor<1xi32>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %zero = arith.constant 0 : i32
+  %size = tensor.dim %state, %c0 : tensor<?xi8>
+  %count_i32 = arith.index_cast %count : index to i32
+  %length = arith.index_cast %steps : i32 to index
+  %tokens = flow.dispatch @kernels::@report_tokens[%c1, %c1](%state, %steps, %zero, %count_i32) : (tensor<?xi8>{%size}, i32, i32, i32) -> tensor<?x?xi32>{%length, %count}
+  %taken = flow.dispatch @kernels::@report_steps[%c1, %c1](%state) : (tensor<?xi8>{%size}) -> tensor<1xi32>
+  util.return %tokens, %taken : tensor<?x?xi32>, tensor<1xi32>
+}
+
+util.func private @run_decode(%rows: tensor<3x?xi32>, %steps: i32, %stop: ${stop}, %state: tensor<?xi8>) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>) {
+  %c1 = arith.constant 1 : index
+  %all = arith.constant ${ops} : i32
+  %count = tensor.dim %rows, %c1 : tensor<3x?xi32>
+  %ready = util.call @start_decoding(%rows, %steps, %all, %stop, %state) : (tensor<3x?xi32>, i32, i32, ${stop}, tensor<?xi8>) -> tensor<?xi8>
   %done = util.call @run_few(%count, %steps, %ready) : (index, i32, tensor<?xi8>) -> tensor<?xi8>
-  %tokens = flow.dispatch @kernels::@report_tokens[%c1, %c1](%done, %steps, %zero, %count_i32) : (tensor<?xi8>{%size}, i32, i32, i32) -> tensor<?x?xi32>{%length, %count}
-  %taken = flow.dispatch @kernels::@report_steps[%c1, %c1](%done) : (tensor<?xi8>{%size}) -> tensor<1xi32>
+  %tokens, %taken = util.call @decoded(%count, %steps, %done) : (index, i32, tensor<?xi8>) -> (tensor<?x?xi32>, tensor<1xi32>)
   util.return %tokens, %taken, %done : tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>
 }
 

@@ -1,0 +1,41 @@
+"""Holds a module's sampler to the Python one, which test_sampling.py holds to transformers."""
+
+import numpy as np
+
+from kilnlm_runtime.engine import Row, sequence_rows
+from kilnlm_runtime.options import Options
+from kilnlm_runtime.sampling import Sampler
+
+PROMPT, STEPS = [5, 9, 9, 77, 299], 200
+SETTINGS = [
+    {},
+    {"temperature": 0.05},
+    {"temperature": 1.7, "top_k": 40},
+    {"top_k": 1},
+    {"top_k": 10**12},
+    {"top_p": 0.9},
+    {"top_p": 0.0},
+    {"min_p": 0.05},
+    {"top_k": 20, "min_p": 0.3},
+    {"top_p": 0.95, "min_p": 0.1},
+    {"temperature": 0.0, "repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.1},
+    {"frequency_penalty": -0.02, "logit_bias": {0: 4.0, 299: 3.0, 7: -100.0}},
+    {"temperature": 0.7, "top_k": 50, "top_p": 0.8, "min_p": 0.02, "repetition_penalty": 1.4},
+]
+
+
+def check_each_draw(engine, settings):
+    options = [Options(**{"temperature": 1.0, "seed": 3} | settings), Options(temperature=0.9, seed=4)]
+    samplers = [Sampler(each, PROMPT) for each in options]
+    for slot in range(2):
+        engine.prefill(sequence_rows(PROMPT[:-1], slot))
+    rows = [Row(PROMPT[-1], slot, len(PROMPT) - 1) for slot in range(2)]
+    chosen = engine.decode(rows, STEPS, records=[sampler.record(STEPS) for sampler in samplers])
+    assert chosen.shape == (STEPS, 2)
+    for sampler, tokens in zip(samplers, chosen.T.tolist(), strict=True):
+        sequence = sequence_rows(PROMPT + tokens[:-1])[-STEPS:]
+        # In pairs of rows, as they were decoded, for a GEMM rounds in other ways.
+        all_logits = np.concatenate([engine.logits(sequence[at : at + 2]) for at in range(0, STEPS, 2)])
+        for token, logits in zip(tokens, all_logits, strict=True):
+            assert token == sampler(logits)
+            sampler.observe(token)
