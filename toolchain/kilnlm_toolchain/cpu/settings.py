@@ -35,5 +35,5 @@ def candidates(shape: Shape) -> list[Settings]:
         options["row_tile"] = (32, 128)
     else:
         options |= {"variant": ("gemv", "gemm"), "prefetch": (768, 2048, 6144)}
-    default = _default_variant_and_tile(shape)
-    return [{name: value} for name, values in options.items() for value in values if value not in default]
+    default = dict(zip(("variant", "tile"), _default_variant_and_tile(shape), strict=True))
+    return [{name: x} for name, values in options.items() for x in values if x != default.get(name)]
