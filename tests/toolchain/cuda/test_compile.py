@@ -83,7 +83,7 @@ def test_export_needs_no_gpu_and_widens_with_a_notice(tmp_path):
 
 def test_missing_nvrtc_names_the_extra(monkeypatch):
     monkeypatch.setattr(nvrtc, "_DISTRIBUTION", "no-such-distribution")
-    with pytest.raises(kilnlm.ExportError, match=r"kilnlm\[cuda\]"):
+    with pytest.raises(kilnlm.ExportError, match=r"\.\[cuda\]"):
         nvrtc._library.__wrapped__()
 
 

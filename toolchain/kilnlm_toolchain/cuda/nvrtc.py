@@ -28,7 +28,7 @@ def _library() -> ctypes.CDLL:
     except (metadata.PackageNotFoundError, StopIteration, OSError):
         raise ExportError(
             f"Exporting for CUDA needs NVRTC, and {_DISTRIBUTION} is missing or damaged. "
-            'Install it with: pip install "kilnlm[cuda]"'
+            'Install the extra: pip install ".[cuda]"'
         ) from None
 
 

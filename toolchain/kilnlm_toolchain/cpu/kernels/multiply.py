@@ -7,6 +7,7 @@ Both read the panel once, block by block, and prefetch `ahead` bytes on in each 
 
 from collections.abc import Iterator, Sequence
 
+from kilnlm_runtime.abi import MAX_BATCH
 from kilnlm_toolchain.cpu.formats import (
     FORMATS,
     PANEL,
@@ -20,10 +21,11 @@ from kilnlm_toolchain.cpu.formats import (
     Strips,
 )
 from kilnlm_toolchain.cpu.isa import X86, Quants
+from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES, QuantizedSlice
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
-from kilnlm_toolchain.cpu.program import LINE, Variable, kernel, loop, prefetch
-from kilnlm_toolchain.cpu.values import F32, Value, constant, maximum, multiply_add
+from kilnlm_toolchain.cpu.program import LINE, Variable, kernel, loop, prefetch, when
+from kilnlm_toolchain.cpu.values import F32, I1, Value, constant, maximum, multiply_add
 
 SUM_BYTES = 4 * PANEL  # of one row
 _ROWS_TOGETHER = 2  # independent chains hide the latency of a multiply-add
@@ -158,7 +160,14 @@ def gemm(
     strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str
 ) -> None:
     """With an odd count of rows it also multiplies whatever follows the last, into a spare row of `sums`."""
-    _stream_rows(FORMATS[type], Strips(strip, gap), blocks, x, rows, sums, ahead, _ROWS_TOGETHER)
+    format, panel = FORMATS[type], Strips(strip, gap)
+    streamed = constant(1, I1)
+    if isinstance(format, FloatFormat) and machine().isa.lanes == 8:
+        streamed = rows <= MAX_BATCH
+        with when(~streamed):
+            hold_sums(format, panel, blocks, x, rows, sums)
+    with when(streamed):
+        _stream_rows(format, panel, blocks, x, rows, sums, ahead, _ROWS_TOGETHER)
 
 
 def _stream_rows(
