@@ -1,6 +1,6 @@
 """What a release wrote must open in every later one.
 
-`kilnlm recompile` puts new kernels over an old archive, so a changed layout would give wrong results silently.
+`kilnlm recompile` puts new kernels over an old archive, so a changed layout would silently go wrong.
 If a test here fails, keep its data, raise the format version, and add a migration.
 """
 
