@@ -3,6 +3,7 @@
 import re
 import subprocess
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ from kilnlm_toolchain.backend import Job
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.cuda import backend, nvrtc
 from kilnlm_toolchain.cuda.program import Program
-from kilnlm_toolchain.schedule import EMPTY, ROWS, Rule, Schedule, shape_of
+from kilnlm_toolchain.schedule import EMPTY, ROWS, Rule, Schedule, read_schedule, shape_of
 from kilnlm_toolchain.step import Activation, Embed, Head, Linear, Norm, Step
 from kilnlm_toolchain.targets import CUDA_LEVELS, resolve_target
 from kilnlm_toolchain.tensors import Tensor
@@ -90,6 +91,8 @@ def test_missing_nvrtc_names_the_extra(monkeypatch):
 def test_schedule_sets_the_tile():
     tasks = [Program(job(only_a_head(), 90, with_settings(tile=n))).kind(1, "1").tasks for n in (16, 128)]
     assert tasks == [13, 2]
+    preset = read_schedule(Path(__file__).parents[3] / "schedules" / "tile-128.json")
+    assert Program(job(only_a_head(), 90, preset)).kind(1, "1").tasks == 2
     with pytest.raises(kilnlm.ScheduleError, match="tile"):
         Program(job(only_a_head(), 90, with_settings(tile=100)))
 
