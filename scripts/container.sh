@@ -49,13 +49,13 @@ user=$(id -u):$(id -g)
 if [[ $ENGINE != docker ]] || [[ $(docker info --format '{{.SecurityOptions}}') == *rootless* ]]; then
   user=0:0
 fi
-run=(--user "$user" --volume "$PWD:/data")
+run=(--user "$user")
 # `kilnlm android` runs pip too, to download IREE's runner.
 [[ -z ${PIP_CERT:-} ]] || run+=(--volume "$(realpath "$PIP_CERT"):/tmp/ca.crt:ro" --env PIP_CERT=/tmp/ca.crt)
 if [[ $ENGINE == buildah ]]; then
   container=$(buildah from --pull-never "$image")
   trap 'buildah rm "$container" >/dev/null' EXIT
-  buildah run "${run[@]}" "$container" -- kilnlm "$@"
+  buildah run "${run[@]}" --volume "$PWD:/data" "$container" -- kilnlm "$@"
 else
-  "$ENGINE" run --rm --security-opt label=disable "${run[@]}" "$image" "$@"
+  "$ENGINE" run --rm "${run[@]}" --security-opt label=disable --volume "$PWD:/data" "$image" "$@"
 fi
