@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kilnlm.cli.terminal import notice, write_generated
+from kilnlm_runtime.abi import MAX_THREADS
 from kilnlm_runtime.errors import UsageError
 
 
@@ -18,7 +19,9 @@ def android(
     ] = 64,
     serial: Annotated[str | None, typer.Option("--serial", "-s", help="Which of several devices.")] = None,
     target: Annotated[str | None, typer.Option(help="By default, the best that the phone can run.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=64, help="By default, one for each core.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=MAX_THREADS, help="By default, one for each core.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Only write the phone's folder here. Needs no adb.")
     ] = None,

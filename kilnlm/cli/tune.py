@@ -35,6 +35,7 @@ def tune(
     """Search for a schedule that is faster on this machine."""
     from kilnlm_exporter.staging import staging_folder
     from kilnlm_runtime.bundle import Bundle
+    from kilnlm_runtime.manifest import MANIFEST_FILE
     from kilnlm_toolchain.schedule import ROWS, encode_schedule
     from kilnlm_toolchain.tuning.candidates import build_candidates
     from kilnlm_toolchain.tuning.search import search
@@ -56,7 +57,7 @@ def tune(
         notice(f"Wrote {build}. Time it with `kilnlm tune {bundle} --from {build}`.")
         return
     if output.is_dir() or output.resolve() in [
-        (bundle / n).resolve() for n in [*opened.manifest.files, "manifest.json"]
+        (bundle / n).resolve() for n in [*opened.manifest.files, MANIFEST_FILE]
     ]:
         raise UsageError(f"{output} is a folder, or part of the bundle. Name another file with -o.")
     with staging_folder(output.resolve().parent) as staging, tempfile.TemporaryDirectory() as scratch:

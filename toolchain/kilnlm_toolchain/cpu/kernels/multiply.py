@@ -104,6 +104,13 @@ def _slice_bytes(format: QuantFormat) -> int:
     return SLICE_BYTES[machine().form(format.name)]
 
 
+def _operand(
+    format: QuantFormat, x: Value, block: Value, part: Value | int, rows: Value, row: Value
+) -> QuantizedSlice:
+    """One row's activations for a slice of a block."""
+    return QuantizedSlice(x + ((block * format.slices + part) * rows + row) * _slice_bytes(format))
+
+
 def _in_pairs(count: int) -> Iterator[Value]:
     """A loop unrolled by two, since a pair of slices shares its bytes. Unrolled whole, it would spill."""
     for pair in loop(0, -(-count // 2)):
@@ -132,14 +139,12 @@ def gemv(
             place = panel + index * format.block_bytes
             views = [Block(format, isa, place, start) for start in starts]
             if isinstance(format, QuantFormat) and isa.registers == 16:
-                slices = ((index * format.slices + part) * rows + row for part in range(format.slices))
-                operands = [QuantizedSlice(x + at * _slice_bytes(format)) for at in slices]
+                operands = [_operand(format, x, index, part, rows, row) for part in range(format.slices)]
                 _stream_block(format, views, operands, totals, ahead)
             elif isinstance(format, QuantFormat):
                 for part in _in_pairs(format.slices):
                     _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
-                    at = (index * format.slices + part) * rows + row
-                    operand = QuantizedSlice(x + at * _slice_bytes(format))
+                    operand = _operand(format, x, index, part, rows, row)
                     for view, sum in zip(views, totals, strict=True):
                         (sum.value,) = _Unpacked(format, view, part).add_products([operand], [sum.value])
             else:
