@@ -22,9 +22,9 @@ from kilnlm_runtime.errors import (
 
 if TYPE_CHECKING:
     from kilnlm.loading import load, load_tokenizer
-    from kilnlm_exporter.convert import convert
-    from kilnlm_exporter.export import export
-    from kilnlm_exporter.recompile import recompile
+    from kilnlm_exporter.build.export import export
+    from kilnlm_exporter.build.recompile import recompile
+    from kilnlm_exporter.convert.to_gguf import convert
     from kilnlm_runtime.model import Model, Stream
     from kilnlm_runtime.results import Result, Timings, TokenLogprob
     from kilnlm_runtime.tokenizer import Tokenizer
@@ -56,9 +56,9 @@ __all__ = [
 
 _HOMES = {
     "kilnlm.loading": ("load", "load_tokenizer"),
-    "kilnlm_exporter.convert": ("convert",),
-    "kilnlm_exporter.export": ("export",),
-    "kilnlm_exporter.recompile": ("recompile",),
+    "kilnlm_exporter.convert.to_gguf": ("convert",),
+    "kilnlm_exporter.build.export": ("export",),
+    "kilnlm_exporter.build.recompile": ("recompile",),
     "kilnlm_runtime.model": ("Model", "Stream"),
     "kilnlm_runtime.results": ("Result", "Timings", "TokenLogprob"),
     "kilnlm_runtime.tokenizer": ("Tokenizer",),

@@ -18,7 +18,7 @@ def load_tokenizer(gguf_or_bundle: str | os.PathLike[str]) -> Tokenizer:
     path = Path(gguf_or_bundle)
     if path.is_dir():
         return Tokenizer.load(path, Bundle(path).manifest.tokenizer)
-    from kilnlm_exporter.gguf_file import GGUFFile
-    from kilnlm_exporter.vocabulary import tokenizer_from_gguf
+    from kilnlm_exporter.gguf.file import GGUFFile
+    from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 
     return tokenizer_from_gguf(GGUFFile(path))

@@ -1,6 +1,6 @@
 """The CPU table and plot of docs/performance.md: `kilnlm bench` against llama.cpp on each model.
 
-    python scripts/bench_cpu.py FOLDER [--threads 2] [--rounds 7] [--plot docs/cpu.png]
+    python -m scripts.bench_cpu FOLDER [--threads 2] [--rounds 7] [--plot docs/cpu.png]
 
 It needs the extra `bench`, and llama-quantize on PATH. Models, bundles and results stay in FOLDER, and a
 row whose result is there is not measured again.
@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 import kilnlm
-from kilnlm_exporter.presets import write_preset
 from kilnlm_toolchain.benchmark.measure import Measurement
 from kilnlm_toolchain.benchmark.report import plot
+from scripts.presets import write_preset
 
 # The model, its type, and the tokens that are already in the cache.
 ROWS = [

@@ -19,8 +19,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from kilnlm_exporter.presets import preset
-from kilnlm_exporter.stock import backend as stock
+from kilnlm_exporter.build.stock import backend as stock
 from kilnlm_runtime import abi, cuda
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
@@ -29,15 +28,16 @@ from kilnlm_runtime.options import Options
 from kilnlm_runtime.sampling import Sampler
 from kilnlm_toolchain.agreement import compare_logits
 from kilnlm_toolchain.archive import write_archive
-from kilnlm_toolchain.backend import Backend, Job, Parameter
+from kilnlm_toolchain.backend import Backend, ModuleSpec, Parameter
 from kilnlm_toolchain.benchmark.ceilings import gpu_bandwidth_meter
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.cuda import backend as custom
 from kilnlm_toolchain.schedule import FORMAT_VERSION, Rule, Schedule
-from kilnlm_toolchain.seeded import SeededSource
 from kilnlm_toolchain.step import Step, label
 from kilnlm_toolchain.targets import resolve_target
 from scripts import gpu_gemv, gpu_torch
+from scripts.presets import preset
+from scripts.seeded import SeededSource
 
 MODELS = {
     "135m-bf16": ("smollm2-135m", "bf16"),
@@ -56,7 +56,7 @@ def backend(name: str) -> Backend:
 
 
 def build(folder: Path, name: str, target: str) -> None:
-    from kilnlm_exporter.trace import trace_step
+    from kilnlm_exporter.build.trace import trace_step
 
     if name in MODELS:
         config, source = preset(*MODELS[name])
@@ -64,7 +64,7 @@ def build(folder: Path, name: str, target: str) -> None:
     else:
         step = gpu_gemv.step()
     schedule = Schedule(FORMAT_VERSION, cuda=(Rule(use={"launch": "per_op"}),) * name.endswith("per-op"))
-    emitted = backend(name).emit(Job(step, resolve_target(target), ("kv",), SEQ, schedule))
+    emitted = backend(name).emit(ModuleSpec(step, resolve_target(target), ("kv",), SEQ, schedule))
     compile_module(emitted.mlir, emitted.flags, folder / f"{name}.vmfb")
     (folder / f"{name}.json").write_bytes(msgspec.json.encode((step, emitted.plan)))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from kilnlm_runtime.engine import Engine, Row
 from kilnlm_toolchain.step import Activation, Embed, Head, Linear, Norm, Op, Project, Step
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 from scripts import gpu_torch
 
 # (N, K) of Q, K and V together; the output; gate and up together, or OPT's first; and down.
@@ -30,13 +30,13 @@ def step() -> Step:
     ops: list[Op] = []
     for n, k in itertools.chain(*SHAPES.values()):
         x = Activation(next(ids), k)
-        ops.append(Embed(x, Tensor(f"table {k}", _VOCAB, k, "BF16"), 1.0))
+        ops.append(Embed(x, Weight(f"table {k}", _VOCAB, k, "BF16"), 1.0))
         for copy in range(copies((n, k))):  # their outputs share a place, which makes each wait
-            linear = Linear(Tensor(f"{n} {k} {copy}", n, k, "BF16"))
+            linear = Linear(Weight(f"{n} {k} {copy}", n, k, "BF16"))
             ops.append(Project((Activation(next(ids), n),), x, None, (linear,)))
     x = Activation(next(ids), 4096)
-    table = Tensor("table 4096", _VOCAB, x.width, "BF16")
-    ops += [Embed(x, table, 1.0), Head(x, Norm(Tensor("norm", 1, x.width, "F32"), 1e-5), Linear(table))]
+    table = Weight("table 4096", _VOCAB, x.width, "BF16")
+    ops += [Embed(x, table, 1.0), Head(x, Norm(Weight("norm", 1, x.width, "F32"), 1e-5), Linear(table))]
     return Step(tuple(ops), 16, "f16")
 
 

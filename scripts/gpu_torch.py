@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from kilnlm_exporter.config import ModelConfig
+from kilnlm_exporter.models.config import ModelConfig
 
 
 def matrix(rows: int, columns: int) -> torch.Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from kilnlm_runtime.bundle import parse_manifest
-from kilnlm_toolchain.backend import Job
+from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.cpu import backend as cpu
 from kilnlm_toolchain.cuda import backend as cuda
 from kilnlm_toolchain.cuda.program import Program
@@ -60,10 +60,10 @@ def test_a_manifest_step_and_schedule_of_version_1_still_compile():
     step = msgspec.json.decode((VERSION_1 / "model.step.json").read_bytes(), type=Step)
     schedule = msgspec.convert(manifest.schedule, Schedule)
 
-    def job(target):
-        return Job(step, resolve_target(target), manifest.graphs, manifest.seq, schedule)
+    def spec(target):
+        return ModuleSpec(step, resolve_target(target), manifest.graphs, manifest.seq, schedule)
 
-    plan = cpu.emit(job("x86-64-v3")).plan
+    plan = cpu.emit(spec("x86-64-v3")).plan
     assert set(plan.entry_points) >= set(manifest.targets["x86-64-v3"].plan.entry_points)
     assert all(choice["tile"] == 64 for choice in plan.choices.values())
-    assert not Program(job("cuda-sm_80")).persistent
+    assert not Program(spec("cuda-sm_80")).persistent

@@ -15,7 +15,7 @@ import platformdirs
 import kilnlm_exporter
 import kilnlm_runtime
 import kilnlm_toolchain
-from kilnlm_exporter.staging import staging_folder
+from kilnlm_toolchain.atomic import staging_folder
 
 Files = dict[str, bytes]
 _CHECKSUM = "sha256"

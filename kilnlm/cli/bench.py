@@ -32,7 +32,7 @@ def bench(
     """Check a bundle's results, then time its decoding and prefill."""
     import msgspec
 
-    from kilnlm_exporter.verify import PEER, verify
+    from kilnlm_exporter.verify.checks import PEER, verify
     from kilnlm_runtime.bundle import Bundle
     from kilnlm_toolchain.benchmark import report
     from kilnlm_toolchain.benchmark.measure import Workload, check_workload, measure

@@ -15,7 +15,7 @@ def convert(
     ] = None,
 ) -> None:
     """Convert a Hugging Face Llama checkpoint to a GGUF file."""
-    from kilnlm_exporter.convert import convert
+    from kilnlm_exporter.convert.to_gguf import convert
 
     convert(hf_model, output, type, progress=True)
     notice(f"Wrote {output} ({output.stat().st_size / 2**20:,.1f} MiB).")

@@ -51,7 +51,7 @@ def load_model(source: str, target: str | None, threads: int | None, template: P
     bundle = Path(source)
     # A folder is a bundle, sound or not, unless it is a Hugging Face checkpoint.
     if not bundle.is_dir() or (bundle / "config.json").exists():
-        from kilnlm_exporter.export import cached_bundle
+        from kilnlm_exporter.build.export import cached_bundle
 
         bundle = cached_bundle(source, progress=True, target=target)
     model = Model(bundle, target, threads)

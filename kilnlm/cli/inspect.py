@@ -7,8 +7,8 @@ import typer
 from kilnlm.cli.terminal import printable
 
 if TYPE_CHECKING:
-    from kilnlm_exporter.inspect_bundle import BundleReport
-    from kilnlm_exporter.inspect_gguf import GGUFReport, Memory, TypeUse
+    from kilnlm_exporter.verify.inspect_bundle import BundleReport
+    from kilnlm_exporter.verify.inspect_gguf import GGUFReport, Memory, TypeUse
 
 Lines = Iterator[tuple[str, object]]  # a label, which may be empty, and its value
 
@@ -33,11 +33,11 @@ def inspect(
 
 def _report(path: Path) -> tuple[object, Lines]:
     if path.is_dir():
-        from kilnlm_exporter.inspect_bundle import inspect_bundle
+        from kilnlm_exporter.verify.inspect_bundle import inspect_bundle
 
         bundle = inspect_bundle(path)
         return bundle, _bundle(bundle)
-    from kilnlm_exporter.inspect_gguf import inspect_gguf
+    from kilnlm_exporter.verify.inspect_gguf import inspect_gguf
 
     gguf = inspect_gguf(path)
     return gguf, _gguf(gguf)

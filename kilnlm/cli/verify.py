@@ -29,7 +29,7 @@ def verify(
 
     import msgspec
 
-    from kilnlm_exporter.verify import TEXT, verify
+    from kilnlm_exporter.verify.checks import TEXT, verify
 
     console.print("Verifying...")
     report = verify(bundle, source, against, target, tokens, threads, read_text(text) if text else TEXT)

@@ -7,7 +7,7 @@ import msgspec
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 
-Architecture = Literal["x86_64", "aarch64", "cuda"]
+Processor = Literal["x86_64", "aarch64", "cuda"]
 Graph = Literal["redecode", "kv"]
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
@@ -50,7 +50,7 @@ class Plan(msgspec.Struct, frozen=True):
 class Module(msgspec.Struct, frozen=True):
     """One target's files."""
 
-    architecture: Architecture
+    architecture: Processor
     features: tuple[str, ...]
     mlir: FileName
     vmfb: FileName

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from kilnlm_runtime.batcher import LONG_RUN, SHORT_RUN, Batcher
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.job import Job
@@ -13,7 +14,6 @@ from kilnlm_runtime.manifest import Graph
 from kilnlm_runtime.options import Options, checked_options
 from kilnlm_runtime.prompts import JobMaker, Prompt, token_ids
 from kilnlm_runtime.results import Result
-from kilnlm_runtime.scheduler import LONG_RUN, SHORT_RUN, Scheduler
 from kilnlm_runtime.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Message, Tokenizer
 
 
@@ -63,7 +63,7 @@ class Model:
         self.bundle.check_hashes(TOKENIZER_FILE, *manifest.files.keys() & {SCORES_FILE, TEMPLATE_FILE})
         self.tokenizer = Tokenizer.load(self.bundle.path, manifest.tokenizer)
         self._jobs = JobMaker(manifest, self.tokenizer)
-        self._scheduler = Scheduler(self.engine)
+        self._batcher = Batcher(self.engine)
 
     def generate(
         self,
@@ -116,7 +116,7 @@ class Model:
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """Float32 [len(tokens), vocab], from the compiled module."""
         self._jobs.mode(Options(mode="kv"))
-        return self._scheduler.logits(token_ids(tokens))
+        return self._batcher.logits(token_ids(tokens))
 
     def _turn(self, messages: Sequence[Message], max_tokens: int | None, options: dict[str, Any]) -> Job:
         variables = options.pop("template_variables", None) or {}
@@ -142,12 +142,12 @@ class Model:
 
     def _start(self, jobs: list[Job]) -> None:
         cached = [job for job in jobs if self._jobs.mode(job.options) == "kv"]
-        self._scheduler.reserve(len(cached))
+        self._batcher.reserve(len(cached))
         for job in cached:
-            self._scheduler.add(job)
+            self._batcher.add(job)
 
     def _advance(self, job: Job, seconds: float) -> None:
         if self._jobs.mode(job.options) == "kv":
-            self._scheduler.step(seconds)
+            self._batcher.step(seconds)
         else:
-            self._scheduler.redecode(job)
+            self._batcher.redecode(job)

@@ -23,7 +23,7 @@ Id = Annotated[int, msgspec.Meta(ge=0)]
 Message = Mapping[str, Any]
 
 
-class Settings(msgspec.Struct, frozen=True):
+class TokenizerSettings(msgspec.Struct, frozen=True):
     """What tokenizer.json cannot hold."""
 
     sentencepiece: bool
@@ -58,7 +58,7 @@ class Tokenizer:
     User-defined tokens, such as `<think>`, always stay whole and are always printed.
     """
 
-    def __init__(self, files: Mapping[str, str], settings: Settings) -> None:
+    def __init__(self, files: Mapping[str, str], settings: TokenizerSettings) -> None:
         self._files, self._settings = dict(files), settings
         definition = msgspec.json.decode(files[TOKENIZER_FILE], type=_Definition)
         vocabulary = definition.model.vocab
@@ -77,7 +77,7 @@ class Tokenizer:
         paths = [Path(folder, name) for name in (TOKENIZER_FILE, TEMPLATE_FILE, SCORES_FILE)]
         try:
             files = {path.name: path.read_bytes().decode() for path in paths if path.exists()}
-            return cls(files, msgspec.convert(settings, Settings))
+            return cls(files, msgspec.convert(settings, TokenizerSettings))
         except Exception as error:  # `tokenizers` raises no narrower type
             cause = f"{error.args[0]} is missing" if isinstance(error, KeyError) else error
             raise BundleError(f"The tokenizer in {folder} is damaged: {cause}. Export it again.") from None

@@ -11,9 +11,9 @@ import pytest
 from kilnlm.cli import main
 from kilnlm.cli.terminal import printable
 from kilnlm.cli.text_input import read_text
+from kilnlm_runtime.batcher import Batcher
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.scheduler import Scheduler
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_a_closed_pipe_ends_it_quietly(tiny_bundle):
 
 @pytest.fixture
 def ctrl_c_at_third_step(monkeypatch):
-    steps, step = [], Scheduler.step
+    steps, step = [], Batcher.step
 
     def counted(scheduler, seconds):
         steps.append(seconds)
@@ -141,7 +141,7 @@ def ctrl_c_at_third_step(monkeypatch):
             signal.raise_signal(signal.SIGINT)
         step(scheduler, 0)
 
-    monkeypatch.setattr(Scheduler, "step", counted)
+    monkeypatch.setattr(Batcher, "step", counted)
 
 
 @pytest.mark.usefixtures("ctrl_c_at_third_step")

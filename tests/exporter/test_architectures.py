@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
 from tests.support import llama_cpp
 from tests.support.model_cases import CASES, YARN, logit_tolerance

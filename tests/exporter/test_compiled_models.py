@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.verify import verify
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.verify.checks import verify
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_runtime.errors import NumericalError
 from kilnlm_toolchain.agreement import compare_logits, shortfalls

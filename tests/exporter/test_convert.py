@@ -9,11 +9,11 @@ import tokenizers
 import torch
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from kilnlm_exporter import convert as converter
-from kilnlm_exporter.convert import convert
-from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.sources import resolve_model
-from kilnlm_exporter.verify import TEXT
+from kilnlm_exporter.convert import to_gguf as converter
+from kilnlm_exporter.convert.sources import resolve_model
+from kilnlm_exporter.convert.to_gguf import convert
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.verify.checks import TEXT
 from kilnlm_runtime.errors import ExportError, KilnError, UsageError
 from kilnlm_toolchain import tensors
 from kilnlm_toolchain.agreement import compare_logits

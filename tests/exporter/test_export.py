@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_exporter import export as export_module
-from kilnlm_exporter import modules
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.export import cached_bundle
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.build import export as export_module
+from kilnlm_exporter.build import modules
+from kilnlm_exporter.build.export import cached_bundle
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
 from tests.support.tiny_models import write_tiny
 

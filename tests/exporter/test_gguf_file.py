@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kilnlm_exporter import gguf_header
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.gguf_file import GGUFFile
+from kilnlm_exporter.gguf import header as gguf_header
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.models.architectures import open_model
 from kilnlm_runtime.errors import KilnError, ModelFileError
 from tests.support import llama_cpp
 from tests.support.tiny_models import write_tiny

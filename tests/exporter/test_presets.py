@@ -1,9 +1,9 @@
 import pytest
 
-from kilnlm_exporter import presets
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.gguf_file import GGUFFile
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.models.architectures import open_model
 from kilnlm_runtime.errors import UsageError
+from scripts import presets
 from tests.support import llama_cpp
 
 

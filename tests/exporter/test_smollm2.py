@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import kilnlm
-from kilnlm_exporter.convert import checkpoint_folder
-from kilnlm_exporter.verify import TEXT
+from kilnlm_exporter.convert.to_gguf import checkpoint_folder
+from kilnlm_exporter.verify.checks import TEXT
 from kilnlm_runtime.errors import ModelFileError
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from tests.support.needs import require

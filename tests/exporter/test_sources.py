@@ -9,15 +9,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from kilnlm_exporter.hub import repository_name
-from kilnlm_exporter.sources import resolve_model
+from kilnlm_exporter.convert.hub import repository_name
+from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_runtime.errors import UsageError
 from tests.support import llama_cpp
 
 OPEN = """
 import sys
-from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.sources import resolve_model
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.convert.sources import resolve_model
 print(len(GGUFFile(resolve_model(sys.argv[1])).tensors))
 """
 

@@ -8,8 +8,8 @@ import pytest
 from iree.compiler.tools.binaries import find_tool
 
 import kilnlm
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime import abi
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import Row, sequence_rows

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_exporter import llama_cpp_peer
-from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.verify import verify
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.verify import llama_cpp_peer
+from kilnlm_exporter.verify.checks import verify
 from kilnlm_runtime.bundle import describe_file
 from kilnlm_runtime.errors import BundleError, UsageError
 from tests.support.needs import require_program

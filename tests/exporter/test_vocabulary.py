@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.pre_tokenizers import PRE_TOKENIZERS
-from kilnlm_exporter.vocabulary import vocabulary_problems
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from kilnlm_exporter.tokenizer.vocabulary import vocabulary_problems
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
 from tests.support import llama_cpp
 from tests.support.vocabularies import BYTES, awkward_text, load, small_tokenizer, write_vocabulary

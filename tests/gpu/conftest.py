@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_toolchain.cuda.program import Program
-from kilnlm_toolchain.jobs import job_of
+from kilnlm_toolchain.stored import spec_of
 from tests.gpu.cases import CASES
 
 
@@ -19,7 +19,7 @@ class Built:
     def __init__(self, home):
         self.home, self.bundle = home, Bundle(home / "bundle")
         self.model = open_model(home / "model.gguf")
-        self.program = Program(job_of(self.bundle, self.bundle.choose_target()))
+        self.program = Program(spec_of(self.bundle, self.bundle.choose_target()))
         self.reference = Reference(self.model.config, self.model.source, torch.float64)
         self.engine = self.bundle.engine()
         self.engine.reserve(3)

@@ -31,7 +31,7 @@ def tolerance(kind, m, cache_type):
 
 @pytest.mark.parametrize("calls", CALLS)
 def test_every_op(built, calls):
-    step, rng = built.program.job.step, np.random.default_rng(0)
+    step, rng = built.program.spec.step, np.random.default_rng(0)
     plain, weight = PlainSteps(step, 3), functools.cache(source_weights(built.model.source))
     lengths, wrong = [0, 0, 0], []
     for call in CALLS[calls]:

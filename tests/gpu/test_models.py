@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import kilnlm
-from kilnlm_exporter.precision import stored_source
-from kilnlm_exporter.verify import verify
+from kilnlm_exporter.build.precision import stored_source
+from kilnlm_exporter.verify.checks import verify
 from kilnlm_runtime import abi
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.device import LoadedModule
@@ -20,8 +20,7 @@ from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.backend import Parameter
 from kilnlm_toolchain.cuda import backend
-from kilnlm_toolchain.seeded import encode
-from kilnlm_toolchain.tensors import dequantize
+from kilnlm_toolchain.tensors import dequantize, quantize
 from tests.gpu.cases import CASES
 from tests.support.sampled_runs import SETTINGS, check_each_draw
 
@@ -147,7 +146,7 @@ def test_generate_inside_the_module(built):
 @pytest.mark.parametrize("count", [1, 4, 40])
 def test_profile(built, count):
     ticks = built.engine.profile(sequence_rows(TOKENS[:count]))
-    assert len(ticks) == len(built.program.job.step.ops)
+    assert len(ticks) == len(built.program.spec.step.ops)
     assert ticks.min() >= 0 and np.count_nonzero(ticks) > len(ticks) / 2
 
 
@@ -211,11 +210,13 @@ def changed_engine(built, folder, name, change):
     source = stored_source(built.model.source, backend.NATIVE_TYPES)
     read, type = source.read, source.tensors[name].type
     source.read = lambda tensor, *rows: (
-        encode(change(dequantize(read(tensor, *rows), type)), type) if tensor == name else read(tensor, *rows)
+        quantize(change(dequantize(read(tensor, *rows), type)), type)
+        if tensor == name
+        else read(tensor, *rows)
     )
     stop = np.array(abi.stop_list([]), np.int32)
     end_tokens = Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])
-    write_archive(folder / "changed.irpa", [*backend.parameters(built.program.job.step, source), end_tokens])
+    write_archive(folder / "changed.irpa", [*backend.parameters(built.program.spec.step, source), end_tokens])
     vmfb, old = next(built.bundle.path.glob("*.vmfb")), built.engine
     module = LoadedModule(vmfb, folder / "changed.irpa", "cuda")
     return Engine(module, old.plan, old.vocab, old.context, old.seq), source

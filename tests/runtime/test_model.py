@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import BundleError, ContextFullError, NumericalError, PromptError, UsageError
 from kilnlm_runtime.model import Model

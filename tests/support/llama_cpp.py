@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from kilnlm_exporter import llama_cpp_peer
+from kilnlm_exporter.verify import llama_cpp_peer
 from tests.support.needs import require_program
 
 

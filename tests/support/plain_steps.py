@@ -2,7 +2,7 @@
 
 import torch
 
-from kilnlm_exporter import ops
+from kilnlm_exporter.models import ops
 from kilnlm_toolchain.step import AddNorm, Attend, Embed, Project, Rotation, inputs
 from kilnlm_toolchain.tensors import read_floats
 

@@ -14,9 +14,9 @@ import openai
 # A tiny model ends any answer in milliseconds. This holds each step back, so that a test can act meanwhile.
 _SLOWED = """
 import time, kilnlm.cli
-from kilnlm_runtime.scheduler import Scheduler
-step = Scheduler.step
-Scheduler.step = lambda self: (time.sleep(0.1), step(self, 0))
+from kilnlm_runtime.batcher import Batcher
+step = Batcher.step
+Batcher.step = lambda self: (time.sleep(0.1), step(self, 0))
 kilnlm.cli.main()
 """
 

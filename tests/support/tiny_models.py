@@ -8,10 +8,10 @@ import zlib
 
 import numpy as np
 
-from kilnlm_exporter.gguf_writer import write_gguf
-from kilnlm_exporter.presets import synthetic_vocabulary
-from kilnlm_toolchain.seeded import encode, random_rows
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_exporter.gguf.writer import write_gguf
+from kilnlm_toolchain.tensors import Weight, quantize
+from scripts.presets import synthetic_vocabulary
+from scripts.seeded import random_rows
 
 # 68 tokens, one for each byte. With an odd vocabulary, llama-results needs a multiple of 4.
 TEXT = "THE QUICK BROWN FOX JUMPS OVER 13 LAZY DOGS; (WHY? NOBODY KNOWS!) #x"
@@ -107,7 +107,7 @@ class _Arrays:
             self.replace(name, rng.uniform(0.4, 1.9, shape) if "norm" in name else rng.normal(0, 0.5, shape))
             return
         gain = 1.5 if name.split(".")[-2] in ("attn_q", "attn_k", "token_embd", "output") else 1.0
-        self.tensors[name] = Tensor(name, *shape, type)
+        self.tensors[name] = Weight(name, *shape, type)
         self.rows[name] = random_rows(type, *shape, gain / np.sqrt(shape[1]), rng)
 
     def replace(self, name, values):
@@ -115,4 +115,4 @@ class _Arrays:
             del self.tensors[name]
             return
         values = np.atleast_2d(values(self.rows[name].view(np.float32)) if callable(values) else values)
-        self.tensors[name], self.rows[name] = Tensor(name, *values.shape, "F32"), encode(values, "F32")
+        self.tensors[name], self.rows[name] = Weight(name, *values.shape, "F32"), quantize(values, "F32")

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 from gguf import TokenType
 
-from kilnlm_exporter.gguf_file import GGUFFile
-from kilnlm_exporter.gguf_writer import write_gguf
-from kilnlm_exporter.vocabulary import tokenizer_from_gguf
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.gguf.writer import write_gguf
+from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_runtime.encoders import BYTE_ALPHABET
 
 BYTES = sorted(BYTE_ALPHABET, key=BYTE_ALPHABET.get)

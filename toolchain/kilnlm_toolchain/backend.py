@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from kilnlm_runtime.manifest import Graph, Plan
-from kilnlm_toolchain.schedule import Schedule, Settings, Shape
+from kilnlm_toolchain.schedule import Overrides, Schedule, Shape
 from kilnlm_toolchain.step import Step
 from kilnlm_toolchain.targets import Target
-from kilnlm_toolchain.tensors import TensorSource
+from kilnlm_toolchain.tensors import WeightSource
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Job:
+class ModuleSpec:
     """Everything that a module is compiled from. No weights are needed."""
 
     step: Step
@@ -45,13 +45,13 @@ class Backend(Protocol):
     ARCHIVE: str  # the file that holds its layout
     NATIVE_TYPES: frozenset[str]  # of matrices; the exporter widens the others first
 
-    def parameters(self, step: Step, source: TensorSource) -> list[Parameter]:
+    def parameters(self, step: Step, source: WeightSource) -> list[Parameter]:
         """Pack the weights. This needs neither torch nor a compiler, and depends on no schedule."""
 
-    def emit(self, job: Job) -> Emitted:
+    def emit(self, spec: ModuleSpec) -> Emitted:
         """Write the entry points that `kilnlm_runtime.abi` lists."""
 
-    def candidates(self, shape: Shape) -> list[Settings]:
+    def candidates(self, shape: Shape) -> list[Overrides]:
         """Settings for `kilnlm tune` to try on a shape."""
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from kilnlm_runtime import abi
-from kilnlm_toolchain.backend import Job
+from kilnlm_toolchain.backend import ModuleSpec
 
 ROWS = "tensor<3x?xi32>"
 STATE = "tensor<?xi8>"
@@ -18,38 +18,38 @@ STEP_FUNCTIONS = ("prefill", "logits", "decode", "residual", "profile")
 _TEMPLATES = Path(__file__).with_name("mlir")
 
 
-def signature(name: str, job: Job) -> tuple[dict[str, str], list[str]]:
+def signature(name: str, spec: ModuleSpec) -> tuple[dict[str, str], list[str]]:
     """The named arguments and the results of a function that makes a state, or takes a step."""
     if name in ("new_state", "new_lean_state"):
         return {"slots": "i32"}, [STATE]
     arguments, results = {
         "prefill": ({}, ["tensor<1xi32>"]),
-        "logits": ({"skip": "i32"}, [f"tensor<?x{job.step.vocab}xf32>"]),
+        "logits": ({"skip": "i32"}, [f"tensor<?x{spec.step.vocab}xf32>"]),
         "decode": ({"steps": "i32", "stop": STOP}, ["tensor<?x?xi32>", "tensor<1xi32>"]),
         "sample": (
             {"steps": "i32", "stop": STOP, "records": "tensor<?x?xi32>"},
             ["tensor<?x?xi32>", "tensor<1xi32>"],
         ),
-        "residual": ({"ops": "i32"}, [f"tensor<?x{job.step.width}xf32>"]),
-        "profile": ({}, [f"tensor<{len(job.step.ops)}xi64>"]),
+        "residual": ({"ops": "i32"}, [f"tensor<?x{spec.step.width}xf32>"]),
+        "profile": ({}, [f"tensor<{len(spec.step.ops)}xi64>"]),
     }[name]
     return {"rows": ROWS, **arguments, "state": STATE}, [*results, STATE]
 
 
 def public_functions(
-    job: Job, chunk: int, steps: Iterable[str] = STEP_FUNCTIONS
+    spec: ModuleSpec, chunk: int, steps: Iterable[str] = STEP_FUNCTIONS
 ) -> tuple[str, tuple[str, ...]]:
-    """The MLIR of the job's entry points, and their names. `chunk` is the most rows in one call."""
+    """The MLIR of the spec's entry points, and their names. `chunk` is the most rows in one call."""
     functions = {}
-    if "redecode" in job.graphs:
-        functions["redecode"] = _template("redecode", seq=job.seq, positions=_counting(job.seq))
-    if "kv" in job.graphs:
-        functions |= {name: _forwarder(name, job) for name in ("new_state", *steps)}
+    if "redecode" in spec.graphs:
+        functions["redecode"] = _template("redecode", seq=spec.seq, positions=_counting(spec.seq))
+    if "kv" in spec.graphs:
+        functions |= {name: _forwarder(name, spec) for name in ("new_state", *steps)}
         functions["generate"] = _template(
             "generate",
-            context=job.step.context,
+            context=spec.step.context,
             chunk=chunk,
-            positions=_counting(job.step.context),
+            positions=_counting(spec.step.context),
             scope=abi.PARAMETER_SCOPE,
             end_tokens=abi.END_TOKENS_PARAMETER,
             stop=STOP,
@@ -65,8 +65,8 @@ def _counting(length: int) -> str:
     return '"0x' + b"".join(i.to_bytes(4, "little") for i in range(length)).hex() + '"'
 
 
-def _forwarder(name: str, job: Job) -> str:
-    arguments, results = signature(name, job)
+def _forwarder(name: str, spec: ModuleSpec) -> str:
+    arguments, results = signature(name, spec)
     declared = ", ".join(f"%{argument}: {type}" for argument, type in arguments.items())
     passed = ", ".join(f"%{argument}" for argument in arguments)
     returned = ", ".join(f"%result{index}" for index in range(len(results)))

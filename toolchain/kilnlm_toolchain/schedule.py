@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 1 << 20
 
 Rows = Literal["1", "2-8", "9+"]
 ROWS: tuple[Rows, ...] = ("1", "2-8", "9+")
-Settings = dict[str, int | str]
+Overrides = dict[str, int | str]
 Knobs = TypeVar("Knobs", bound=msgspec.Struct)
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -49,7 +49,7 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     n: Size | None = None
     k: Size | None = None
     format: str | None = None
-    use: Settings
+    use: Overrides
 
     def __post_init__(self) -> None:
         if self.format not in (None, *gguf.GGMLQuantizationType.__members__):

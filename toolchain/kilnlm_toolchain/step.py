@@ -1,6 +1,6 @@
 """A traced forward pass: the fused ops that every backend implements, in order.
 
-`kilnlm_exporter.ops` holds the torch definition of each. Every op works on a number of rows that is
+`kilnlm_exporter.models.ops` holds the torch definition of each. Every op works on a number of rows that is
 known only at run time, and each row has a token, a cache slot and a position. Vectors (norm weights,
 biases, RoPE frequencies) are always F32. A step is plain data, so it can be stored as JSON.
 """
@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 
 Gate = Literal["silu", "gelu"]  # gelu is the tanh approximation
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
@@ -27,20 +27,20 @@ class Activation(msgspec.Struct, frozen=True):
 class Norm(msgspec.Struct, frozen=True):
     """RMS normalisation."""
 
-    weight: Tensor
+    weight: Weight
     epsilon: float
 
 
 class Linear(msgspec.Struct, frozen=True):
-    matrix: Tensor
-    bias: Tensor | None = None
+    matrix: Weight
+    bias: Weight | None = None
 
 
 class Embed(msgspec.Struct, frozen=True, tag=True):
     """Starts the residual stream: `table[token] * scale`."""
 
     out: Activation
-    table: Tensor
+    table: Weight
     scale: float
 
 
@@ -48,7 +48,7 @@ class Rotation(msgspec.Struct, frozen=True, tag=True):
     """`magnitude * [cos | sin](position * frequencies)`."""
 
     out: Activation
-    frequencies: Tensor
+    frequencies: Weight
     magnitude: float
 
 
@@ -138,9 +138,9 @@ class Step(msgspec.Struct, frozen=True):
         return [op for op in self.ops if isinstance(op, Attend)]
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Weight]:
         """Every weight once, in order of first use."""
-        return list(dict.fromkeys(tensor for op in self.ops for tensor in parts(op, Tensor)))
+        return list(dict.fromkeys(tensor for op in self.ops for tensor in parts(op, Weight)))
 
 
 def parts(value: object, kind: type) -> Iterator:

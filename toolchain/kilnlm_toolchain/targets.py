@@ -6,7 +6,7 @@ from typing import Literal
 
 from kilnlm_runtime import cuda, host
 from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.manifest import Architecture
+from kilnlm_runtime.manifest import Processor
 
 CUDA_LEVELS = (70, 75, 80, 86, 87, 89, 90, 100, 103, 120)
 DEFAULT_CUDA_LEVEL = 80
@@ -15,7 +15,7 @@ DEFAULT_CUDA_LEVEL = 80
 @dataclass(frozen=True)
 class Target:
     name: str
-    architecture: Architecture
+    architecture: Processor
     features: tuple[str, ...]  # LLVM's names for what the CPU needs, or a GPU's "sm_NN"
     android: bool = False
 
@@ -49,7 +49,7 @@ _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEON = ("neon",)
 # The instruction sets that kernels exist for, best first.
-_TIERS: dict[Architecture, tuple[tuple[str, ...], ...]] = {
+_TIERS: dict[Processor, tuple[tuple[str, ...], ...]] = {
     "x86_64": ((*_V4, "avx512vnni"), _V4, (*_V3, "avxvnni"), _V3, _V2),
     "aarch64": ((*_NEON, "dotprod", "i8mm"), (*_NEON, "dotprod"), _NEON),
 }

@@ -1,4 +1,4 @@
-"""Where weights come from: a GGUF file, or seeded random numbers in a model's shapes."""
+"""Weights, and the sources that they are read from."""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -10,7 +10,7 @@ import numpy as np
 BLOCK_ELEMENTS = 1 << 22  # weights that are read and converted at a time
 
 
-class Tensor(msgspec.Struct, frozen=True):
+class Weight(msgspec.Struct, frozen=True):
     """A weight, without its values. A vector is one row."""
 
     name: str
@@ -28,15 +28,15 @@ class Tensor(msgspec.Struct, frozen=True):
         return self.rows * self.row_bytes
 
 
-class TensorSource(Protocol):
+class WeightSource(Protocol):
     @property
-    def tensors(self) -> Mapping[str, Tensor]: ...
+    def tensors(self) -> Mapping[str, Weight]: ...
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, in GGML's encoding, as uint8 [rows, row_bytes]."""
 
 
-def row_blocks(tensor: Tensor, multiple: int = 1) -> Iterator[tuple[int, int]]:
+def row_blocks(tensor: Weight, multiple: int = 1) -> Iterator[tuple[int, int]]:
     """Ranges of rows that are small enough to hold in memory, each starting at a multiple of `multiple`."""
     rows = max(1, BLOCK_ELEMENTS // (tensor.columns * multiple)) * multiple
     for start in range(0, tensor.rows, rows):
@@ -48,7 +48,13 @@ def dequantize(raw: np.ndarray, type: str) -> np.ndarray:
     return gguf.dequantize(np.ascontiguousarray(raw), gguf.GGMLQuantizationType[type])
 
 
-def read_floats(source: TensorSource, name: str) -> np.ndarray:
+def quantize(values: np.ndarray, type: str) -> np.ndarray:
+    """Rows of floats in a type that gguf can quantise to, as uint8."""
+    floats = values.astype(np.float32, copy=False)
+    return gguf.quantize(floats, gguf.GGMLQuantizationType[type]).view(np.uint8)
+
+
+def read_floats(source: WeightSource, name: str) -> np.ndarray:
     """A whole tensor as float32 [rows, columns]."""
     tensor = source.tensors[name]
     return dequantize(source.read(name, 0, tensor.rows), tensor.type)

@@ -6,11 +6,11 @@ import socket
 
 import uvicorn
 
+from kilnlm_runtime.batcher import Batcher
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.options import Options
 from kilnlm_runtime.prompts import JobMaker
-from kilnlm_runtime.scheduler import Scheduler
 from kilnlm_runtime.server.app import Api
 from kilnlm_runtime.server.worker import Worker
 
@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
         manifest = model.bundle.manifest
         jobs = JobMaker(manifest, model.tokenizer)
         jobs.mode(Options(mode="kv"))  # refuses a bundle that has no cache
-        self._worker = Worker(Scheduler(model.engine), slots, queue)
+        self._worker = Worker(Batcher(model.engine), slots, queue)
         api = Api(manifest.model.name, model.tokenizer, jobs, self._worker, api_key, max_body)
         config = uvicorn.Config(
             api.app(), log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS + 2

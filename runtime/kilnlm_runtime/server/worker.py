@@ -5,9 +5,9 @@ import logging
 import threading
 from typing import NamedTuple
 
+from kilnlm_runtime.batcher import Batcher
 from kilnlm_runtime.job import Job
 from kilnlm_runtime.results import TokenLogprob
-from kilnlm_runtime.scheduler import Scheduler
 from kilnlm_runtime.server.replies import Refusal
 
 _log = logging.getLogger(__name__)
@@ -36,10 +36,10 @@ class Ticket:
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler, slots: int, queue: int) -> None:
-        scheduler.reserve(slots)
+    def __init__(self, batcher: Batcher, slots: int, queue: int) -> None:
+        batcher.reserve(slots)
         self.slots, self._capacity = slots, slots + queue
-        self._scheduler = scheduler
+        self._batcher = batcher
         self._tickets: list[Ticket] = []
         self._changed = threading.Condition()
         self._stopping = False
@@ -70,7 +70,7 @@ class Worker:
         with self._changed:
             self.check_room()
             self._tickets.append(ticket := Ticket(job, streaming))
-            self._scheduler.add(job)
+            self._batcher.add(job)
             self._changed.notify()
         return ticket
 
@@ -81,7 +81,7 @@ class Worker:
                 if self._stopping:
                     return self._report(failure=_shutting_down())
             try:
-                self._scheduler.step()
+                self._batcher.step()
             except Exception as error:  # a defect: it must not leave every later request hanging
                 _log.exception("A step failed.")
                 self._report(failure=error)
@@ -95,7 +95,7 @@ class Worker:
                     ticket.job.error = failure
                 if done := ticket.job.done:
                     self._tickets.remove(ticket)
-                    self._scheduler.withdraw(ticket.job)
+                    self._batcher.withdraw(ticket.job)
                 ticket.report(done)
 
 

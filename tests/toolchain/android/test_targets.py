@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_toolchain.agreement import compare_logits, shortfalls

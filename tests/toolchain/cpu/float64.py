@@ -9,11 +9,10 @@ from kilnlm_runtime import host
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine
 from kilnlm_toolchain.archive import write_archive
-from kilnlm_toolchain.backend import Job, Parameter
+from kilnlm_toolchain.backend import ModuleSpec, Parameter
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.cpu import backend
 from kilnlm_toolchain.schedule import EMPTY
-from kilnlm_toolchain.seeded import SeededSource
 from kilnlm_toolchain.step import (
     Activation,
     AddNorm,
@@ -27,7 +26,8 @@ from kilnlm_toolchain.step import (
     Step,
 )
 from kilnlm_toolchain.targets import resolve_target
-from kilnlm_toolchain.tensors import Tensor, read_floats
+from kilnlm_toolchain.tensors import Weight, read_floats
+from scripts.seeded import SeededSource
 
 FLOATS = ("F32", "F16", "BF16")
 
@@ -40,7 +40,7 @@ class Builder:
         self.stream = self.embed("F32")
 
     def tensor(self, rows, columns, type="F32", name="weight"):
-        return Tensor(f"{next(self.ids)}.{name}", rows, columns, type)
+        return Weight(f"{next(self.ids)}.{name}", rows, columns, type)
 
     def value(self, width):
         return Activation(next(self.ids), width)
@@ -85,7 +85,7 @@ class Compiled:
         if not host.cpu_features() >= set(target.features):
             pytest.skip(f"this CPU cannot run {target.name}")
         self.step, self.folder, self.source = step, folder, SeededSource(step.tensors)
-        self.emitted = backend.emit(Job(step, target, ("kv",), 8, schedule))
+        self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))
         compile_module(self.emitted.mlir, self.emitted.flags, folder / "module.vmfb")
         end_tokens = Parameter("end_tokens", 64, [np.full(16, -1, np.int32)])
         write_archive(folder / "model.irpa", [*backend.parameters(step, self.source), end_tokens])

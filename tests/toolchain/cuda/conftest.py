@@ -2,9 +2,9 @@ import functools
 
 import pytest
 
-from kilnlm_exporter.architectures import open_model
-from kilnlm_exporter.precision import stored_source
-from kilnlm_exporter.trace import trace_step
+from kilnlm_exporter.build.precision import stored_source
+from kilnlm_exporter.build.trace import trace_step
+from kilnlm_exporter.models.architectures import open_model
 from kilnlm_toolchain.cuda import backend
 from tests.gpu.cases import CASES
 from tests.support.tiny_models import write_tiny

@@ -9,22 +9,22 @@ import pytest
 
 import kilnlm
 from kilnlm_runtime.bundle import Bundle
-from kilnlm_toolchain.backend import Job
+from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.cuda import backend, nvrtc
 from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.schedule import EMPTY, ROWS, Rule, Schedule, read_schedule, shape_of
 from kilnlm_toolchain.step import Activation, Embed, Head, Linear, Norm, Step
 from kilnlm_toolchain.targets import CUDA_LEVELS, resolve_target
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 from tests.support.tiny_models import write_tiny
 
 # A whole model takes seconds for each level, so only one of each generation of kernels gets one.
 WHOLE_MODELS = {70: "awkward", 80: "gemma", 90: "k_quants"}
 
 
-def job(step, level, schedule=EMPTY):
-    return Job(step, resolve_target(f"cuda-sm_{level}"), ("kv", "redecode"), 16, schedule)
+def spec(step, level, schedule=EMPTY):
+    return ModuleSpec(step, resolve_target(f"cuda-sm_{level}"), ("kv", "redecode"), 16, schedule)
 
 
 def with_settings(**settings):
@@ -32,8 +32,8 @@ def with_settings(**settings):
 
 
 def only_a_head(n=200, k=64, context=32):
-    x, table = Activation(0, k), Tensor("table", n, k, "Q4_0")
-    norm = Norm(Tensor("norm", 1, k, "F32"), 1e-5)
+    x, table = Activation(0, k), Weight("table", n, k, "Q4_0")
+    norm = Norm(Weight("norm", 1, k, "F32"), 1e-5)
     return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), context, "f16")
 
 
@@ -53,18 +53,18 @@ def assemble(ptx, level, folder):
 @pytest.mark.parametrize("level", CUDA_LEVELS)
 def test_every_target_compiles_and_assembles(traced, level, tmp_path, monkeypatch):
     step = traced(WHOLE_MODELS[level], "f16")[2] if level in WHOLE_MODELS else only_a_head()
-    ptx = backend.compile_kernels(Program(job(step, level)))
+    ptx = backend.compile_kernels(Program(spec(step, level)))
     spills = assemble(ptx, level, tmp_path)
     assert [spills[name] for name in ("step_one", "step_few", "logits_few", "sample")] == [0] * 4
     monkeypatch.setattr(backend, "compile_kernels", lambda program: ptx)
-    emitted = backend.emit(job(step, level))
+    emitted = backend.emit(spec(step, level))
     compile_module(emitted.mlir, emitted.flags, tmp_path / "module.vmfb")
     assert f".target sm_{level}".encode() in (tmp_path / "module.vmfb").read_bytes()
 
 
 @pytest.mark.parametrize("launch", ["persistent", "per_op"])
 def test_no_step_copies_the_state(launch, tmp_path):
-    emitted = backend.emit(job(only_a_head(), 80, with_settings(launch=launch)))
+    emitted = backend.emit(spec(only_a_head(), 80, with_settings(launch=launch)))
     assert emitted.plan.dispatches_per_step == (1 if launch == "persistent" else 2)
     compile_module(emitted.mlir, [*emitted.flags, "--compile-to=stream"], tmp_path / "stream.mlir")
     functions = re.findall(r"func \w+ @(\w+)(.*?)\n  }\n", (tmp_path / "stream.mlir").read_text(), re.DOTALL)
@@ -89,35 +89,35 @@ def test_missing_nvrtc_names_the_extra(monkeypatch):
 
 
 def test_schedule_sets_the_tile():
-    tasks = [Program(job(only_a_head(), 90, with_settings(tile=n))).kind(1, "1").tasks for n in (16, 128)]
+    tasks = [Program(spec(only_a_head(), 90, with_settings(tile=n))).kind(1, "1").tasks for n in (16, 128)]
     assert tasks == [13, 2]
     preset = read_schedule(Path(__file__).parents[3] / "schedules" / "tile-128.json")
-    assert Program(job(only_a_head(), 90, preset)).kind(1, "1").tasks == 2
+    assert Program(spec(only_a_head(), 90, preset)).kind(1, "1").tasks == 2
     with pytest.raises(kilnlm.ScheduleError, match="tile"):
-        Program(job(only_a_head(), 90, with_settings(tile=100)))
+        Program(spec(only_a_head(), 90, with_settings(tile=100)))
 
 
 def test_candidates_are_valid_and_vary():
     step = only_a_head()
     for m in ROWS:
         candidates = backend.candidates(shape_of(step.head, m))
-        knobs = {Program(job(step, 90, with_settings(**each))).kind(1, m).knobs for each in candidates}
+        knobs = {Program(spec(step, 90, with_settings(**each))).kind(1, m).knobs for each in candidates}
         assert len(knobs) == len(candidates) > 1
 
 
 @pytest.mark.parametrize(("n", "k", "gemm"), [(48, 64, "direct"), (256, 8192, "direct"), (2048, 8192, "64")])
 def test_old_gpus_use_the_direct_kernel_for_narrow_shapes(n, k, gemm):
-    knobs = Program(job(only_a_head(n, k), 75)).kind(1, "9+").knobs
+    knobs = Program(spec(only_a_head(n, k), 75)).kind(1, "9+").knobs
     assert (knobs.arithmetic, knobs.gemm) == ("f32", gemm)
 
 
 @pytest.mark.parametrize(("k", "template"), [(28672, "Gemm"), (53248, "Gemv")])
 def test_the_sgemm_takes_at_most_64_mib_of_scratch(k, template):
-    program = Program(job(only_a_head(2048, k, context=512), 75))
+    program = Program(spec(only_a_head(2048, k, context=512), 75))
     assert program.kind(1, "9+").template == template
     assert program.gemm_scratch_bytes <= 64 << 20
 
 
 @pytest.mark.parametrize(("n", "k", "team"), [(4096, 4096, 256), (4096, 14336, 128), (8192, 28672, 64)])
 def test_a_deep_batch_is_staged_once(n, k, team):
-    assert Program(job(only_a_head(n, k), 90)).kind(1, "2-8").knobs.team == team
+    assert Program(spec(only_a_head(n, k), 90)).kind(1, "2-8").knobs.team == team

@@ -4,20 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from kilnlm_exporter.reference import Reference
+from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_runtime.errors import ExportError
 from kilnlm_toolchain.cuda import backend, formats
 from kilnlm_toolchain.cuda.table import lower, validate
 from kilnlm_toolchain.cuda.weights import WeightLayout
-from kilnlm_toolchain.seeded import random_rows
-from kilnlm_toolchain.tensors import Tensor, dequantize
+from kilnlm_toolchain.tensors import Weight, dequantize
+from scripts.seeded import random_rows
 from tests.toolchain.cuda.interpreter import Interpreter, unpack
 
 
 @pytest.mark.parametrize("type", formats.FORMATS)
 def test_packing_loses_nothing(type):
-    matrix = Tensor("matrix", 37, 512 if type.endswith("K") else 96 if type[0] == "Q" else 172, type)
+    matrix = Weight("matrix", 37, 512 if type.endswith("K") else 96 if type[0] == "Q" else 172, type)
     raw = random_rows(type, matrix.rows, matrix.columns, 0.1, np.random.default_rng(0))
     packed = formats.pack(matrix, raw)
     assert packed.nbytes == formats.packed_size(matrix)

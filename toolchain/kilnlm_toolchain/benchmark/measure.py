@@ -17,8 +17,8 @@ from kilnlm_toolchain.benchmark import ceilings
 from kilnlm_toolchain.benchmark.cold_start import SHORT_PROMPT, cold_start
 from kilnlm_toolchain.benchmark.profile import KernelTime, profile_step
 from kilnlm_toolchain.benchmark.runners import KilnRunner, LlamaRunner, Runner
-from kilnlm_toolchain.jobs import job_of
 from kilnlm_toolchain.step import Step, linears
+from kilnlm_toolchain.stored import spec_of
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 
@@ -79,7 +79,7 @@ def measure(
 ) -> Measurement:
     """`peer` is the GGUF file for llama.cpp, if it is to run too."""
     check_workload(bundle, workload)
-    on_gpu, step = bundle.module(target).architecture == "cuda", job_of(bundle, target).step
+    on_gpu, step = bundle.module(target).architecture == "cuda", spec_of(bundle, target).step
     threads = threads or host.default_threads()
     longest = min(workload.depth + workload.prompt, step.context - 1)
     cold_seconds, peak = cold_start(bundle.path, target, threads, longest, workload.tokens)

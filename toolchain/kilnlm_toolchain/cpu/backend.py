@@ -7,21 +7,21 @@ import msgspec
 
 from kilnlm_runtime import abi
 from kilnlm_runtime.manifest import Plan
-from kilnlm_toolchain.backend import Emitted, Job, Parameter
+from kilnlm_toolchain.backend import Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.isa import isa_of
 from kilnlm_toolchain.cpu.kernels.forward import BINDINGS, CONSTANTS, PARAMETERS, Forward, projection_of
 from kilnlm_toolchain.cpu.kernels.frame import Output
 from kilnlm_toolchain.cpu.kernels.tasks import COUNTER_BYTES
+from kilnlm_toolchain.cpu.language import Library
 from kilnlm_toolchain.cpu.machine import Machine
-from kilnlm_toolchain.cpu.program import Program
 from kilnlm_toolchain.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.cpu.values import I64, Value
 from kilnlm_toolchain.cpu.weights import PARAMETER, WeightLayout, padded
 from kilnlm_toolchain.entry_points import STEP_FUNCTIONS, STOP, public_functions
 from kilnlm_toolchain.schedule import ROWS, shape_of
 from kilnlm_toolchain.step import Attend, Head, Op, Project, Step, linears
-from kilnlm_toolchain.tensors import TensorSource
+from kilnlm_toolchain.tensors import WeightSource
 
 __all__ = ["ARCHIVE", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
@@ -30,24 +30,24 @@ NATIVE_TYPES = frozenset(FORMATS)
 _READ_ONLY = ("weights", "rows", "stop", "records")
 
 
-def parameters(step: Step, source: TensorSource) -> list[Parameter]:
+def parameters(step: Step, source: WeightSource) -> list[Parameter]:
     return [WeightLayout(step).parameter(source)]
 
 
-def emit(job: Job) -> Emitted:
-    step, rules = job.step, job.schedule.cpu
+def emit(spec: ModuleSpec) -> Emitted:
+    step, rules = spec.step, spec.schedule.cpu
     weights = WeightLayout(step)
-    machine = Machine(step, isa_of(job.target), job.seq)
-    program = Program(machine)
-    with program.writing():
+    machine = Machine(step, isa_of(spec.target), spec.seq)
+    library = Library(machine)
+    with library.writing():
         run = Forward(step, weights.offsets, rules).run
-        symbol, _ = program.define(run, [Value(name, I64) for name in PARAMETERS])
+        symbol, _ = library.define(run, [Value(name, I64) for name in PARAMETERS])
 
-    public, entry_points = public_functions(job, machine.chunk, (*STEP_FUNCTIONS, "sample"))
+    public, entry_points = public_functions(spec, machine.chunk, (*STEP_FUNCTIONS, "sample"))
     slot_bytes = padded(step.context) * machine.position_bytes
     module = Template(Path(__file__).with_name("module.mlir").read_text()).substitute(
         {output.name.lower(): output.value for output in Output},
-        kernels="\n".join(program.definitions),
+        kernels="\n".join(library.definitions),
         entry=_entry(),
         run=symbol,
         arguments=", ".join(f"%{name}" for name in PARAMETERS),
@@ -66,9 +66,9 @@ def emit(job: Job) -> Emitted:
         private_bytes=machine.private_bytes,
         slot_bytes=slot_bytes,
         capacity=padded(step.context),
-        seq=job.seq,
-        seq_capacity=padded(job.seq),
-        seq_bytes=padded(job.seq) * machine.position_bytes,
+        seq=spec.seq,
+        seq_capacity=padded(spec.seq),
+        seq_bytes=padded(spec.seq) * machine.position_bytes,
         vocab=step.vocab,
         width=step.width,
         ops=len(step.ops),
@@ -80,18 +80,18 @@ def emit(job: Job) -> Emitted:
         scratch_bytes=machine.shared_bytes + machine.private_bytes,
         slot_bytes=slot_bytes,
         dispatches_per_step=1,
-        tasks_per_step=1 + sum(_decoding_tasks(op, job) for op in step.ops),
+        tasks_per_step=1 + sum(_decoding_tasks(op, spec) for op in step.ops),
         choices={
             str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes
         },
         options={"scratch_bytes_per_thread": machine.private_bytes},
     )
-    return Emitted(module + public, job.target.flags, plan)
+    return Emitted(module + public, spec.target.flags, plan)
 
 
-def _decoding_tasks(op: Op, job: Job) -> int:
+def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
     if isinstance(op, Project | Head):
-        projection = projection_of(op, isa_of(job.target), job.schedule.cpu)
+        projection = projection_of(op, isa_of(spec.target), spec.schedule.cpu)
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
     return op.kv_heads if isinstance(op, Attend) else 1
 

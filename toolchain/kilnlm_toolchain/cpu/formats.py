@@ -19,7 +19,7 @@ import numpy as np
 from kilnlm_toolchain.cpu import odd_bits
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.values import F32, I16, I32, Value, select
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 
 PANEL, STRIP = 32, 16  # rows
 SLICE = 32  # columns that share a scale of the activations
@@ -254,10 +254,10 @@ FORMATS: dict[str, FloatFormat | QuantFormat] = {
 }
 
 
-def panel_count(matrix: Tensor) -> int:
+def panel_count(matrix: Weight) -> int:
     return -(-matrix.rows // PANEL)
 
 
-def strip_bytes(matrix: Tensor) -> int:
+def strip_bytes(matrix: Weight) -> int:
     format = FORMATS[matrix.type]
     return format.blocks(matrix.columns) * format.block_bytes

@@ -13,7 +13,7 @@ from typing import Literal
 from kilnlm_runtime.abi import MAX_BATCH, MAX_THREADS
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, QuantFormat
 from kilnlm_toolchain.cpu.isa import Isa
-from kilnlm_toolchain.cpu.program import LINE, PROGRAM
+from kilnlm_toolchain.cpu.language import LIBRARY, LINE
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.step import Activation, AddNorm, Project, Step, inputs, linears, outputs
 
@@ -99,5 +99,5 @@ class Machine:
 
 
 def machine() -> Machine:
-    """That of the program being written."""
-    return PROGRAM.get().machine
+    """That of the library being written."""
+    return LIBRARY.get().machine

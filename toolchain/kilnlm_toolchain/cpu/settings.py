@@ -7,7 +7,7 @@ import msgspec
 from kilnlm_toolchain.cpu.formats import PANEL
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.machine import MAX_ROW_TILE
-from kilnlm_toolchain.schedule import Rule, Settings, Shape, resolve
+from kilnlm_toolchain.schedule import Overrides, Rule, Shape, resolve
 
 Variant = Literal["gemv", "gemm"]
 
@@ -29,7 +29,7 @@ def _default_variant_and_tile(shape: Shape) -> tuple[Variant, int]:
     return "gemv" if shape.m == "1" else "gemm", 4 * PANEL if shape.n > 32768 else PANEL
 
 
-def candidates(shape: Shape) -> list[Settings]:
+def candidates(shape: Shape) -> list[Overrides]:
     options: dict[str, tuple[int | str, ...]] = {"tile": (32, 128)}
     if shape.m == "9+":
         options["row_tile"] = (32, 128)

@@ -16,7 +16,7 @@ from kilnlm_toolchain.backend import Parameter
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, Strips, panel_count, strip_bytes
 from kilnlm_toolchain.cpu.values import Value, minimum
 from kilnlm_toolchain.step import Embed, Project, Step, linears, parts
-from kilnlm_toolchain.tensors import Tensor, TensorSource, row_blocks
+from kilnlm_toolchain.tensors import Weight, WeightSource, row_blocks
 
 PARAMETER = "weights"
 _BAND = 32  # panels
@@ -35,12 +35,12 @@ def locate_panel(matrix: Value, panel: Value, panels: Value | int, stride: Value
 
 class WeightLayout:
     def __init__(self, step: Step) -> None:
-        self.offsets: dict[Tensor, int] = {}
-        self._groups: list[tuple[Tensor, ...]] = []  # a vector, a matrix, or matrices that alternate
+        self.offsets: dict[Weight, int] = {}
+        self._groups: list[tuple[Weight, ...]] = []  # a vector, a matrix, or matrices that alternate
         self._end = 0
         for op in sorted(step.ops, key=lambda op: isinstance(op, Embed)):  # a tied table lies with the head
             matrices = (op.table,) if isinstance(op, Embed) else tuple(x.matrix for x in linears(op))
-            for vector in parts(op, Tensor):
+            for vector in parts(op, Weight):
                 if vector not in matrices:
                     self._place((vector,), 4 * padded(vector.columns))
             gated = isinstance(op, Project) and op.gate
@@ -50,17 +50,17 @@ class WeightLayout:
         self._matrices |= {op.table for op in step.ops if isinstance(op, Embed)}
         self.size = self._end + _SLACK
 
-    def _place(self, group: tuple[Tensor, ...], size: int) -> None:
+    def _place(self, group: tuple[Weight, ...], size: int) -> None:
         if group[0] not in self.offsets:
             for index, tensor in enumerate(group):
                 self.offsets[tensor] = self._end + sum(map(strip_bytes, group[:index]))
             self._groups.append(group)
             self._end += size
 
-    def parameter(self, source: TensorSource) -> Parameter:
+    def parameter(self, source: WeightSource) -> Parameter:
         return Parameter(PARAMETER, self.size, self._blocks(source))
 
-    def _blocks(self, source: TensorSource) -> Iterator[np.ndarray]:
+    def _blocks(self, source: WeightSource) -> Iterator[np.ndarray]:
         for group in self._groups:
             first = group[0]
             if first not in self._matrices:

@@ -2,7 +2,7 @@
 
 from kilnlm_runtime.manifest import Plan
 from kilnlm_toolchain import entry_points
-from kilnlm_toolchain.backend import Emitted, Job, Parameter
+from kilnlm_toolchain.backend import Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.cuda import module, nvrtc, source
 from kilnlm_toolchain.cuda.formats import FORMATS
 from kilnlm_toolchain.cuda.program import Program
@@ -10,7 +10,7 @@ from kilnlm_toolchain.cuda.settings import candidates
 from kilnlm_toolchain.cuda.weights import WeightLayout
 from kilnlm_toolchain.schedule import ROWS, shape_of
 from kilnlm_toolchain.step import Step
-from kilnlm_toolchain.tensors import TensorSource
+from kilnlm_toolchain.tensors import WeightSource
 
 __all__ = ["ARCHIVE", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
@@ -19,17 +19,17 @@ NATIVE_TYPES = frozenset(FORMATS)
 _FUNCTIONS = ("new_lean_state", *entry_points.STEP_FUNCTIONS)
 
 
-def parameters(step: Step, source: TensorSource) -> list[Parameter]:
+def parameters(step: Step, source: WeightSource) -> list[Parameter]:
     return [WeightLayout(step).parameter(source)]
 
 
-def emit(job: Job) -> Emitted:
-    program = Program(job)
+def emit(spec: ModuleSpec) -> Emitted:
+    program = Program(spec)
     functions = (*_FUNCTIONS, *["sample"] * program.persistent)
-    public, names = entry_points.public_functions(job, program.table.chunk, functions)
+    public, names = entry_points.public_functions(spec, program.table.chunk, functions)
     executable = module.executable(compile_kernels(program), source.kernels(program))
     mlir = "\n".join([public, module.functions(program), executable])
-    return Emitted(mlir, job.target.flags, _plan(program, names))
+    return Emitted(mlir, spec.target.flags, _plan(program, names))
 
 
 def compile_kernels(program: Program) -> str:
@@ -38,7 +38,7 @@ def compile_kernels(program: Program) -> str:
 
 
 def _plan(program: Program, names: tuple[str, ...]) -> Plan:
-    step = program.job.step
+    step = program.spec.step
     return Plan(
         entry_points=names,
         chunk=program.table.chunk,

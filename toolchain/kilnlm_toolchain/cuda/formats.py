@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 
 TILE, SPAN = 16, 64
 _EACH_BYTE = 0x01010101
@@ -28,13 +28,13 @@ def spans(columns: int) -> int:
     return -(-columns // SPAN)
 
 
-def packed_size(matrix: Tensor) -> int:
+def packed_size(matrix: Weight) -> int:
     return tiles(matrix.rows) * spans(matrix.columns) * FORMATS[matrix.type].span_bytes
 
 
-def pack(matrix: Tensor, raw: np.ndarray) -> np.ndarray:
+def pack(matrix: Weight, raw: np.ndarray) -> np.ndarray:
     """Some of a matrix's rows, from a tile's first on, as uint8 [tile, span, span_bytes]."""
-    row_bytes = Tensor(matrix.name, 1, spans(matrix.columns) * SPAN, matrix.type).row_bytes
+    row_bytes = Weight(matrix.name, 1, spans(matrix.columns) * SPAN, matrix.type).row_bytes
     padding = (0, -len(raw) % TILE), (0, row_bytes - raw.shape[1])  # zero bytes mean zero in every format
     padded = np.pad(raw, padding) if padding != ((0, 0), (0, 0)) else np.ascontiguousarray(raw)
     planes = FORMATS[matrix.type].planes(padded)

@@ -37,7 +37,7 @@ def executable(ptx: str, kernels: list[Kernel]) -> str:
 
 
 def functions(program: Program) -> str:
-    job, state = program.job, program.state
+    spec, state = program.spec, program.state
     fixed = Template(_read("module.mlir") + _read("sample.mlir") * program.persistent).substitute(
         run=_SAMPLED_RUN,
         scope=abi.PARAMETER_SCOPE,
@@ -48,12 +48,12 @@ def functions(program: Program) -> str:
         position_bytes=state.position_bytes,
         chunk=program.table.chunk,
         max_batch=abi.MAX_BATCH,
-        context=job.step.context,
-        ops=len(job.step.ops),
-        ops_before_head=len(job.step.ops) - 1,
-        vocab=job.step.vocab,
-        width=job.step.width,
-        seq=job.seq,
+        context=spec.step.context,
+        ops=len(spec.step.ops),
+        ops_before_head=len(spec.step.ops) - 1,
+        vocab=spec.step.vocab,
+        width=spec.step.width,
+        seq=spec.seq,
         stop=entry_points.STOP,
     )
     writers = (_run_few, _run_many, _pick_last, _pick_all, _head_logits, *[_sample_run] * program.persistent)
@@ -75,7 +75,7 @@ class _Function:
         """With `logits`, it also makes those for `%wanted` rows."""
         self._program, self._state, self._logits, self._values = program, "%state", "", 0
         self._head = f"util.func private @{name}(%count: index, {arguments}%state: {STATE})"
-        self._logits_type = f"tensor<?x{program.job.step.vocab}xf32>"
+        self._logits_type = f"tensor<?x{program.spec.step.vocab}xf32>"
         self._constants: dict[str, str] = {}
         self._lines = [
             f"%weights = util.global.load @weights : {_weights_type(program)}",
@@ -182,7 +182,7 @@ def _sample_run(program: Program) -> str:
     left, sizes = function.difference("%length", "%first"), [*map(function.narrowed, ("%words", "%length"))]
     for offset in range(_SAMPLED_RUN):
         step = function.narrowed("%first", offset)
-        due = function.only_if(left, range(offset + 1, program.job.step.context + 1))
+        due = function.only_if(left, range(offset + 1, program.spec.step.context + 1))
         for m, counts in _FEW_ROWS.items():
             function.step(m, ops, first_step=step, y=function.only_if("%count", counts, due))
         function.dispatch("logits_few", (program.gpu.blocks, due), 0, step, logits=True)
@@ -192,7 +192,7 @@ def _sample_run(program: Program) -> str:
 
 
 def _many_rows(function: _Function, program: Program, op: int) -> None:
-    kind, number, traced = program.kind(op, "9+"), program.kind_of[op], program.job.step.ops[op]
+    kind, number, traced = program.kind(op, "9+"), program.kind_of[op], program.spec.step.ops[op]
     if kind.template == "Gemm":
         function.dispatch(f"gemm_{number}", _prepare_gemm(function, program, op), op)
     elif isinstance(traced, Attend):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kilnlm_toolchain.backend import Job
+from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.cuda.gpu import Gpu
 from kilnlm_toolchain.cuda.kinds import Kind, describe
 from kilnlm_toolchain.cuda.memory import StateLayout
@@ -25,17 +25,17 @@ class Kernel:
 
 
 class Program:
-    def __init__(self, job: Job) -> None:
-        step = job.step
-        self.job, self.gpu = job, Gpu(job.target.cuda_level)
-        rows = max(min(CHUNK, step.context), job.seq if "redecode" in job.graphs else 1)
+    def __init__(self, spec: ModuleSpec) -> None:
+        step = spec.step
+        self.spec, self.gpu = spec, Gpu(spec.target.cuda_level)
+        rows = max(min(CHUNK, step.context), spec.seq if "redecode" in spec.graphs else 1)
         self.weights = WeightLayout(step)
         self.table = lower(step, self.weights, rows + -rows % _CHUNK_MULTIPLE)
         validate(self.table)
         self.state = StateLayout(step, self.table)
         chunk = self.table.chunk
         described = [
-            {m: describe(op, m, step, chunk, self.gpu, job.schedule) for m in ROWS} for op in step.ops
+            {m: describe(op, m, step, chunk, self.gpu, spec.schedule) for m in ROWS} for op in step.ops
         ]
         self.kinds: list[dict[Rows, Kind]] = []
         for kind in described:

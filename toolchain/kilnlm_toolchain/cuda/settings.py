@@ -6,7 +6,7 @@ import msgspec
 
 from kilnlm_toolchain.cuda import formats
 from kilnlm_toolchain.cuda.gpu import THREADS, TYPICAL_BLOCKS, Gpu
-from kilnlm_toolchain.schedule import Rows, Schedule, Settings, Shape, resolve, shape_of
+from kilnlm_toolchain.schedule import Overrides, Rows, Schedule, Shape, resolve, shape_of
 from kilnlm_toolchain.step import Op, Project, linears
 
 Team = Literal[32, 64, 128, 256]
@@ -21,7 +21,7 @@ class Knobs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefetch: Literal[1, 2, 3, 4, 6, 8, 16] = 3  # pieces of weights under way to a block
     gemm: Literal["direct", "64", "128"] = "64"  # rows of input in a GEMM block; "direct" repeats the GEMV
 
-    def shown(self, m: Rows) -> Settings:
+    def shown(self, m: Rows) -> Overrides:
         """Those that matter for this many rows."""
         names = ("arithmetic", "gemm") if m == "9+" else ("launch", "arithmetic", "team", "tile", "prefetch")
         return {name: getattr(self, name) for name in names}
@@ -67,7 +67,7 @@ def _team(op: Op, shape: Shape) -> Team:
     return min(reversed(get_args(Team)), key=cost)
 
 
-def candidates(shape: Shape) -> list[Settings]:
+def candidates(shape: Shape) -> list[Overrides]:
     if shape.m == "9+":
         return [{"gemm": "64"}, {"gemm": "128"}]
     return [{"team": 256}, {"team": 128}, {"team": 32, "tile": 128}, {"prefetch": 2}, {"prefetch": 6}]

@@ -21,7 +21,7 @@ _CALL_KERNELS = [
 
 
 def constants_header(program: Program) -> str:
-    step, state = program.job.step, program.state
+    step, state = program.spec.step, program.state
     values = {
         **{n: getattr(abi, n) for n in ("MAX_BATCH", "STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT")},
         "WARPS": WARPS,
@@ -129,7 +129,7 @@ def _step_kernels(program: Program, m: Rows) -> list[Kernel]:
 
 
 def _sample_kernel(program: Program) -> Kernel:
-    shared_bytes = 256 + program.job.step.vocab // 16
+    shared_bytes = 256 + program.spec.step.vocab // 16
     parameters = "float* logits, const int* records, int words, int steps, int step"
     check = f"static_assert(sizeof(Choice::Shared) <= {shared_bytes})"
     call = "sample_row(state, logits, records, words, steps, step)"

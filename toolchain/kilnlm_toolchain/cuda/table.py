@@ -20,7 +20,7 @@ from kilnlm_toolchain.step import (
     linears,
     outputs,
 )
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def activation_bytes(value: Activation, chunk: int) -> int:
 
 
 def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
-    def offsets(tensors: list[Tensor | None]) -> tuple[int | None, ...]:
+    def offsets(tensors: list[Weight | None]) -> tuple[int | None, ...]:
         return tuple(weights.offsets[tensor] if tensor else None for tensor in tensors)
 
     places, size = _place(step, chunk)
@@ -107,7 +107,7 @@ def _operands(op: Op) -> list[Activation | None]:
     return [op.x] if isinstance(op, Project | AddNorm | Head) else []
 
 
-def _vectors(op: Op) -> list[Tensor | None]:
+def _vectors(op: Op) -> list[Weight | None]:
     if isinstance(op, Embed | Rotation):
         return [op.frequencies] if isinstance(op, Rotation) else []
     norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)

@@ -11,11 +11,11 @@ from kilnlm_runtime import host
 from kilnlm_runtime.bundle import Bundle, describe_file
 from kilnlm_runtime.errors import ExportError, ScheduleError, UsageError
 from kilnlm_runtime.manifest import File, FileName, Plan
-from kilnlm_toolchain.backend import Job, custom_backend
+from kilnlm_toolchain.backend import ModuleSpec, custom_backend
 from kilnlm_toolchain.compiler import compile_module, compiler_version
-from kilnlm_toolchain.jobs import job_of
-from kilnlm_toolchain.schedule import Rows, Rule, Schedule, Settings, Shape, shape_of
+from kilnlm_toolchain.schedule import Overrides, Rows, Rule, Schedule, Shape, shape_of
 from kilnlm_toolchain.step import linears
+from kilnlm_toolchain.stored import spec_of
 
 INDEX_FILE = "candidates.json"
 _MOST_COMPILERS = 8  # each takes some hundred MiB
@@ -25,7 +25,7 @@ class Candidate(msgspec.Struct, frozen=True):
     """`shapes` differ only in their count of rows. No step uses two of them, so one module serves all."""
 
     shapes: tuple[Shape, ...]
-    settings: Settings
+    settings: Overrides
     vmfb: FileName | None = None
     file: File | None = None
     plan: Plan | None = None
@@ -38,14 +38,14 @@ class Index(msgspec.Struct, frozen=True):
     candidates: tuple[Candidate, ...]
 
 
-def rule_for(shape: Shape, settings: Settings) -> Rule:
+def rule_for(shape: Shape, settings: Overrides) -> Rule:
     return Rule(m=shape.m, n=shape.n, k=shape.k, format=shape.format, use=settings)
 
 
-def with_rules(job: Job, rules: Sequence[Rule]) -> Schedule:
-    """The job's schedule, overridden by `rules`."""
-    device = job.target.device
-    return msgspec.structs.replace(job.schedule, **{device: (*getattr(job.schedule, device), *rules)})
+def with_rules(spec: ModuleSpec, rules: Sequence[Rule]) -> Schedule:
+    """The spec's schedule, overridden by `rules`."""
+    device = spec.target.device
+    return msgspec.structs.replace(spec.schedule, **{device: (*getattr(spec.schedule, device), *rules)})
 
 
 def build_candidates(
@@ -53,7 +53,7 @@ def build_candidates(
     target: str,
     folder: Path,
     rows: Sequence[Rows],
-    trials: Sequence[Settings] = (),
+    trials: Sequence[Overrides] = (),
     tell: Callable[[str], None] = lambda line: None,
 ) -> None:
     """`trials`, if there are any, take the place of the backend's own suggestions."""
@@ -64,19 +64,19 @@ def build_candidates(
         raise UsageError(
             f"The bundle is for IREE {manifest.iree_version}. Run `kilnlm recompile` on it first."
         )
-    job = job_of(bundle, target)
-    backend = custom_backend(job.target)
+    spec = spec_of(bundle, target)
+    backend = custom_backend(spec.target)
     groups: dict[bytes, Candidate] = {}
-    for shape in dict.fromkeys(shape_of(op, m) for op in job.step.ops if linears(op) for m in rows):
+    for shape in dict.fromkeys(shape_of(op, m) for op in spec.step.ops if linears(op) for m in rows):
         for settings in trials or backend.candidates(shape):
             key = msgspec.json.encode([shape.n, shape.k, shape.format, settings])
             groups[key] = Candidate((*(groups[key].shapes if key in groups else ()), shape), settings)
 
     def build(number: int, candidate: Candidate) -> Candidate:
-        schedule = with_rules(job, [rule_for(shape, candidate.settings) for shape in candidate.shapes])
+        schedule = with_rules(spec, [rule_for(shape, candidate.settings) for shape in candidate.shapes])
         vmfb = folder / f"{number}.vmfb"
         try:
-            emitted = backend.emit(dataclasses.replace(job, graphs=("kv",), schedule=schedule))
+            emitted = backend.emit(dataclasses.replace(spec, graphs=("kv",), schedule=schedule))
             compile_module(emitted.mlir, emitted.flags, vmfb)
         except (ScheduleError, ExportError) as error:
             return msgspec.structs.replace(candidate, problem=str(error))

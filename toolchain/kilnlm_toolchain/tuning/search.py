@@ -12,9 +12,9 @@ from kilnlm_runtime.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.errors import BundleError, KilnError, NumericalError
 from kilnlm_toolchain.agreement import compare_logits
 from kilnlm_toolchain.benchmark.ceilings import seconds
-from kilnlm_toolchain.jobs import job_of
-from kilnlm_toolchain.schedule import Rows, Schedule, Settings, Shape, shape_of
+from kilnlm_toolchain.schedule import Overrides, Rows, Schedule, Shape, shape_of
 from kilnlm_toolchain.step import Step, linears
+from kilnlm_toolchain.stored import spec_of
 from kilnlm_toolchain.tuning.candidates import Candidate, read_index, rule_for, with_rules
 
 SHAPE_GAIN = 1.05
@@ -27,7 +27,7 @@ _BATCH, _PROMPT, _DECODE_STEPS = 4, 32, 4
 @dataclass(frozen=True)
 class Trial:
     shape: Shape
-    settings: Settings
+    settings: Overrides
     shape_speed: float = 0.0  # over the bundle's own
     step_speed: float = 0.0
     problem: str | None = None
@@ -49,16 +49,16 @@ def search(
 ) -> tuple[Schedule, list[Trial]]:
     """The bundle's schedule with each shape's best candidate, and the trials that were kept."""
     index = read_index(folder, bundle)
-    job = job_of(bundle, index.target)
+    spec = spec_of(bundle, index.target)
     baseline = _Subject(bundle.engine(index.target, threads))
     load = partial(_load, bundle, index.target, threads, folder)
     trials = []
     for candidate in index.candidates:
-        for trial in _try(candidate, load, baseline, job.step, rounds):
+        for trial in _try(candidate, load, baseline, spec.step, rounds):
             tell(str(trial))
             trials.append(trial)
     kept = best_of(trials)
-    return with_rules(job, [rule_for(trial.shape, trial.settings) for trial in kept]), kept
+    return with_rules(spec, [rule_for(trial.shape, trial.settings) for trial in kept]), kept
 
 
 def best_of(trials: Sequence[Trial]) -> list[Trial]:

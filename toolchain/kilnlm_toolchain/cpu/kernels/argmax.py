@@ -8,8 +8,8 @@ So the largest wins, and the lowest token wins a tie. A logit that is not finite
 from kilnlm_runtime.abi import NOT_FINITE
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.numerics import lane_indices, reduce
+from kilnlm_toolchain.cpu.language import atomic_load, atomic_update, when
 from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.program import atomic_load, atomic_update, when
 from kilnlm_toolchain.cpu.values import I32, I64, Value, constant, maximum, minimum, select
 
 _LOWEST, _HIGHEST = -(1 << 31), (1 << 31) - 1

@@ -20,8 +20,7 @@ from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, cache_of, load_cached, position_head, store_entry
 from kilnlm_toolchain.cpu.kernels.numerics import exp, lane_indices, reduce, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
-from kilnlm_toolchain.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.cpu.program import (
+from kilnlm_toolchain.cpu.language import (
     LINE,
     Variable,
     kernel,
@@ -31,6 +30,7 @@ from kilnlm_toolchain.cpu.program import (
     stack_memory,
     when,
 )
+from kilnlm_toolchain.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.cpu.values import (
     F32,
     I32,

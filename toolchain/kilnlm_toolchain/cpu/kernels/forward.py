@@ -14,8 +14,8 @@ from kilnlm_toolchain.cpu.kernels.project import Matrix, Projection, head, proje
 from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, rotation
 from kilnlm_toolchain.cpu.kernels.sample import sample
 from kilnlm_toolchain.cpu.kernels.tasks import prefetch_when_idle, tasks
+from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when, while_
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.cpu.program import Variable, kernel, loop, stack_memory, when, while_
 from kilnlm_toolchain.cpu.settings import knobs_for
 from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, pointer_to, select
 from kilnlm_toolchain.schedule import ROWS, Rule, shape_of
@@ -32,7 +32,7 @@ from kilnlm_toolchain.step import (
     Step,
     linears,
 )
-from kilnlm_toolchain.tensors import Tensor
+from kilnlm_toolchain.tensors import Weight
 
 # The parameters of `Forward.run`: the dispatch's bindings, its constants, then the worker and their count.
 BINDINGS = ("weights", "rows", "stop", "records", "counters", "state", "out", "taken")
@@ -57,7 +57,7 @@ def _epsilon(norm: Norm | None) -> float | None:
 
 
 class Forward:
-    def __init__(self, step: Step, weights: Mapping[Tensor, int], rules: tuple[Rule, ...]) -> None:
+    def __init__(self, step: Step, weights: Mapping[Weight, int], rules: tuple[Rule, ...]) -> None:
         self._step, self._weights, self._rules = step, weights, rules
 
     def run(self, *parameters: Value) -> None:
@@ -111,7 +111,7 @@ class Forward:
     def _projection(self, op: Project | Head) -> Projection:
         return projection_of(op, machine().isa, self._rules)
 
-    def _offset(self, value: Activation | Tensor | Norm | None) -> Value:
+    def _offset(self, value: Activation | Weight | Norm | None) -> Value:
         if isinstance(value, Activation):
             return constant(machine().activations[value])
         tensor = value.weight if isinstance(value, Norm) else value

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from kilnlm_toolchain.cpu.formats import PANEL, SLICE, STRIP, Block, FloatFormat, Strips
 from kilnlm_toolchain.cpu.isa import X86
 from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES
+from kilnlm_toolchain.cpu.language import Variable, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.program import Variable, loop, prefetch, when
 from kilnlm_toolchain.cpu.values import F32, Value, ceil_div, constant, minimum, multiply_add
 
 _ROWS = 6

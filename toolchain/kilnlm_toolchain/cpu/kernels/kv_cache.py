@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.numerics import inverse_rms, load_slice
+from kilnlm_toolchain.cpu.language import kernel, loop, stack_memory
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.cpu.program import kernel, loop, stack_memory
 from kilnlm_toolchain.cpu.values import F16, F32, I16, I32, Value
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.step import Pairing

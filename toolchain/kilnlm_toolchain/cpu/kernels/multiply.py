@@ -23,8 +23,8 @@ from kilnlm_toolchain.cpu.formats import (
 from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES, QuantizedSlice
+from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
-from kilnlm_toolchain.cpu.program import LINE, Variable, kernel, loop, prefetch, when
 from kilnlm_toolchain.cpu.values import F32, I1, Value, constant, maximum, multiply_add
 
 SUM_BYTES = 4 * PANEL  # of one row

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from kilnlm_toolchain.cpu.formats import SLICE
-from kilnlm_toolchain.cpu.program import Variable, loop
+from kilnlm_toolchain.cpu.language import Variable, loop
 from kilnlm_toolchain.cpu.values import (
     F32,
     I32,

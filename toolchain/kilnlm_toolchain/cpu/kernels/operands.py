@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.isa import Bytes
 from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
+from kilnlm_toolchain.cpu.language import kernel, loop
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, Form, row_bytes
-from kilnlm_toolchain.cpu.program import kernel, loop
 from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, maximum, multiply_add
 
 FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]

@@ -15,8 +15,8 @@ from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm, gemv
 from kilnlm_toolchain.cpu.kernels.numerics import open_gate
 from kilnlm_toolchain.cpu.kernels.operands import prepare
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when
 from kilnlm_toolchain.cpu.machine import Form, machine, row_bytes
-from kilnlm_toolchain.cpu.program import Variable, kernel, loop, stack_memory, when
 from kilnlm_toolchain.cpu.settings import Knobs
 from kilnlm_toolchain.cpu.values import F32, Value, ceil_div, constant, minimum, select
 from kilnlm_toolchain.cpu.weights import locate_panel

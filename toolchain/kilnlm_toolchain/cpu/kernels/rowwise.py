@@ -7,8 +7,8 @@ from kilnlm_toolchain.cpu.kernels.argmax import forget_best
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, polynomial
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.cpu.language import kernel, loop
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.cpu.program import kernel, loop
 from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, multiply_add, select
 from kilnlm_toolchain.cpu.weights import locate_panel
 

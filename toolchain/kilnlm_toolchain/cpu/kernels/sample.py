@@ -10,8 +10,8 @@ from kilnlm_toolchain.cpu.kernels.argmax import best_token, offer_logits, set_be
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.numerics import exp, lane_indices, load_slice, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.cpu.language import Variable, kernel, loop, when
 from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.program import Variable, kernel, loop, when
 from kilnlm_toolchain.cpu.values import F32, I8, I32, I64, Value, constant, maximum, minimum, select
 
 _LIGHTEST = 1e-30  # a weight below this counts as none. The heaviest is 1.

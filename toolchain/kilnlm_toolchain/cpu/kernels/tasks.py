@@ -14,8 +14,7 @@ from collections.abc import Iterator
 
 from kilnlm_runtime.abi import MAX_THREADS
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.program import (
+from kilnlm_toolchain.cpu.language import (
     Variable,
     atomic_load,
     atomic_update,
@@ -25,6 +24,7 @@ from kilnlm_toolchain.cpu.program import (
     when,
     while_,
 )
+from kilnlm_toolchain.cpu.machine import machine
 from kilnlm_toolchain.cpu.values import Value, as_value, maximum, minimum
 from kilnlm_toolchain.cpu.weights import locate_panel
 

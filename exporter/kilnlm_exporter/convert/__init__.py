@@ -1,0 +1,1 @@
+"""Names, the hub and checkpoints in; a GGUF file out."""

@@ -1,0 +1,1 @@
+"""The families of models, over a few fused ops."""

@@ -1,0 +1,1 @@
+"""A GGUF file's vocabulary, as a tokenizer."""

@@ -1,0 +1,99 @@
+"""Writes a vocabulary in the format of Hugging Face's `tokenizers`."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kilnlm_exporter.tokenizer.pre_tokenizers import PreTokenizer
+from kilnlm_runtime.encoders import BYTE_ALPHABET, SPACE_MARK
+
+Stage = dict[str, Any]
+
+
+class AddedToken(NamedTuple):
+    id: int
+    content: str
+    special: bool
+    rstrip: bool
+
+
+def byte_level_stages(ids: Mapping[str, int], merges: Iterable[str], rule: PreTokenizer) -> Stage:
+    # `tokenizers` lets the last of a repeated merge win, and rejects one that names no token.
+    pairs = (merge.partition(" ") for merge in dict.fromkeys(merges))
+    known = [
+        (left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    steps = [*(_split(pattern, "Isolated") for pattern in rule.patterns), to_bytes]
+    # A byte that has no token is dropped, but nothing may merge across the gap.
+    if missing := "".join(rf"\x{{{ord(letter):X}}}" for letter in BYTE_ALPHABET if letter not in ids):
+        steps.append(_split(f"[{missing}]", "Removed"))
+    return {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": to_bytes,
+        "model": {"type": "BPE", "ignore_merges": rule.whole_words, "vocab": ids, "merges": known},
+    }
+
+
+def sentencepiece_stages(
+    ids: Mapping[str, int],
+    scores: Sequence[float],
+    unmerged: Collection[int],
+    unknown: str | None,
+    space_prefix: bool,
+) -> Stage:
+    # Among equal scores, the longest left part comes nearest to "leftmost first".
+    ranked = sorted(
+        (-scores[token], -cut, piece)
+        for piece, token in ids.items()
+        if token not in unmerged
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    )
+    merges = [(piece[:-minus_cut], piece[-minus_cut:]) for _, minus_cut, piece in ranked]
+    normalizers = [_replace(" ", SPACE_MARK)]
+    decoders = [_replace(SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if space_prefix:
+        normalizers.append({"type": "Prepend", "prepend": SPACE_MARK})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"type": "BPE", "unk_token": unknown, "byte_fallback": True, "vocab": ids, "merges": merges},
+    }
+
+
+def tokenizer_json(stages: Stage, added: Iterable[AddedToken], bos: tuple[int, str] | None) -> str:
+    """`bos` is the id and the text of the token that starts every plain prompt, if one does."""
+    as_written = {"single_word": False, "lstrip": False, "normalized": False}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [token._asdict() | as_written for token in added],
+        "post_processor": _prepend(*bos) if bos else None,
+        **stages,
+    }
+    return msgspec.json.encode(definition).decode()
+
+
+def _split(pattern: str, behavior: str) -> Stage:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
+
+
+def _replace(old: str, new: str) -> Stage:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _prepend(token: int, text: str) -> Stage:
+    def started(sequence: str, kind: int) -> list[Stage]:
+        return [
+            {"SpecialToken": {"id": text, "type_id": kind}},
+            {"Sequence": {"id": sequence, "type_id": kind}},
+        ]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": started("A", 0),
+        "pair": started("A", 0) + started("B", 1),
+        "special_tokens": {text: {"id": text, "ids": [token], "tokens": [text]}},
+    }

@@ -1,0 +1,1 @@
+"""Checking and describing bundles and GGUF files."""

@@ -1,0 +1,72 @@
+"""What `kilnlm inspect` reports on a bundle."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kilnlm_exporter.verify.inspect_gguf import Memory, TypeUse, type_uses
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.device import runtime_version
+from kilnlm_runtime.errors import DeviceError
+from kilnlm_runtime.manifest import Plan
+from kilnlm_toolchain.stored import spec_of
+
+
+class TargetReport(msgspec.Struct):
+    features: tuple[str, ...]
+    obstacle: str | None  # why this machine cannot run it
+    types: dict[str, TypeUse]
+    cache_type: str
+    memory: Memory
+    plan: Plan
+
+
+class BundleReport(msgspec.Struct, tag="bundle", tag_field="kind"):
+    name: str
+    architecture: str
+    parameters: int
+    source: str
+    iree_version: str
+    graphs: tuple[str, ...]
+    seq: int
+    weights: str
+    kernels: str
+    config: dict[str, Any]
+    schedule: dict[str, Any]
+    targets: dict[str, TargetReport]
+
+
+def inspect_bundle(path: Path) -> BundleReport:
+    bundle = Bundle(path)
+    manifest = bundle.manifest
+    return BundleReport(
+        name=manifest.model.name,
+        architecture=manifest.model.architecture,
+        parameters=manifest.model.parameters,
+        source=manifest.source.name,
+        iree_version=manifest.iree_version,
+        graphs=manifest.graphs,
+        seq=manifest.seq,
+        weights=manifest.weights,
+        kernels=manifest.kernels,
+        config=manifest.model.config,
+        schedule=manifest.schedule,
+        targets={name: _inspect_target(bundle, name) for name in manifest.targets},
+    )
+
+
+def _inspect_target(bundle: Bundle, name: str) -> TargetReport:
+    manifest, step = bundle.manifest, spec_of(bundle, name).step
+    module, obstacle = manifest.targets[name], None
+    if manifest.iree_version != runtime_version():
+        obstacle = f"IREE {runtime_version()} is installed. Run `kilnlm recompile` on the bundle."
+    try:
+        bundle.choose_target(name)
+    except DeviceError as error:
+        obstacle = str(error).rpartition(f"Target {name}: ")[2]
+    plan = module.plan
+    memory = Memory(
+        manifest.model.context, manifest.files[module.archive].size, plan.slot_bytes, plan.scratch_bytes
+    )
+    return TargetReport(module.features, obstacle, type_uses(step.tensors), step.cache_type, memory, plan)
