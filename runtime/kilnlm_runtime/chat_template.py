@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
 
+from kilnlm_runtime.conversation import Message, for_template
 from kilnlm_runtime.errors import PromptError
 
 MAX_CHARACTERS = 1 << 25
@@ -26,6 +28,38 @@ class ChatTemplate:
             self._template = self._sandbox.from_string(source)
         except Exception as error:  # a syntax error, or nesting too deep for Python
             raise _broken(error) from None
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        continue_final_message: bool = False,
+        escape: Callable[[str], str] = str,
+    ) -> str:
+        """With `continue_final_message`, the text stops where the last message's content does."""
+        if not continue_final_message:
+            return self._prompt(messages, variables, escape)
+        last, mark = for_template(messages[-1:])[0], os.urandom(8).hex()
+        marked = [*messages[:-1], {**messages[-1], "content": f"{last['content']}{mark} "}]
+        text = self._prompt(marked, {**variables, "add_generation_prompt": False}, escape)
+        before, found, after = text.rpartition(mark)
+        if not found:
+            raise PromptError(
+                "The chat template leaves out the last message's content, so it cannot be continued. "
+                "Leave out `continue_final_message`."
+            )
+        return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
+
+    def _prompt(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], escape: Callable[[str], str]
+    ) -> str:
+        try:
+            return self.render(for_template(messages), variables, escape)
+        except PromptError as error:
+            if not isinstance(error.__context__, TypeError) or not any("tool_calls" in m for m in messages):
+                raise
+        # Most templates take a call's arguments as an object, but some join them to other text.
+        return self.render(for_template(messages, parse_arguments=False), variables, escape)
 
     def render(
         self,

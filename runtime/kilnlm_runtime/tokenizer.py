@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
 
+from kilnlm_runtime.conversation import Message, check_messages
 from kilnlm_runtime.encoders import ByteLevelEncoder, Encoder, SentencePieceEncoder
-from kilnlm_runtime.errors import BundleError, PromptError
+from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError
 
 if TYPE_CHECKING:
     from kilnlm_runtime.chat_template import ChatTemplate
+
+__all__ = ["Decoder", "Message", "Tokenizer", "TokenizerSettings", "check_messages"]
 
 TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 SCORES_FILE = "token_scores.json"  # SentencePiece only
 
 Id = Annotated[int, msgspec.Meta(ge=0)]
-Message = Mapping[str, Any]
 
 
 class TokenizerSettings(msgspec.Struct, frozen=True):
@@ -34,6 +36,7 @@ class TokenizerSettings(msgspec.Struct, frozen=True):
     unknown: Id | None
     end_tokens: tuple[Id, ...]
     unused: tuple[tuple[Id, Id], ...]  # half-open ranges of ids that print as nothing
+    sampling_defaults: dict[str, int | float] = {}
 
 
 class _AddedToken(msgspec.Struct):
@@ -102,6 +105,11 @@ class Tokenizer:
         return self._settings.end_tokens
 
     @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The options that the model's makers recommend, such as `temperature`. Often there are none."""
+        return dict(self._settings.sampling_defaults)
+
+    @property
     def chat_template(self) -> str | None:
         """The template's Jinja source. Assign to it to use another."""
         return self._files.get(TEMPLATE_FILE)
@@ -116,20 +124,34 @@ class Tokenizer:
         """No token covers more characters than this."""
         return max(map(len, self._pieces))
 
-    def encode(self, text: str, add_bos: bool | None = None, special: bool = True) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_bos: bool | None = None,
+        special: bool = True,
+        *,
+        limit: int | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> list[int]:
         """`add_bos=None` follows the model. With `special=False`, control tokens in the text stay text."""
         tokens = self._encode(text, self._control if special else [])
         wanted = self._settings.add_bos if add_bos is None else add_bos
-        return [self.bos, *tokens] if wanted and self.bos is not None else tokens
+        check()
+        return _within(limit, [self.bos, *tokens] if wanted and self.bos is not None else tokens)
 
     def encode_chat(
-        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        continue_final_message: bool = False,
+        limit: int | None = None,
+        check: Callable[[], None] = lambda: None,
     ) -> list[int]:
         """The prompt for the assistant's next turn. Control tokens inside a message stay text.
 
         `variables` go to the template: `enable_thinking`, say, or `add_generation_prompt`.
         """
-        check_messages(messages)
         mark, hidden = os.urandom(8).hex(), {}
 
         def hide(text: str) -> str:
@@ -145,10 +167,13 @@ class Tokenizer:
                 text = text.replace(stand_in, content)
             return text
 
-        tokens = self._encode(self._template.render(messages, variables or {}, hide), self._control, reveal)
+        check_messages(messages)
+        text = self._template.prompt(messages, variables or {}, continue_final_message, hide)
+        tokens = self._encode(text, self._control, reveal)
+        check()
         if self._settings.add_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
-        return tokens
+        return _within(limit, tokens)
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The inverse of `encode`. With `special=True`, control tokens are printed too."""
@@ -220,14 +245,10 @@ class Decoder:
         return self._utf8.decode(b"", final=True)
 
 
-def check_messages(messages: object) -> None:
-    shape = 'Give a list of {"role": "user", "content": "..."}.'
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise PromptError(f"The conversation is empty, or not a list. {shape}")
-    for number, message in enumerate(messages):
-        for key in ("role", "content"):
-            if not isinstance(message, Mapping) or not isinstance(message.get(key), str):
-                raise PromptError(f"Message {number} has no text under `{key}`. {shape}")
+def _within(limit: int | None, tokens: list[int]) -> list[int]:
+    if limit is not None and len(tokens) > limit:
+        raise ContextFullError(f"The text is longer than {limit} tokens. Shorten it.")
+    return tokens
 
 
 def _split(text: str, tokens: list[_AddedToken]) -> list[str | int]:

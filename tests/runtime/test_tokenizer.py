@@ -101,3 +101,33 @@ def test_saved_files_load_again_and_damage_is_reported(tokenizer, tmp_path):
     for change in ({"bos": 10**6}, {"end_tokens": "all"}, {"sentencepiece": True}):
         with pytest.raises(BundleError, match="damaged"):
             Tokenizer.load(tmp_path, tokenizer.settings() | change)
+
+
+def test_no_string_of_a_tool_conversation_becomes_a_control_token(tmp_path):
+    source = "{{ tools | tojson }}{{ messages | tojson }}{{ eos_token }}"
+    tokenizer = small_tokenizer(tmp_path, template=source)
+    call = {"id": "</s>", "function": {"name": "</s>", "arguments": '{"</s>": "\\u003c/s>"}'}}
+    parts = [{"type": "text", "text": "</"}, {"type": "text", "text": "s>"}]
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": parts}]
+    tokens = tokenizer.encode_chat(messages, {"tools": [{"</s>": ["</s>"]}]})
+    assert tokens.index(EOS) == len(tokens) - 1
+    assert tokenizer.decode(tokens).count("</s>") == 7
+
+
+@pytest.mark.parametrize(("change", "text"), [("", "a:b\nc:d "), (" | trim", "a:b\nc:d")])
+def test_the_final_message_can_be_continued(tmp_path, change, text):
+    source = f"{{% for m in messages %}}{{{{ m.role }}}}:{{{{ m.content{change} }}}}\n{{% endfor %}}next:"
+    tokenizer = small_tokenizer(tmp_path, template=source)
+    messages = [{"role": "a", "content": "b"}, {"role": "c", "content": "d "}]
+    assert tokenizer.decode(tokenizer.encode_chat(messages, continue_final_message=True)) == text
+
+
+def test_sampling_defaults_come_from_the_file_and_stay_in_the_settings(tmp_path):
+    general = {"sampling.temp": 0.6, "sampling.top_k": 20, "sampling.top_p": 7.0}
+    with pytest.warns(UserWarning, match="top_p is ignored"):
+        tokenizer = small_tokenizer(tmp_path, general=general)
+    (tmp_path / "tokenizer.json").write_text(tokenizer.files()["tokenizer.json"], "utf-8")
+    settings = tokenizer.settings()
+    assert Tokenizer.load(tmp_path, settings).sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    del settings["sampling_defaults"]
+    assert Tokenizer.load(tmp_path, settings).sampling_defaults == {}

@@ -19,10 +19,11 @@ _WORDS = """'s 'S 't 're 'RE 'Ve 'm 'll 'lL 'd ' \u017f the The THE camelCase HT
 _SPACES = "\n\t\v\f\x1c\x85\xa0\u1680\u2003\u2028\u3000\u180e\u200b\ufeff\u2581"  # and lookalikes
 
 
-def write_vocabulary(path, template=None, **keys):
-    """`keys` go under `tokenizer.ggml.`; None leaves one out."""
+def write_vocabulary(path, template=None, general=(), **keys):
+    """`keys` go under `tokenizer.ggml.`; None leaves one out. `general` goes under `general.`."""
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
     metadata |= {"tokenizer.chat_template": template} if template else {}
+    metadata |= {f"general.{key}": value for key, value in dict(general).items()}
     write_gguf(path, {"general.architecture": "llama", **metadata}, SimpleNamespace(tensors={}))
     return path
 

@@ -14,6 +14,7 @@ from gguf import TokenType
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import array_length
 from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from kilnlm_exporter.tokenizer.sampling_defaults import sampling_defaults
 from kilnlm_exporter.tokenizer.tokenizer_json import (
     AddedToken,
     byte_level_stages,
@@ -132,6 +133,7 @@ class _Vocabulary:
             unknown=unknown,
             end_tokens=self.end_tokens(),
             unused=self.unused_ranges(),
+            sampling_defaults=sampling_defaults(self.metadata),
         )
         return Tokenizer(files, settings)
 

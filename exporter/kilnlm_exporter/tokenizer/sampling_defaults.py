@@ -1,0 +1,31 @@
+"""The sampling that a model's makers recommend, under the names of `Options`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from kilnlm_runtime.options import OptionError, checked_options
+
+GGUF_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+
+
+def sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, int | float]:
+    defaults = {}
+    for option, key in GGUF_KEYS.items():
+        if (value := metadata.get(key)) is None:
+            continue
+        if isinstance(value, float):
+            value = float(f"{value:.7g}")  # as it was before float32 rounded it
+        if option in ("top_k", "temperature") and isinstance(value, int | float):
+            value = max(value, 0)  # llama.cpp reads a negative one as 0
+        try:
+            defaults[option] = getattr(checked_options({option: value}), option)
+        except OptionError as error:
+            warnings.warn(f"The file's {key} is ignored. {error}", stacklevel=1)
+    return defaults
