@@ -6,6 +6,7 @@ Names load on first use, so that running a bundle never imports the exporter, an
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from kilnlm_runtime import load
 from kilnlm_runtime.errors import (
     BundleError,
     ContextFullError,
@@ -21,7 +22,7 @@ from kilnlm_runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from kilnlm.loading import load, load_tokenizer
+    from kilnlm.loading import load_tokenizer
     from kilnlm_exporter.build.export import export
     from kilnlm_exporter.build.recompile import recompile
     from kilnlm_exporter.convert.to_gguf import convert
@@ -55,7 +56,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "kilnlm.loading": ("load", "load_tokenizer"),
+    "kilnlm.loading": ("load_tokenizer",),
     "kilnlm_exporter.convert.to_gguf": ("convert",),
     "kilnlm_exporter.build.export": ("export",),
     "kilnlm_exporter.build.recompile": ("recompile",),

@@ -1,16 +1,10 @@
-"""Open a bundle's model, or just a tokenizer."""
+"""Open a tokenizer without its model."""
 
 import os
 from pathlib import Path
 
 from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.model import Model
 from kilnlm_runtime.tokenizer import Tokenizer
-
-
-def load(bundle: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Model:
-    """Load a bundle. By default it runs on the best target that this machine can, with a thread a core."""
-    return Model(Bundle(bundle), target, threads)
 
 
 def load_tokenizer(gguf_or_bundle: str | os.PathLike[str]) -> Tokenizer:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from kilnlm_runtime.tokenizer import Decoder
 
 
 class Job:
+    reads: Literal["logits", "hidden"] | None = None  # what it wants of each of the prompt's rows
+
     def __init__(
         self,
         prompt: list[int],
@@ -47,18 +50,27 @@ class Job:
     def remaining(self) -> int:
         return self._limit - len(self.tokens)
 
+    def mask(self) -> np.ndarray | None:
+        """The tokens that may come next, as one bit each in int32 words. None allows them all."""
+        return None
+
+    def read(self, start: int, values: np.ndarray) -> None:
+        """Takes what `reads` names, for the prompt's rows from `start` on."""
+        raise NotImplementedError
+
     def choose(self, logits: np.ndarray) -> None:
         token = self.sampler(logits) if self.sampler else int(logits.argmax())
-        if self.options.logprobs is not None and token not in self.end_tokens:
-            self.logprobs.append(log_probabilities(logits, token, self.options.logprobs))
-        self.accept(token)
+        alternatives = self.options.logprobs
+        self.accept(token, None if alternatives is None else log_probabilities(logits, token, alternatives))
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int, logprob: TokenLogprob | None = None) -> None:
         if not self.tokens:
             self.timings.first_token_seconds = time.perf_counter() - self._started
         if token in self.end_tokens:
             return self._finish("stop")
         self.tokens.append(token)
+        if logprob and self.options.logprobs is not None:
+            self.logprobs.append(logprob)
         if self.sampler:
             self.sampler.observe(token)
         self._pieces.append(self._stops.add(self._decoder.add(token)))

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from kilnlm.cli import main
-from kilnlm.cli.terminal import printable
-from kilnlm.cli.text_input import read_text
 from kilnlm_runtime.batcher import Batcher
+from kilnlm_runtime.cli.terminal import printable
+from kilnlm_runtime.cli.text_input import read_text
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.model import Model
 
@@ -183,3 +183,15 @@ def test_chat_reports_a_full_context(run, tiny_bundle):
     assert status != 0
     assert "The context is full" in err
     assert "too long" in err
+
+
+def test_the_runtime_package_has_commands_of_its_own(tiny_bundle, tiny_gguf, model):
+    upper = ["kilnlm", "kilnlm_exporter", "kilnlm_toolchain", "torch"]
+    program = f"import runpy, sys; sys.modules.update(dict.fromkeys({upper})); "
+    program += "runpy.run_module('kilnlm_runtime', run_name='__main__')"
+    good, bad = (
+        subprocess.run([sys.executable, "-c", program, "generate", source, "HELLO"], capture_output=True)
+        for source in (tiny_bundle, tiny_gguf)
+    )
+    assert good.stdout.decode() == model.generate("HELLO").text + "\n"
+    assert (bad.returncode, b"kilnlm export MODEL" in bad.stderr) == (1, True)

@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli import generation as shared
-from kilnlm.cli.terminal import notice
 from kilnlm_runtime.abi import MAX_BATCH
+from kilnlm_runtime.cli import generation as shared
+from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.errors import UsageError
 
 
 def serve(
+    command: typer.Context,
     source: shared.Source,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
@@ -30,7 +31,11 @@ def serve(
         raise UsageError("The API key is empty. Give a key, or leave --api-key out.")
     with bind(host, port) as listener:
         server = Server(
-            shared.load_model(source, target, threads, chat_template), slots, queue, max_body, api_key
+            shared.load_model(shared.find_bundle(command, source, target), target, threads, chat_template),
+            slots,
+            queue,
+            max_body,
+            api_key,
         )
         listener.listen()
         address, port = listener.getsockname()[:2]

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kilnlm.cli import generation as shared
-from kilnlm.cli.terminal import notice, write_generated
-from kilnlm.cli.text_input import STDIN, read_lines
+from kilnlm_runtime.cli import generation as shared
+from kilnlm_runtime.cli.terminal import notice, write_generated
+from kilnlm_runtime.cli.text_input import STDIN, read_lines
 from kilnlm_runtime.errors import ContextFullError, PromptError
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ _HELP = (
 
 
 def chat(
+    command: typer.Context,
     source: shared.Source,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", help="For each answer.")] = None,
@@ -37,7 +38,7 @@ def chat(
 ) -> None:
     """Talk to a model. Each line of input is a turn."""
     options = shared.generation_options(locals())
-    model = shared.load_model(source, target, threads, chat_template)
+    model = shared.load_model(shared.find_bundle(command, source, target), target, threads, chat_template)
     opening = [] if system is None else [{"role": "system", "content": system}]
     model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # fail before any typing
     interactive, messages = sys.stdin.isatty(), list(opening)

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kilnlm.cli.terminal import notice
-from kilnlm.cli.text_input import read_text
+from kilnlm_runtime.cli.program import Exporter
+from kilnlm_runtime.cli.terminal import notice
+from kilnlm_runtime.cli.text_input import read_text
+from kilnlm_runtime.errors import BundleError
 
 if TYPE_CHECKING:
     from kilnlm_runtime.model import Model
@@ -44,16 +46,25 @@ def generation_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def load_model(source: str, target: str | None, threads: int | None, template: Path | None = None) -> "Model":
+def find_bundle(command: typer.Context, source: str, target: str | None) -> Path:
+    # A folder is a bundle, sound or not, unless it is a Hugging Face checkpoint.
+    if Path(source).is_dir() and not Path(source, "config.json").exists():
+        return Path(source)
+    exporter: Exporter | None = command.obj
+    if exporter is None:
+        raise BundleError(
+            f"{source} is not a bundle, and kilnlm_runtime runs only those. Make one where all of kilnlm "
+            "is installed, with `kilnlm export MODEL -o BUNDLE`."
+        )
+    return exporter(source, target)
+
+
+def load_model(
+    bundle: Path, target: str | None, threads: int | None, template: Path | None = None
+) -> "Model":
     from kilnlm_runtime.model import Model
 
     template_source = read_text(template) if template else None
-    bundle = Path(source)
-    # A folder is a bundle, sound or not, unless it is a Hugging Face checkpoint.
-    if not bundle.is_dir() or (bundle / "config.json").exists():
-        from kilnlm_exporter.build.export import cached_bundle
-
-        bundle = cached_bundle(source, progress=True, target=target)
     model = Model(bundle, target, threads)
     if template_source is not None:
         model.tokenizer.chat_template = template_source

@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli import generation as shared
-from kilnlm.cli.terminal import notice, write_generated
-from kilnlm.cli.text_input import STDIN, read_text
+from kilnlm_runtime.cli import generation as shared
+from kilnlm_runtime.cli.terminal import notice, write_generated
+from kilnlm_runtime.cli.text_input import STDIN, read_text
 from kilnlm_runtime.errors import PromptError, UsageError
 
 
 def generate(
+    command: typer.Context,
     source: shared.Source,
     prompt: Annotated[
         str | None,
@@ -49,7 +50,7 @@ def generate(
         raise UsageError("Log-probabilities appear only in the JSON result. Add --json.")
     text = _prompt_text(prompt, prompt_file)
     tokens = _parse_ids(text) if ids else None
-    model = shared.load_model(source, target, threads)
+    model = shared.load_model(shared.find_bundle(command, source, target), target, threads)
     if as_chat:
         stream = model.stream_chat([{"role": "user", "content": text}], **options)
     else:
