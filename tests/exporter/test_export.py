@@ -145,7 +145,7 @@ def test_a_failure_while_packing_leaves_the_earlier_bundle(
     with pytest.raises(raised, match=message):
         kilnlm.export(tiny_gguf, bundle)
     assert contents(bundle.parent) == before
-    assert list(bundle.parent.iterdir()) == [bundle]
+    assert not any(bundle.parent.rglob(".*"))
 
 
 def test_a_compiler_error_is_shown_and_leaves_the_earlier_bundle(tiny_gguf, bundle, monkeypatch):
@@ -161,13 +161,12 @@ def test_what_a_killed_export_left_is_cleared_by_the_next(tiny_gguf, bundle):
     with subprocess.Popen(
         command("export", tiny_gguf, "-o", bundle, "--no-cache"), stderr=subprocess.DEVNULL
     ) as process:
-        while process.poll() is None and not any(bundle.parent.glob(".kilnlm-staging-*/tokenizer.json")):
+        while process.poll() is None and not any(bundle.glob(".kilnlm-partial-*/new/tokenizer.json")):
             time.sleep(0.02)
         process.send_signal(signal.SIGKILL)
-    assert contents(bundle) == before
-    assert len(list(bundle.parent.iterdir())) == 2
+    assert contents(bundle).items() > before.items()
     kilnlm.export(tiny_gguf, bundle)
-    assert list(bundle.parent.iterdir()) == [bundle]
+    assert contents(bundle) == before and not any(bundle.glob(".*"))
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])

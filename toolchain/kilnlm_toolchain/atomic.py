@@ -1,118 +1,199 @@
-"""Make a folder appear whole or not at all: fill a hidden sibling, then swap it into place."""
+"""Make a file, a folder or a bundle appear whole or not at all.
 
-import ctypes
-import fcntl
+Each function yields a hidden path to fill, and puts that in place if the block ends well. What it replaces
+keeps its permissions, and is refused if they protect it. An OSError in the block becomes an ExportError.
+"""
+
+import errno
 import json
 import os
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kilnlm_runtime.errors import ExportError
+from filelock import FileLock
+
+from kilnlm_runtime.errors import ExportError, UsageError
 from kilnlm_runtime.manifest import MANIFEST_FILE
+from kilnlm_runtime.replacement import INCOMING, move_incoming, read_whole
+from kilnlm_toolchain.targets import TARGET_NAMES
 
-_PREFIX = ".kilnlm-staging-"
-_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
-
-
-@contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        except OSError:
-            if flags:  # otherwise, a file system without locks costs only the safety of parallel exports
-                raise
-        yield
-    finally:
-        os.close(descriptor)
+_PARTIAL = ".kilnlm-partial-"
+# How a bundle's files are known when its manifest cannot say.
+_STEP_FILES = "model*.step.json"
+_USUAL_FILES = (_STEP_FILES, "model*.irpa", "tokenizer.json", "token_scores.json", "chat_template.jinja")
 
 
 @contextmanager
-def staging_folder(parent: Path) -> Iterator[Path]:
-    """A new folder in `parent`, removed afterwards. Those that killed processes left are removed first."""
-    parent.mkdir(parents=True, exist_ok=True)
-    folder = parent / f"{_PREFIX}{uuid.uuid4().hex}"
-    with ExitStack() as held:
-        with _locked(parent):
-            for stale in parent.glob(_PREFIX + "*"):
-                with suppress(OSError), _locked(stale, fcntl.LOCK_NB):
-                    shutil.rmtree(stale)
-            held.callback(shutil.rmtree, folder, ignore_errors=True)
-            folder.mkdir()
-            held.enter_context(_locked(folder))
-        yield folder
+def atomic_file(path: Path) -> Iterator[Path]:
+    with _explained(path):
+        place = Path(os.path.realpath(path))
+        if place.exists() and not place.is_file():
+            raise ExportError(f"{path} is a folder or a device. Name a file.")
+        _refuse_protected(place)
+        with _partial(place.parent) as partial:
+            yield partial
+            _inherit_mode(place, partial)
+            partial.replace(place)
 
 
 @contextmanager
-def staged_bundle(bundle: Path) -> Iterator[Path]:
-    """The folder to fill. It replaces `bundle` if the block ends well, and keeps a user's own files there."""
-    bundle = bundle.resolve()
-    try:
-        _foreign_files(bundle)  # refuse before the slow work
-        with staging_folder(bundle.parent) as folder:
-            yield folder
-            with _locked(bundle.parent):
-                for path in _foreign_files(bundle):
-                    _keep(path, folder / path.name)
-                _swap(folder, bundle)
-    except OSError as error:
-        raise ExportError(
-            f"Cannot write the bundle {bundle}: {error.strerror or error}. "
-            "Free some disk space or choose another folder. An earlier bundle there is unchanged."
-        ) from None
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """`path` must be new or empty."""
+
+    def refuse_occupied(place: Path, names: set[str]) -> set[str]:
+        if place.is_file() or _contents(place):
+            raise UsageError(f"{path} exists already. Choose a new or empty folder.")
+        return set()
+
+    yield from _fill_folder(path, refuse_occupied)
 
 
-def link_or_copy(source: str | Path, destination: str | Path) -> None:
+@contextmanager
+def atomic_bundle(path: Path) -> Iterator[Path]:
+    """`path` may hold an earlier bundle. A user's own files there are kept."""
+    yield from _fill_folder(path, _replaced_files)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
     try:
         os.link(source, destination, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, destination, follow_symlinks=False)
 
 
-def _foreign_files(bundle: Path) -> list[Path]:
-    """What a bundle's folder holds besides the bundle. Raises if it is something other than a bundle."""
-    if not bundle.exists() or (bundle.is_dir() and not any(bundle.iterdir())):
-        return []
-    try:  # loosely, so that a bundle of any release can be replaced
-        manifest = json.loads((bundle / MANIFEST_FILE).read_bytes())
-        own = {MANIFEST_FILE, *manifest["files"]}
-        is_bundle = "format_version" in manifest and "iree_version" in manifest
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        is_bundle = False
-    if not is_bundle:
-        raise ExportError(f"{bundle} exists and is not a bundle. Choose a new or empty folder, or remove it.")
-    return [path for path in bundle.iterdir() if path.name not in own]
+def _fill_folder(path: Path, replaced: Callable[[Path, set[str]], set[str]]) -> Iterator[Path]:
+    """`replaced` names the files that must give way to those of the given names, or raises."""
+    with _explained(path):
+        place = Path(os.path.realpath(path))
+        read_whole(place, lambda: replaced(place, set()))  # refuse before the slow work
+        _refuse_protected(place)
+        with _partial(place if place.exists() else place.parent) as partial:
+            partial.mkdir()
+            yield partial
+            if not place.exists():
+                with suppress(OSError):  # another process has just made it
+                    partial.rename(place)
+                    return
+            names = _contents(partial)
+            for name in names:
+                _prepare(partial / name, place)
+            while True:
+                obsolete = read_whole(place, lambda: replaced(place, names)) - names
+                try:
+                    partial.rename(place / INCOMING)  # the commit; see `kilnlm_runtime.replacement`
+                    break
+                except OSError as error:
+                    if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+                        raise
+                    with suppress(OSError):
+                        (place / INCOMING).rmdir()  # Windows renames over no folder, even an empty one
+            try:
+                for name in obsolete:
+                    (place / name).unlink(missing_ok=True)
+            finally:
+                move_incoming(place)
 
 
-def _keep(path: Path, destination: Path) -> None:
-    if destination.exists():
-        raise ExportError(f"{path} is not part of the bundle, and would be overwritten. Move it away.")
-    if path.is_dir() and not path.is_symlink():
-        shutil.copytree(path, destination, symlinks=True, copy_function=link_or_copy)
-    else:
-        link_or_copy(path, destination)
+def _prepare(new: Path, place: Path) -> None:
+    old = place / new.name
+    if old.exists() and old.samefile(new):
+        new.unlink()  # renaming a file over a link to itself does nothing
+    elif not new.is_symlink():
+        _inherit_mode(old, new)
 
 
-def _swap(new: Path, place: Path) -> None:
-    """Put `new` at `place`. What was there ends up at `new`."""
-    if not place.exists():
-        new.rename(place)
-        return
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    if (
-        exchange
-        and exchange(_CURRENT_FOLDER, bytes(new), _CURRENT_FOLDER, bytes(place), _RENAME_EXCHANGE) == 0
-    ):
-        return
-    aside = place.with_name(f"{place.name}.previous-{uuid.uuid4().hex[:8]}")  # no atomic exchange here
-    place.rename(aside)
+@contextmanager
+def _partial(parent: Path) -> Iterator[Path]:
+    """An unused path in a private folder in `parent`. What killed processes left there is removed first."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for mark in list(parent.glob(f"{_PARTIAL}*/locked")):
+        with suppress(OSError):
+            with FileLock(mark.with_name("lock"), timeout=0):
+                pass
+            shutil.rmtree(mark.parent)
+    folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+    lock = FileLock(folder / "lock")
     try:
-        new.rename(place)
-    except BaseException:
-        aside.rename(place)
-        raise
-    aside.rename(new)
+        with suppress(OSError):  # a file system without locks costs only that cleaning
+            lock.acquire()
+            (folder / "locked").touch()
+        yield folder / "new"
+    finally:
+        with suppress(OSError):
+            (folder / "locked").unlink()
+        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some disk space, or choose another disk"
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            remedy = "Choose a folder that you may write to"
+        elif error.errno in (errno.ENOTDIR, errno.EEXIST):
+            remedy = "Part of that path is a file: choose another path"
+        elif error.errno == errno.EFBIG:
+            remedy = "Choose a disk that takes larger files (FAT32 ends at 4 GB)"
+        else:
+            remedy = "Choose another path"
+        raise ExportError(f"Cannot write {path}: {error.strerror or error}. {remedy}.") from None
+
+
+def _refuse_protected(path: Path) -> None:
+    """By its mode, since neither renaming over a file nor root heeds that."""
+    if path.exists() and not path.stat().st_mode & stat.S_IWUSR:
+        raise ExportError(f"{path} is write-protected. Choose another path, or allow it with `chmod -R u+w`.")
+
+
+def _inherit_mode(old: Path, new: Path) -> None:
+    with suppress(OSError):  # there is no old one, or the file system has no modes
+        shutil.copymode(old, new)
+
+
+def _contents(folder: Path) -> set[str]:
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    return {name for name in names if not name.startswith((_PARTIAL, INCOMING))}
+
+
+def _replaced_files(bundle: Path, new: set[str]) -> set[str]:
+    present = _contents(bundle)
+    own = _bundle_files(bundle) & present
+    if bundle.is_file() or (present and not own):
+        raise ExportError(f"{bundle} exists and is not a bundle. Choose a new or empty folder, or remove it.")
+    if clashes := sorted(new & present - own):
+        raise ExportError(
+            f"{bundle / clashes[0]} is not part of the bundle, and would be overwritten. Move it away."
+        )
+    _refuse_protected(bundle / MANIFEST_FILE)
+    return own
+
+
+def _bundle_files(folder: Path) -> set[str]:
+    """Of a bundle of any release, even a damaged one. Empty if the folder holds none."""
+    named: set[str] = set()
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+        if "format_version" in manifest and "iree_version" in manifest:
+            named = {MANIFEST_FILE, *manifest["files"]}
+    if any(folder.glob(_STEP_FILES)) and not (named and named <= _contents(folder)):
+        named |= {MANIFEST_FILE, *(name + suffix for name in TARGET_NAMES for suffix in (".mlir", ".vmfb"))}
+        named |= {path.name for pattern in _USUAL_FILES for path in folder.glob(pattern)}
+    return named
+
+
+staged_bundle = atomic_bundle  # until its users have switched
+
+
+@contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:  # until its users have switched
+    with _partial(parent) as partial:
+        partial.mkdir()
+        yield partial

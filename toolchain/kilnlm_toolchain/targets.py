@@ -1,7 +1,6 @@
 """The machines that a module can be compiled for."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kilnlm_runtime import cuda, host
@@ -43,51 +42,61 @@ class Target:
             "--iree-llvmcpu-target-cpu-features=" + ",".join(f"+{feature}" for feature in self.features),
         )
 
+    def runs_here(self) -> bool:
+        """Whether this machine's CPU has the instructions."""
+        return self.architecture == host.architecture() and host.cpu_features().issuperset(self.features)
+
 
 _V2 = ("ssse3", "sse4.1", "sse4.2", "popcnt")  # also what Android's x86-64 ABI promises
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEON = ("neon",)
-# The instruction sets that kernels exist for, best first.
-_TIERS: dict[Processor, tuple[tuple[str, ...], ...]] = {
-    "x86_64": ((*_V4, "avx512vnni"), _V4, (*_V3, "avxvnni"), _V3, _V2),
-    "aarch64": ((*_NEON, "dotprod", "i8mm"), (*_NEON, "dotprod"), _NEON),
-}
-_FIXED = {
-    target.name: target
-    for target in (
-        Target("x86-64-v3", "x86_64", _V3),
-        Target("x86-64-v4", "x86_64", _V4),
-        Target("arm64", "aarch64", _NEON),
-        Target("android-arm64", "aarch64", _NEON, android=True),
-        Target("android-arm64-dotprod", "aarch64", (*_NEON, "dotprod"), android=True),
-        Target("android-arm64-i8mm", "aarch64", (*_NEON, "dotprod", "i8mm"), android=True),
-        Target("android-x86-64", "x86_64", _V2, android=True),
-    )
-}
+# Every instruction set that kernels exist for, best first.
+CPU_TIERS = (
+    Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni")),
+    Target("x86-64-v4", "x86_64", _V4),
+    Target("x86-64-v3-vnni", "x86_64", (*_V3, "avxvnni")),
+    Target("x86-64-v3", "x86_64", _V3),
+    Target("x86-64-v2", "x86_64", _V2),
+    Target("arm64-i8mm", "aarch64", (*_NEON, "dotprod", "i8mm")),
+    Target("arm64-dotprod", "aarch64", (*_NEON, "dotprod")),
+    Target("arm64", "aarch64", _NEON),
+)
+_ANDROID = (
+    *(
+        replace(tier, name=f"android-{tier.name}", android=True)
+        for tier in reversed(CPU_TIERS)
+        if tier.architecture == "aarch64"
+    ),
+    Target("android-x86-64", "x86_64", _V2, android=True),
+)
+_GPUS = tuple(Target(f"cuda-sm_{level}", "cuda", (f"sm_{level}",)) for level in CUDA_LEVELS)
+_FIXED = {target.name: target for target in (*CPU_TIERS, *_ANDROID, *_GPUS)}
+TARGET_NAMES = ("cpu", "cuda", *_FIXED)
 
 
 def resolve_target(name: str) -> Target:
-    if name in _FIXED:
-        return _FIXED[name]
-    if name == "cpu":
-        return _this_cpu()
-    if name == "cuda":
-        level = cuda.cuda_level() or DEFAULT_CUDA_LEVEL
-        usable = max((known for known in CUDA_LEVELS if known <= level), default=CUDA_LEVELS[0])
-        return Target(name, "cuda", (f"sm_{usable}",))
-    if (match := re.fullmatch(r"cuda-(sm_(\d+))", name)) and int(match[2]) in CUDA_LEVELS:
-        return Target(name, "cuda", (match[1],))
-    names = ["cpu", *_FIXED, "cuda", *(f"cuda-sm_{level}" for level in CUDA_LEVELS)]
-    raise UsageError(f"There is no target {name!r}. Choose from: {', '.join(names)}.")
+    if name not in TARGET_NAMES:
+        raise UsageError(f"There is no target {name!r}. Choose from: {', '.join(TARGET_NAMES)}.")
+    return _FIXED.get(name) or replace(_this_cpu() if name == "cpu" else _this_gpu(), name=name)
 
 
 def _this_cpu() -> Target:
-    for architecture, tiers in _TIERS.items():
-        for features in tiers:
-            if architecture == host.architecture() and host.cpu_features().issuperset(features):
-                return Target("cpu", architecture, features)
+    for tier in CPU_TIERS:
+        if tier.runs_here():
+            return tier
     raise UsageError(
         f"There are no kernels for this machine's processor ({host.architecture()}). "
         "Name another machine's with --target."
+    )
+
+
+def _this_gpu() -> Target:
+    level = cuda.cuda_level() or DEFAULT_CUDA_LEVEL
+    for gpu in reversed(_GPUS):
+        if gpu.cuda_level <= level:
+            return gpu
+    raise UsageError(
+        f"This machine's GPU is sm_{level}, and the kernels need sm_{CUDA_LEVELS[0]} or later. "
+        f"Use --target cpu, or name another machine's GPU, as in --target cuda-sm_{DEFAULT_CUDA_LEVEL}."
     )

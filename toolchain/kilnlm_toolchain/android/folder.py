@@ -11,6 +11,7 @@ from kilnlm_runtime.errors import DeviceError, UsageError
 from kilnlm_runtime.manifest import Module
 from kilnlm_toolchain.android.adb import Phone, disk_full
 from kilnlm_toolchain.android.runner import Contents, loader_name, runner_files
+from kilnlm_toolchain.atomic import atomic_folder
 
 REMOTE = "/data/local/tmp/kilnlm"
 _CHECKSUMS = "SHA256SUMS"  # pushed last, so that it lists only files that arrived whole
@@ -63,21 +64,14 @@ class Folder:
 
     def write(self, place: Path) -> None:
         """Make `place`, whole or not at all."""
-        if place.exists() and (not place.is_dir() or any(place.iterdir())):
-            raise UsageError(f"{place} exists. Choose a new or empty folder.")
-        self._bundle.check_hashes(*self._own)
-        place = place.resolve()
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kilnlm-", dir=place.parent) as temporary:
-            partial = Path(temporary, "folder")
-            partial.mkdir()
+        with atomic_folder(place) as partial:
+            self._bundle.check_hashes(*self._own)
             for name, data in self._contents.items():
                 if isinstance(data, Path):
                     shutil.copyfile(data, partial / name)
                 else:
                     (partial / name).write_bytes(data)
             (partial / self._loader).chmod(0o755)
-            partial.rename(place)
 
     def push(self, phone: Phone, tell: Callable[[str], object] = lambda text: None) -> None:
         """Bring the phone's copy up to date. It replaces the model that was pushed before."""
