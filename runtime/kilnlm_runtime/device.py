@@ -1,5 +1,7 @@
 """One module loaded on one IREE device. This is the only place that touches IREE's runtime."""
 
+import errno
+import math
 import os
 from importlib import metadata
 from pathlib import Path
@@ -11,8 +13,11 @@ import numpy as np
 from kilnlm_runtime import abi, cuda, host, huge_pages
 from kilnlm_runtime.errors import BundleError, DeviceError, DeviceMemoryError, UsageError
 
-_IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError)
-_STAGING_BYTES = 8 << 20  # the logits of a full batch
+_IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError, MemoryError)
+_HAS_POLICIES = hasattr(os, "SCHED_BATCH")  # only Linux
+# How IREE, the system and Python say it. A thread needs memory for its stack.
+_NO_MEMORY = ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", os.strerror(errno.ENOMEM), "can't start new thread")
+_PINNED_BYTES = 8 << 20  # the logits of a full batch
 
 
 def runtime_version() -> str:
@@ -58,9 +63,10 @@ class LoadedModule:
         self.threads = threads or min(host.default_threads(), abi.MAX_THREADS)
         self._on_cpu = device == "cpu"
         self._device = _Device(_open_device(device, self.threads))
-        self._staging: _Held | None = None
+        self._pinned: _Held | None = None
         instance = rt.VmInstance()
         try:
+            archive.open("rb").close()  # IREE would not say why it cannot
             parameters = self._device.parameters
             if self._on_cpu and (copy := huge_pages.read(archive, self.threads)):
                 parameters.load_from_file_handle(rt.FileHandle.wrap_memory(copy), "irpa")
@@ -76,6 +82,8 @@ class LoadedModule:
             ]
             self._context = _Held(rt.VmContext(instance, modules), self._device)
         except (*_IREE_ERRORS, OSError) as error:
+            if isinstance(error, PermissionError):
+                raise BundleError(f"Cannot read {error.filename}. Ask its owner for permission.") from None
             raise _out_of_memory(error) or BundleError(
                 f"IREE cannot load {vmfb.name} with {archive.name}: {_reason(error)}. Export the model again."
             ) from None
@@ -92,7 +100,7 @@ class LoadedModule:
                 given.push_int(argument)
         # IREE's caller, once woken, spins until the worker that woke it has moved on. If it has preempted
         # that worker, it spins for a whole time slice. A thread under SCHED_BATCH preempts nobody.
-        deferring = self._on_cpu and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+        deferring = self._on_cpu and _HAS_POLICIES and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
         try:
             self._context.object.invoke(self._functions[name], given, results)
         except _IREE_ERRORS as error:
@@ -121,19 +129,25 @@ class LoadedModule:
 
     def download(self, value: Any) -> np.ndarray:
         self._enter()
-        hal, view = self._device.hal, value.object
-        array = rt.DeviceArray(hal, view)
-        if self._on_cpu or view.get_buffer().byte_length() > _STAGING_BYTES:
-            return np.array(array.to_host())
-        # `to_host` pins new memory each time, which takes longer than a small model's step.
-        if self._staging is None:
-            memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE
-            usage = rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
-            self._staging = _Held(hal.allocator.allocate_buffer(memory, usage, _STAGING_BYTES), self._device)
+        view = value.object
+        buffer = view if self._on_cpu else self._copy_to_host(view.get_buffer())
+        # Not `asarray` or `to_host`: on IREE 3.11 they never let go of the buffer.
+        dtype = rt.HalElementType.map_to_dtype(view.element_type)
+        return np.frombuffer(buffer.map(), dtype, math.prod(view.shape)).reshape(view.shape).copy()
+
+    def _copy_to_host(self, source: Any) -> Any:
+        hal, size = self._device.hal, source.byte_length()
+        memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE
+        usage = rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+        # Pinning new memory takes longer than a small model's step, so small results share one buffer.
+        if self._pinned is None:
+            self._pinned = _Held(hal.allocator.allocate_buffer(memory, usage, _PINNED_BYTES), self._device)
+        fits = size <= _PINNED_BYTES
+        target = self._pinned.object if fits else hal.allocator.allocate_buffer(memory, usage, size)
         copied = hal.create_semaphore(0)
-        hal.queue_copy(view.get_buffer(), self._staging.object, [], [(copied, 1)])
+        hal.queue_copy(source, target, [], [(copied, 1)])
         copied.wait(1)
-        return np.array(self._staging.object.map().asarray(view.shape, np.dtype(array.dtype)))
+        return target
 
     def _enter(self) -> None:
         if not self._on_cpu:
@@ -149,7 +163,7 @@ def _open_device(device: str, threads: int) -> Any:
             "local-task" if device == "cpu" else device
         ).create_default_device()
     except _IREE_ERRORS as error:
-        raise DeviceError(
+        raise _out_of_memory(error) or DeviceError(
             f"IREE cannot open the {device} device: {_reason(error)}. Check its driver or use another target."
         ) from None
 
@@ -166,13 +180,13 @@ def _switch_policy(old: int, new: int) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    return str(error).strip().splitlines()[0][:400]
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:400].rstrip("; ")
 
 
 def _out_of_memory(error: Exception) -> DeviceMemoryError | None:
-    if "RESOURCE_EXHAUSTED" not in str(error) and "OUT_OF_MEMORY" not in str(error):
+    if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in _NO_MEMORY):
         return None
     return DeviceMemoryError(
         f"The device has too little memory: {_reason(error)}. "
-        "Free some, export with a smaller --context, or use a smaller quantisation."
+        "Free some, or use a smaller --context or a smaller quantisation."
     )

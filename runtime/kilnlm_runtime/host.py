@@ -1,14 +1,19 @@
-"""What this machine can run."""
+"""What this machine can run, and how much of it this process may use.
+
+The libraries are imported where they are needed, as every start of a command would wait for them.
+"""
 
 import functools
 import os
 import platform
-import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from kilnlm_runtime.errors import DeviceError
+# Linux has these, and no library reads them. Elsewhere they are absent, which means no limit.
+_CGROUP = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
-# Linux's names for the features that LLVM spells differently.
+# The names of Linux and archspec, for the features that LLVM spells differently.
 _LLVM_NAMES = {
     "sse4_1": "sse4.1",
     "sse4_2": "sse4.2",
@@ -25,38 +30,70 @@ def architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
-def parse_cpu_features(cpuinfo: str) -> frozenset[str]:
-    """The features that every core in a /proc/cpuinfo has, under LLVM's names."""
+def llvm_features(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(_LLVM_NAMES.get(name, name) for name in names)
+
+
+def parse_cpu_features(cpuinfo: str) -> frozenset[str]:  # until its users have switched
     cores = [
-        {_LLVM_NAMES.get(name, name) for name in names.split()}
+        llvm_features(names.split())
         for key, _, names in (line.partition(":") for line in cpuinfo.splitlines())
         if key.strip() in ("flags", "Features")
     ]
-    return frozenset(set.intersection(*cores) if cores else ())
+    return frozenset.intersection(*cores) if cores else frozenset()
 
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    try:
-        return parse_cpu_features(Path("/proc/cpuinfo").read_text())
-    except OSError:
-        raise DeviceError(
-            "Cannot read the CPU's features from /proc/cpuinfo. Run kilnlm on Linux, WSL or in its container."
-        ) from None
+    """Under LLVM's names."""
+    from archspec.cpu import detect
+
+    # The nearest model that archspec knows can lack features that the CPU has, but Apple's name only a model.
+    return llvm_features(detect.detected_info().features or detect.host().features)
+
+
+def cpu_name() -> str:
+    import archspec.cpu
+
+    return archspec.cpu.brand_string() or f"{architecture()} ({archspec.cpu.host().name})"
 
 
 def default_threads() -> int:
     """One for each physical core that this process may use, as two on a core only contend for it."""
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    quota = Path("/sys/fs/cgroup/cpu.max")
-    allowed, period = quota.read_text().split() if quota.exists() else ("max", "")
+    if hasattr(os, "sched_getaffinity"):
+        siblings = "cpu{}/topology/thread_siblings_list"
+        cores = len({_read(_CPUS / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        import psutil
+
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     # Threads spin while they wait for each other, which would burn a container's CPU quota.
-    return len(cores) if allowed == "max" else max(1, min(len(cores), int(allowed) // int(period)))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return max(1, min(cores, quota[0] // quota[1])) if quota else cores
 
 
-def cpu_name() -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return names[0] if names else architecture()
+def available_memory() -> int:
+    """The bytes that this process could still take, within its container's limit."""
+    import psutil
+
+    available = psutil.virtual_memory().available
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    if not limit:
+        return available
+    # Cached files count as used too, but make way.
+    words = (_read(_CGROUP / "memory.stat") or _read(_CGROUP / "memory/memory.stat")).split()
+    counters = dict(zip(words[::2], words[1::2], strict=False))
+    return max(0, min(available, limit[0] - int(counters.get("anon") or counters.get("total_rss") or 0)))
+
+
+def _numbers(*names: str) -> list[int]:
+    """From the files of this process's cgroup, version 2 or 1. Empty for "max" and -1, which set no limit."""
+    words = [word for name in names for word in _read(_CGROUP / name).split()]
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

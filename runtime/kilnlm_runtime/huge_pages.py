@@ -2,10 +2,12 @@
 
 import mmap
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kilnlm_runtime import host
+
+_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _PAGE_BYTES = 2 << 20
 _PIECE_BYTES = 16 * _PAGE_BYTES
 _MEMORY_SHARE = 1 / 4  # unlike a mapped file, a copy cannot be paged out
@@ -30,15 +32,8 @@ def read(archive: Path, threads: int) -> memoryview | None:
 
 
 def _spare_bytes() -> int:
-    """The memory that could be had as huge pages."""
+    """The memory that could be had as huge pages. Only Linux makes them on request."""
     try:
-        if "[never]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
-            return 0
-        available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+        return 0 if "[never]" in _SETTING.read_text() else host.available_memory()
     except OSError:
         return 0
-    limits = [int(available[0]) << 10 if available else 0]
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (limit := path.read_text().strip()).isdecimal():
-            limits.append(int(limit))
-    return min(limits)

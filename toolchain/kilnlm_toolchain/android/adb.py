@@ -18,7 +18,8 @@ class Phone:
         """With no `serial`, the one in ANDROID_SERIAL, or else the only one attached."""
         self._adb = _find_adb()
         listing = self._run("list devices", "devices").partition("List of devices attached")[2]
-        states = dict(line.split(None, 1) for line in listing.splitlines() if len(line.split()) > 1)
+        # A tab ends the serial, which may hold spaces.
+        states = dict(line.split("\t", 1) for line in listing.splitlines() if "\t" in line)
         self.serial = _choose(states, serial or os.environ.get("ANDROID_SERIAL"))
 
     def architecture(self) -> str:
