@@ -1,13 +1,16 @@
-"""The user's cache of traced steps and compiled modules. Deleting any of it is always safe."""
+"""The user's cache of what is slow to make or fetch. Deleting any of it is always safe."""
 
 import functools
 import hashlib
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import platformdirs
@@ -15,15 +18,78 @@ import platformdirs
 import kilnlm_exporter
 import kilnlm_runtime
 import kilnlm_toolchain
-from kilnlm_toolchain.atomic import staging_folder
+from kilnlm_runtime.errors import KilnError, UsageError
+from kilnlm_toolchain.atomic import atomic_folder
 
 Files = dict[str, bytes]
+KINDS = {
+    "converted": "checkpoints as GGUF files",
+    "bundles": "exports made by generate, chat and serve",
+    "modules": "compiled modules",
+    "steps": "traced steps",
+    "wheels": "IREE's runners for phones",
+}
+DEFAULT_LIMIT = "20GB"
+
+# KILNLM_CACHE may name a folder with other things in it, and those are never touched.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{24,64}|iree_base_runtime-.*\.whl")
 _CHECKSUM = "sha256"
 _TOOLS = ("iree-base-compiler", "iree-turbine", "nvidia-cuda-nvrtc-cu12")
+_in_use: dict[str, Path] = {}  # this process's latest entry of each kind
+
+
+class Entry(NamedTuple):
+    last_used: float
+    kind: str
+    path: Path
+    size: int
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm"))
+    return Path(os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm")).expanduser()
+
+
+def size_limit() -> int:
+    text = os.environ.get("KILNLM_CACHE_LIMIT") or DEFAULT_LIMIT
+    if not (match := re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(I)?)?B?\s*", text.upper())):
+        raise UsageError(f"KILNLM_CACHE_LIMIT cannot be {text!r}. Give a size such as 500MB or 20GB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def entries() -> list[Entry]:
+    """The least recently used comes first."""
+    found = []
+    for kind in KINDS:
+        for path in (cache_folder() / kind).glob("*"):
+            if _ENTRY_NAME.fullmatch(path.name):
+                with suppress(OSError):  # another process has just removed it
+                    size = sum(file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+                    found.append(Entry(path.stat().st_mtime, kind, path, size))
+    return sorted(found)
+
+
+def remove(entry: Entry) -> None:
+    with suppress(FileNotFoundError):
+        if entry.path.is_dir() and not entry.path.is_symlink():
+            shutil.rmtree(entry.path)
+        else:
+            entry.path.unlink()
+        entry.path.with_suffix(".key").unlink()  # says what a bundle was exported from
+
+
+def mark_used(entry: Path, new: bool = False) -> None:
+    """`entry` is `cache_folder() / KIND / KEY`. For a `new` one, the least recently used make room."""
+    _in_use[entry.parent.name] = entry
+    with suppress(OSError):
+        os.utime(entry)
+    if new:
+        stored = entries()
+        excess = sum(each.size for each in stored) - size_limit()
+        for each in stored:
+            if excess > 0 and each.path not in _in_use.values():
+                with suppress(OSError):
+                    remove(each)
+                    excess -= each.size
 
 
 @functools.cache
@@ -47,23 +113,22 @@ def cache_key(*inputs: object, code: bool = True) -> str:
 def cached(kind: str, key: str, make: Callable[[], Files]) -> Files:
     """The entry's files, made and stored first if it is missing or damaged."""
     entry = cache_folder() / kind / key
-    try:
+    size_limit()  # a bad one is refused before the slow work
+    with suppress(OSError):
         files = {path.name: path.read_bytes() for path in entry.iterdir()}
         if files.pop(_CHECKSUM, None) == _checksum(files):
+            mark_used(entry)
             return files
         shutil.rmtree(entry)
-    except OSError:
-        pass
     files = make()
     try:
-        with staging_folder(entry.parent) as folder:
+        with atomic_folder(entry) as folder:
             for name, data in (files | {_CHECKSUM: _checksum(files)}).items():
                 (folder / name).write_bytes(data)
-            folder.rename(entry)
-    except OSError as error:
-        if not entry.exists():  # or else another export has just stored the same
-            message = f"Cannot write to {entry.parent}: {error.strerror}. Set KILNLM_CACHE to another folder."
-            warnings.warn(message, stacklevel=2)
+    except KilnError as error:
+        if not os.path.exists(entry):  # noqa: PTH110  (it never raises); if so, another export has stored it
+            warnings.warn(f"{error} KILNLM_CACHE names the cache's folder.", stacklevel=2)
+    mark_used(entry, new=True)
     return files
 
 

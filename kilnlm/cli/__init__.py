@@ -24,6 +24,7 @@ COMMANDS = [
     "kilnlm.cli.verify",
     "kilnlm.cli.recompile",
     "kilnlm.cli.android",
+    "kilnlm.cli.cache",
 ]
 
 
