@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli.terminal import notice, write_generated
 from kilnlm_runtime.abi import MAX_THREADS
+from kilnlm_runtime.cli.terminal import notice, write_generated
 from kilnlm_runtime.errors import UsageError
 
 

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli.terminal import console, printable
-from kilnlm.cli.text_input import read_text
+from kilnlm_runtime.cli.terminal import console, printable
+from kilnlm_runtime.cli.text_input import read_text
 
 
 def verify(

@@ -9,10 +9,10 @@ import pytest
 
 import kilnlm
 from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_exporter.verify import llama_cpp_peer
 from kilnlm_exporter.verify.checks import verify
 from kilnlm_runtime.bundle import describe_file
 from kilnlm_runtime.errors import BundleError, UsageError
+from kilnlm_toolchain import llama_cpp_peer
 from tests.support.needs import require_program
 from tests.support.tiny_models import write_tiny
 
@@ -107,12 +107,12 @@ def test_a_bundle_with_only_the_redecode_graph(tiny_gguf, tmp_path):
     assert "redecode" in failures(verify(tmp_path / "bundle", write_tiny(tmp_path / "a.gguf", seed=1)))
 
 
-@pytest.mark.parametrize("route", ["run_program", "run_binding"])
+@pytest.mark.parametrize("route", ["program_results", "binding_results"])
 def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, route):
     require_program(llama_cpp_peer.PROGRAM)
-    if route == "run_binding":
+    if route == "binding_results":
         pytest.importorskip("llama_cpp")
-    monkeypatch.setattr(llama_cpp_peer, "run", getattr(llama_cpp_peer, route))
+    monkeypatch.setattr(llama_cpp_peer, "results", getattr(llama_cpp_peer, route))
     report = verify(bundle, tiny_gguf, "llama.cpp")
     assert failures(report) == [] and report.llama_cpp.kl < 1e-4
 

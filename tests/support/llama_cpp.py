@@ -1,9 +1,8 @@
 """The oracle: llama.cpp's own programs."""
 
 import json
-import subprocess
 
-from kilnlm_exporter.verify import llama_cpp_peer
+from kilnlm_toolchain import llama_cpp_peer
 from tests.support.needs import require_program
 
 
@@ -11,7 +10,7 @@ def logits(gguf, text, cache_type="f32"):
     """The ids of `text` (with BOS if the model takes one), and float32 logits for each."""
     require_program(llama_cpp_peer.PROGRAM)
     options = ["-t", "1", "--no-mmap", "-fa", "off", "-ctk", cache_type, "-ctv", cache_type]
-    return llama_cpp_peer.run_program(gguf, text, len(text.encode()) + 8, options)
+    return llama_cpp_peer.program_results(gguf, text, len(text.encode()) + 8, options)
 
 
 def tokenize(gguf, text, add_bos=True, special=True):
@@ -35,8 +34,4 @@ def split(gguf, prefix, tensors_per_shard):
 
 
 def _run(program, *arguments, stdin=b""):
-    process = subprocess.run(
-        [require_program(program), *map(str, arguments)], input=stdin, capture_output=True
-    )
-    assert process.returncode == 0, process.stderr.decode(errors="replace")[-2000:]
-    return process.stdout
+    return llama_cpp_peer.run_program(require_program(program), *arguments, stdin=stdin)

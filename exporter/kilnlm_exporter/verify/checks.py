@@ -11,12 +11,12 @@ from kilnlm_exporter.build.precision import stored_source
 from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
-from kilnlm_exporter.verify import llama_cpp_peer
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import Row, sequence_rows
 from kilnlm_runtime.errors import NumericalError, UsageError
 from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_toolchain import llama_cpp_peer
 from kilnlm_toolchain.agreement import Agreement, compare_logits
 from kilnlm_toolchain.step import AddNorm, Embed, Project
 from kilnlm_toolchain.stored import spec_of
@@ -155,7 +155,7 @@ class _Verifier:
             self._find_departure(expected, tokens, len(prompt))
 
     def compare_with_peer(self, model: SourceModel) -> None:
-        ids, theirs = llama_cpp_peer.run(model.file.paths[0], self.text, 2 * len(self.ids) + 8)
+        ids, theirs = llama_cpp_peer.results(model.file.paths[0], self.text, 2 * len(self.ids) + 8)
         self._check_ids(f"{PEER} token ids", ids)
         ids, theirs = ids[: self.length], theirs[: self.length]
         expected = self._expectation(model, ids)
