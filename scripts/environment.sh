@@ -13,5 +13,19 @@ install_kilnlm() {
     source .venv/bin/activate
   fi
   echo "Installing kilnlm into $VIRTUAL_ENV" >&2
-  python -m pip install --quiet --editable ".${1:+[$1]}" >&2
+  python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' || install_torch >&2
+  python -m pip install --editable ".${1:+[$1]}" >&2
+}
+
+# An export never uses the CUDA libraries of torch's usual Linux build. Given the exact release, pip prefers
+# its "+cpu" build wherever it can see one.
+install_torch() {
+  local torch
+  torch=$(grep '^torch==' toolchain/requirements.txt)
+  if [ -z "${TORCH_INDEX:-}" ] && [ "$(uname)" = Linux ] &&
+    ! python -m pip install --quiet --dry-run --no-deps "$torch+cpu" >/dev/null 2>&1; then
+    echo "pip sees no CPU build of torch, so this downloads several GB. To spare that, press Ctrl-C, and set"
+    echo "TORCH_INDEX to the index of CPU wheels that PyTorch's installation page gives."
+  fi
+  python -m pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$torch"
 }

@@ -33,6 +33,8 @@ def read(archive: Path, threads: int) -> memoryview | None:
 
 def _spare_bytes() -> int:
     """The memory that could be had as huge pages. Only Linux makes them on request."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return 0
     try:
         return 0 if "[never]" in _SETTING.read_text() else host.available_memory()
     except OSError:
