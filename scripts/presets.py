@@ -13,7 +13,7 @@ from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_exporter.models import rope
 from kilnlm_exporter.models.architectures import Blueprint, read_blueprint
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_exporter.models.weights import ROPE_DIVISORS, WithVectors
+from kilnlm_exporter.models.weights import WithVectors
 from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.tensors import Weight, WeightSource
 from scripts.seeded import SeededSource
@@ -45,7 +45,7 @@ _NARROW_ROW_TYPES = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 
 def preset(name: str, quant: str) -> tuple[ModelConfig, WeightSource]:
     _, blueprint, source = _build(name, quant)
-    return blueprint.config, blueprint.with_frequencies(source)
+    return blueprint.config, blueprint.survey.source(source)
 
 
 def write_preset(name: str, quant: str, path: str | Path) -> None:
@@ -99,14 +99,15 @@ def _build(name: str, quant: str) -> tuple[dict[str, Any], Blueprint, WeightSour
         "llama.attention.layer_norm_rms_epsilon": float(np.float32(1e-5)),  # as a file would hold it
         "llama.rope.freq_base": model.rope_base,
     }
-    blueprint = read_blueprint(metadata, model.vocab, problems=[])
+    output = {} if model.tied else {"output.weight": (model.vocab, model.width)}
+    blueprint = read_blueprint(metadata, model.vocab, [], output)
     assert blueprint
-    shapes = blueprint.required | ({} if model.tied else {"output.weight": (model.vocab, model.width)})
+    shapes = blueprint.survey.required | output
     source: WeightSource = SeededSource(_tensor(model, quant, *item) for item in shapes.items())
     if model.llama3_factor:
         frequencies = rope.plain_frequencies(model.rope_base, blueprint.config.head_size)
         divisors = rope.llama3_divisors(frequencies, model.llama3_factor, low=1, high=4, original=8192)
-        source = WithVectors(source, {ROPE_DIVISORS: divisors})
+        source = WithVectors(source, {rope.DIVISORS: divisors})
     return metadata, blueprint, source
 
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli.terminal import notice
+from kilnlm_runtime.cli.terminal import notice
 
 
 def convert(
@@ -14,7 +14,7 @@ def convert(
         typer.Option(help="bf16, f16, q8_0 or q4_0. By default f16 for an F16 checkpoint, and else bf16."),
     ] = None,
 ) -> None:
-    """Convert a Hugging Face Llama checkpoint to a GGUF file."""
+    """Convert a Hugging Face checkpoint to a GGUF file."""
     from kilnlm_exporter.convert.to_gguf import convert
 
     convert(hf_model, output, type, progress=True)

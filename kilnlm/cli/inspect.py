@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kilnlm.cli.terminal import printable
+from kilnlm_runtime.cli.terminal import printable
 
 if TYPE_CHECKING:
     from kilnlm_exporter.verify.inspect_bundle import BundleReport

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from kilnlm_exporter.convert import to_gguf as converter
+from kilnlm_exporter.convert import weights
 from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.gguf.file import GGUFFile
@@ -18,6 +18,7 @@ from kilnlm_runtime.errors import ExportError, KilnError, UsageError
 from kilnlm_toolchain import tensors
 from kilnlm_toolchain.agreement import compare_logits
 from tests.support import llama_cpp
+from tests.support.checkpoints import edit_json
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 LLAMA3_WORDS = (
@@ -93,10 +94,6 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "checkpoint")
 
 
-def edit_json(path, changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 CHECKPOINTS = {
     "Llama 3": {
         "tokenizer_kind": "llama-bpe",
@@ -148,7 +145,6 @@ REFUSALS = {
     "'gelu'": ("config.json", {"hidden_act": "gelu"}),
     "already quantised": ("config.json", {"quantization_config": {"bits": 4}}),
     "'dynamic'": ("config.json", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}),
-    "mscale": ("config.json", {"rope_parameters": {"rope_type": "yarn", "mscale": 2}}),
     "hidden_size": ("config.json", {"hidden_size": "wide"}),
     "missing: 'blk.2": ("config.json", {"num_hidden_layers": 3}),
     "vocab_size is 100": ("config.json", {"vocab_size": 100}),
@@ -184,7 +180,7 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(original, tmp_path, 
         raise fault
 
     (tmp_path / "a.gguf").write_bytes(b"earlier")
-    monkeypatch.setattr(converter, "encode", fail)
+    monkeypatch.setattr(weights, "quantize", fail)
     with pytest.raises(raised):
         convert(original, tmp_path / "a.gguf")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a.gguf": b"earlier"}

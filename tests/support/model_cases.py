@@ -6,7 +6,7 @@ Compiling is slow, so most cases keep the default shapes and share one module.
 import gguf
 import numpy as np
 
-from kilnlm_exporter.models.weights import can_dequantize
+from kilnlm_exporter.models.problems import can_dequantize
 from tests.support.tiny_models import PROJECTIONS
 
 EVERY_TYPE = [type.name for type in gguf.GGMLQuantizationType if can_dequantize(type.name)]

@@ -43,7 +43,7 @@ class PlainSteps:
             case Attend():
                 (q_norm, _), (k_norm, epsilon) = norm(op.q_norm), norm(op.k_norm)
                 before = x[op.q], x[op.k], x[op.v], slots, positions, self._caches[op.layer]
-                heads = x.get(op.rotation), op.pairing, q_norm, k_norm, epsilon
+                heads = op.head_size, x.get(op.rotation), op.pairing, q_norm, k_norm, epsilon
                 mixed, self._caches[op.layer] = ops.attend(*before, *heads, op.scale, op.window)
                 return [mixed]
             case AddNorm():

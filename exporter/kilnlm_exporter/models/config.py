@@ -1,30 +1,34 @@
-"""A model's hyperparameters, with every default and architecture's quirk already resolved."""
+"""A model as plain data: the keys that rebuild its family, and a summary of what its forward pass does."""
+
+from typing import Any, Literal
 
 import msgspec
 
 from kilnlm_toolchain.step import Gate, Pairing
 
 DEFAULT_CONTEXT = 4096  # of an export, unless the model's is smaller
+Pooling = Literal["mean", "cls", "last"]
 
 
-class Rope(msgspec.Struct, frozen=True):
-    # The name of an F32 vector that the model's tensor source derives: radians per position for each
-    # rotated pair, with all scaling applied. It is a weight, so no RoPE base is compiled in.
-    frequencies: str
-    magnitude: float = 1.0  # multiplies both cos and sin
+class RopeSummary(msgspec.Struct, frozen=True):
+    frequencies: str  # the name of a weight
+    magnitude: float
 
 
 class LayerConfig(msgspec.Struct, frozen=True):
-    rope: Rope | None
-    window: int = 0  # positions that a token sees, its own included; 0 for all
+    rope: RopeSummary | None
+    window: int  # positions that a token sees, its own included; 0 for all
+    heads: int
+    kv_heads: int
+    head_size: int
 
 
 class ModelConfig(msgspec.Struct, frozen=True):
-    """Biases, Q/K norms, post-norms and a separate output matrix are used wherever their tensors exist."""
+    """Where layers differ, a single figure is the first layer's."""
 
     architecture: str
     vocab: int
-    context: int  # as trained
+    context: int  # the longest that the model is right for
     width: int
     ffn_width: int
     heads: int
@@ -35,4 +39,6 @@ class ModelConfig(msgspec.Struct, frozen=True):
     attention_scale: float
     gate: Gate
     pairing: Pairing
-    layers: tuple[LayerConfig, ...]
+    layers: tuple[LayerConfig, ...]  # those that attend
+    pooling: Pooling | None  # how an embedding model makes one vector of a text
+    keys: dict[str, Any]  # the metadata that the family reads

@@ -90,6 +90,7 @@ def attend(
     slots: Tensor,
     positions: Tensor,
     cache: Tensor,
+    size: int,
     rotation: Tensor | None,
     pairing: str,
     q_norm: Tensor | None,
@@ -99,7 +100,7 @@ def attend(
     window: int,
 ) -> tuple[Tensor, Tensor]:
     """Return the mixed values and the layer's new cache, which is [slots, context, 2, kv_heads, size]."""
-    count, context, _, _, size = cache.shape
+    count, context = cache.shape[:2]
     q, entries = queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon)
     cache = cache.index_put((slots, positions), entries.to(cache.dtype))
     places = torch.arange(count * context, device=q.device)

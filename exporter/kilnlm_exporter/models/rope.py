@@ -1,6 +1,7 @@
 """RoPE's frequencies, with each kind of scaling folded in."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,50 +9,50 @@ from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 
 DEFAULT_BASE = 10000.0
+DIVISORS = "rope_freqs.weight"  # Llama 3's scaling
 # YaRN keeps the pairs that turn more than 32 times in the original context, and fully slows those below 1.
-_YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32.0, 1.0
+YARN_FAST_TURNS, YARN_SLOW_TURNS = 32.0, 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """The frequencies become a weight, so that no RoPE base is compiled in."""
+
+    frequencies: np.ndarray  # radians per position, for each rotated pair
+    magnitude: float = 1.0  # multiplies both cos and sin
+    name: str = "rope.frequencies"
+    divisors: str = DIVISORS  # a tensor that divides the frequencies
+    needs_divisors: bool = False
 
 
 def plain_frequencies(base: float, rotated: int) -> np.ndarray:
-    """Radians per position, for each pair among the `rotated` elements of a head."""
+    """For each pair among the `rotated` elements of a head."""
     return base ** (-np.arange(0, rotated, 2) / rotated)
 
 
-def scaled_frequencies(values: Hyperparameters, rotated: int, context: int) -> tuple[np.ndarray, float]:
-    """The frequencies that the metadata asks for, and the factor that its scaling puts on cos and sin."""
-    base = values.real("rope.freq_base", DEFAULT_BASE, above=1.0)
-    frequencies = plain_frequencies(base, rotated)
-    key = "rope.scale_linear" if values.get("rope.scaling.factor") is None else "rope.scaling.factor"
-    factor = values.real(key) if values.get(key) else 1.0
-    kind = values.get("rope.scaling.type", "linear")
+def read_rope(keys: Hyperparameters, rotated: int, base: float, factor: float = 1.0) -> Rope:
+    """The scaling that the metadata asks for. `factor` holds if it gives none."""
+    frequencies, magnitude = plain_frequencies(base, rotated), keys.real("rope.scaling.attn_factor", 1.0)
+    old = keys.get("rope.scaling.factor") is None
+    factor = keys.scale("rope.scale_linear" if old else "rope.scaling.factor", factor)
+    kind = keys.get("rope.scaling.type", "linear")
     if kind == "linear":
-        return frequencies / factor, 1.0
+        return Rope(frequencies / factor, magnitude)
     if kind == "yarn":
-        return _yarn(values, frequencies, base, factor, context)
+        slowed = _yarn_ramp(keys, len(frequencies), base)
+        return Rope(frequencies * (1 - slowed + slowed / factor), magnitude * _yarn_magnitude(keys, factor))
     if kind != "none":
-        values.problems.append(f"RoPE scaling of the kind {quoted(kind)} is not supported")
-    return frequencies, 1.0
+        keys.refuse(f"RoPE scaling of the kind {quoted(kind)} is not supported")
+    return Rope(frequencies, magnitude)
 
 
-def _yarn(
-    values: Hyperparameters, frequencies: np.ndarray, base: float, factor: float, context: int
-) -> tuple[np.ndarray, float]:
-    # llama.cpp ignores these keys for our architectures, so no result with them could be checked.
-    values.expect("rope.scaling.yarn_beta_fast", _YARN_FAST_TURNS)
-    values.expect("rope.scaling.yarn_beta_slow", _YARN_SLOW_TURNS)
-    values.expect("rope.scaling.yarn_ext_factor", 1.0, -1.0)
-    values.expect("rope.scaling.yarn_attn_factor", 1.0)
-    values.expect("rope.scaling.yarn_log_multiplier", 0.0)
-    original = values.integer("rope.scaling.original_context_length", 0, least=0) or context
-    pairs = len(frequencies)
+def original_context(keys: Hyperparameters) -> int:
+    """The length that the model had before its RoPE was scaled."""
+    return keys.integer("rope.scaling.original_context_length", 0, least=0) or keys.integer("context_length")
 
-    def pair_that_turns(turns: float) -> float:
-        return pairs * math.log(original / (turns * math.tau), base)
 
-    first = max(math.floor(pair_that_turns(_YARN_FAST_TURNS)), 0)
-    last = min(math.ceil(pair_that_turns(_YARN_SLOW_TURNS)), 2 * pairs - 1)
-    slowed = np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)
-    return frequencies * (1 - slowed + slowed / factor), 1 + 0.1 * math.log(max(factor, 1))
+def yarn_magnitude(factor: float, slope: float = 1.0) -> float:
+    return 1 + 0.1 * slope * math.log(max(factor, 1))
 
 
 def llama3_divisors(
@@ -61,3 +62,30 @@ def llama3_divisors(
     turns = original * frequencies / math.tau
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return (1 / (kept + (1 - kept) / factor)).astype(np.float32)
+
+
+def _yarn_ramp(keys: Hyperparameters, pairs: int, base: float) -> np.ndarray:
+    """How far each pair is slowed, from 0 to 1."""
+    keys.expect("rope.scaling.yarn_ext_factor", 1.0, -1.0)
+    keys.expect("rope.scaling.extrapolation_factor", 1.0)
+
+    def pair_that_turns(name: str, default: float) -> float:
+        # Ollama writes these keys without the `yarn_`.
+        turns = keys.scale(f"rope.scaling.yarn_{name}", keys.scale(f"rope.scaling.{name}", default))
+        return pairs * math.log(original_context(keys) / (turns * math.tau), base)
+
+    first, last = pair_that_turns("beta_fast", YARN_FAST_TURNS), pair_that_turns("beta_slow", YARN_SLOW_TURNS)
+    if keys.get("rope.scaling.yarn_truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)
+
+
+def _yarn_magnitude(keys: Hyperparameters, factor: float) -> float:
+    usual = yarn_magnitude(factor)
+    # llama.cpp's converter writes two settings to this key. `attention_factor` replaces the magnitude.
+    # `attn_factor` is there to cancel it, and both transformers and llama.cpp ignore that one.
+    given = keys.scale("rope.scaling.yarn_attn_factor", 0.0)
+    if given and not math.isclose(given * usual, 1, rel_tol=1e-4):
+        return given
+    return usual / yarn_magnitude(factor, keys.scale("rope.scaling.yarn_log_multiplier", 0.0))

@@ -1,116 +1,126 @@
-"""The tensors that a config calls for, and how a file's tensors fall short of them."""
+"""How a forward pass gets its weights, and how running it shows which tensors a file must hold."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
-import gguf
+import msgspec
 import numpy as np
 
-from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_exporter.gguf.header import quoted
-from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_toolchain.tensors import Weight, WeightSource, dequantize
+from kilnlm_toolchain.tensors import Weight, WeightSource, read_floats
 
-Shapes = dict[str, tuple[int, ...]]
-
-ROPE_DIVISORS = "rope_freqs.weight"
-_MOST_NAMES = 8  # in one reason
+Shape = tuple[int, ...]  # outermost first
+Shapes = dict[str, Shape]
 
 
-def required_shapes(config: ModelConfig, extra_norms: Iterable[str]) -> Shapes:
-    width, ffn_width = config.width, config.ffn_width
-    q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
-    layer: Shapes = {
-        "attn_norm": (width,),
-        "attn_q": (q_width, width),
-        "attn_k": (kv_width, width),
-        "attn_v": (kv_width, width),
-        "attn_output": (width, q_width),
-        "ffn_norm": (width,),
-        "ffn_gate": (ffn_width, width),
-        "ffn_up": (ffn_width, width),
-        "ffn_down": (width, ffn_width),
-    }
-    for name in extra_norms:
-        layer[name] = (config.head_size if name in ("attn_q_norm", "attn_k_norm") else width,)
-    shapes: Shapes = {"token_embd.weight": (config.vocab, width), "output_norm.weight": (width,)}
-    for index in range(len(config.layers)):
-        shapes |= {f"blk.{index}.{name}.weight": shape for name, shape in layer.items()}
-    return shapes
+class Derived(NamedTuple):
+    """A vector that is computed at export: `compute` takes the file's vector `origin`, if it has one."""
+
+    name: str
+    size: int
+    origin: str
+    compute: Callable[[Any], np.ndarray]
+    needs_origin: bool = True
 
 
-def optional_shapes(required: Shapes, pairs: int) -> Shapes:
-    """A separate output matrix, Llama 3's RoPE scaling, and a bias for any projection."""
-    output: Shapes = {"output.weight": required["token_embd.weight"]}
-    biases = {
-        name.removesuffix("weight") + "bias": shape[:1]
-        for name, shape in (required | output).items()
-        if len(shape) == 2 and name != "token_embd.weight"
-    }
-    return output | biases | {ROPE_DIVISORS: (pairs,)}
+class Weights:
+    """The values of `Survey.source`, by name."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def need(self, name: str, *shape: int) -> Any:
+        return self._values[name]
+
+    def find(self, name: str, *shape: int) -> Any:
+        """A tensor that a file may leave out."""
+        return self._values.get(name)
+
+    def derive(self, vector: Derived) -> Any:
+        return self._values[vector.name]
+
+    def allow_fused(self, name: str, parts: Shapes) -> None:
+        """A file may hold the rows of `parts` in one tensor instead."""
 
 
-def shape_problems(shapes: Shapes, required: Shapes, optional: Shapes) -> Iterator[str]:
-    if missing := [name for name in required if name not in shapes]:
-        yield f"tensors are missing: {_listed(missing)}"
-    known = required | optional
-    if unknown := [name for name in shapes if name not in known]:
-        yield f"tensors that this architecture does not use: {_listed(unknown)}"
-    misshapen = defaultdict(list)
-    for name, shape in shapes.items():
-        if name in known and _squeezed(shape) != _squeezed(known[name]):
-            misshapen[shape, known[name]].append(name)
-    for (shape, wanted), names in list(misshapen.items())[:_MOST_NAMES]:
-        yield f"the shape of {_listed(names)} is {list(shape)}, but the metadata calls for {list(wanted)}"
+class Survey(Weights):
+    """Notes what is asked of a file that has the tensors `names`, and answers with descriptions."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.required: Shapes = {}
+        self.optional: Shapes = {}
+        self._names = names
+        self._given: Shapes = {}
+        self._derived: list[Derived] = []
+        self._parts: dict[str, tuple[str, int]] = {}  # the fused tensor, and the part's start in it
+
+    def need(self, name: str, *shape: int) -> Weight:
+        if name not in self._parts:
+            self.required[name] = shape
+        return self._give(name, shape)
+
+    def find(self, name: str, *shape: int) -> Weight | None:
+        if name not in self._parts:
+            self.optional[name] = shape
+        return self._give(name, shape) if name in self._names or name in self._parts else None
+
+    def derive(self, vector: Derived) -> Weight:
+        (self.required if vector.needs_origin else self.optional)[vector.origin] = (vector.size,)
+        self._derived.append(vector)
+        return Weight(vector.name, 1, vector.size, "F32")
+
+    def allow_fused(self, name: str, parts: Shapes) -> None:
+        if name in self._names and not any(part in self._names for part in parts.keys() - {name}):
+            start = 0
+            for part, shape in parts.items():
+                self._parts[part] = name, start
+                start += shape[0]
+            self.required[name] = (start, *shape[1:])
+
+    def source(self, file: WeightSource) -> WeightSource:
+        """The weights that the forward pass reads, out of a file that has passed its checks."""
+        vectors = {
+            vector.name: vector.compute(
+                read_floats(file, vector.origin)[0] if vector.origin in file.tensors else None
+            )
+            for vector in self._derived
+        }
+        matrices = {}
+        for name, shape in self._given.items():
+            whole, start = self._parts.get(name, (name, 0))
+            if name in self._parts and len(shape) == 1:
+                vectors[name] = read_floats(file, whole)[0, start : start + shape[0]]
+            else:
+                matrices[name] = whole, start, math.prod(shape[:-1])
+        return WithVectors(_RowRanges(file, matrices), vectors)
+
+    def _give(self, name: str, shape: Shape) -> Weight:
+        self._given[name] = shape
+        return Weight(name, math.prod(shape[:-1]), shape[-1], "F32")
 
 
-def type_problems(file: GGUFFile) -> Iterator[str]:
-    unreadable = defaultdict(list)
-    for name, type_id in file.unknown_types.items():
-        unreadable[f"number {type_id}"].append(name)
-    for tensor in file.tensors.values():
-        if not can_dequantize(tensor.type):
-            unreadable[tensor.type].append(tensor.name)
-    for type, names in list(unreadable.items())[:_MOST_NAMES]:
-        yield f"the gguf package cannot dequantise the type {type}, used by {_listed(names)}"
+class _RowRanges:
+    """Each tensor is given by one of the source's, its first row there, and its count of rows."""
 
+    def __init__(self, source: WeightSource, ranges: Mapping[str, tuple[str, int, int]]) -> None:
+        self._source, self._ranges = source, ranges
+        self.tensors = {
+            name: msgspec.structs.replace(source.tensors[whole], name=name, rows=rows)
+            for name, (whole, _, rows) in ranges.items()
+        }
 
-@cache
-def can_dequantize(type: str) -> bool:
-    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
-    try:
-        dequantize(np.zeros((1, block_bytes), np.uint8), type)
-    except NotImplementedError:
-        return False
-    return True
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _squeezed(shape[1:]) if shape[:1] == (1,) else shape
-
-
-def _listed(names: list[str]) -> str:
-    """Names, with those that differ only in their layer given once."""
-    groups = defaultdict(list)
-    for name in names:
-        groups[re.sub(r"^blk\.\d+\.", "", name)].append(name)
-    shown = [
-        quoted(first) + (f" (and in {len(others)} more layers)" if others else "")
-        for first, *others in groups.values()
-    ]
-    more = f" and {len(shown) - _MOST_NAMES} more" if len(shown) > _MOST_NAMES else ""
-    return ", ".join(shown[:_MOST_NAMES]) + more
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        whole, first, _ = self._ranges[name]
+        return self._source.read(whole, first + start, first + stop)
 
 
 class WithVectors:
     """A tensor source, with some F32 vectors added or replaced."""
 
-    def __init__(self, source: WeightSource, vectors: Mapping[str, np.ndarray], without: str = "") -> None:
+    def __init__(self, source: WeightSource, vectors: Mapping[str, np.ndarray]) -> None:
         self._source = source
         self._vectors = {name: values.astype(np.float32) for name, values in vectors.items()}
-        self.tensors = {name: tensor for name, tensor in source.tensors.items() if name != without}
+        self.tensors = dict(source.tensors)
         self.tensors |= {name: Weight(name, 1, len(values), "F32") for name, values in vectors.items()}
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from kilnlm_exporter.build.precision import default_cache_type, stored_source, s
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
 from kilnlm_exporter.models.config import DEFAULT_CONTEXT
-from kilnlm_exporter.models.weights import can_dequantize
+from kilnlm_exporter.models.problems import can_dequantize
 from kilnlm_toolchain.cpu import formats as cpu_formats
 from kilnlm_toolchain.cuda import formats as cuda_formats
 from kilnlm_toolchain.tensors import Weight
@@ -84,9 +84,9 @@ def inspect_gguf(path: Path) -> GGUFReport:
 
 
 def _memory(file: GGUFFile, blueprint: Blueprint, native_types: Collection[str]) -> Memory:
-    config, source = blueprint.config, blueprint.with_frequencies(file)
+    config, source = blueprint.config, blueprint.survey.source(file)
     context = min(config.context, DEFAULT_CONTEXT)
-    entries = len(config.layers) * context * 2 * config.kv_heads * config.head_size
+    entries = context * 2 * sum(layer.kv_heads * layer.head_size for layer in config.layers)
     weights = sum(tensor.size for tensor in stored_source(source, native_types).tensors.values())
     return Memory(context, weights, entries * (2 if default_cache_type(source.tensors) == "f16" else 4))
 

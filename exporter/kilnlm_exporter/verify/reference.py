@@ -10,7 +10,7 @@ import torch
 
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_exporter.models.model import Transformer
+from kilnlm_exporter.models.model import Transformer, new_caches
 from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.tensors import Weight, WeightSource, dequantize, row_blocks
 
@@ -18,8 +18,9 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Trace(NamedTuple):
-    residuals: list[np.ndarray]  # after the embedding, then after each layer's attention and feed-forward
+    residuals: list[np.ndarray]  # each value of the residual stream
     logits: np.ndarray  # [tokens, vocab]
+    parts: list[str]  # what made each residual, such as "layer 3 (attention)"
 
 
 class Reference:
@@ -37,7 +38,7 @@ class Reference:
         dtype: torch.dtype = torch.float32,
         rounding: CacheType | None = None,
     ) -> None:
-        self._source, self._dtype, self._rounding = source, dtype, rounding
+        self._config, self._source, self._dtype, self._rounding = config, source, dtype, rounding
         # A matrix stays a description until one of the three ops below needs its values.
         weights: dict[str, Any] = {
             name: self._rows(tensor, 0, 1)[0] if tensor.rows == 1 else tensor
@@ -54,11 +55,15 @@ class Reference:
 
     def trace(self, tokens: Sequence[int]) -> Trace:
         ids, positions = torch.tensor([int(token) for token in tokens]), torch.arange(len(tokens))
-        caches = self._model.new_caches(
-            1, len(tokens), torch.float16 if self._rounding == "f16" else self._dtype
+        caches = new_caches(
+            self._config, 1, len(tokens), torch.float16 if self._rounding == "f16" else self._dtype
         )
-        stream = list(self._model.residuals(ids, torch.zeros_like(positions), positions, caches))
-        return Trace([x.numpy() for x in stream], self._model.head(stream[-1]).numpy())
+        family, run = (
+            self._model.family,
+            self._model.start(ids, torch.zeros_like(positions), positions, caches),
+        )
+        parts, stream = zip(*family.stream(run), strict=True)
+        return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts))
 
     def _embed(self, tokens: torch.Tensor, table: Weight, scale: float) -> torch.Tensor:
         used, indices = tokens.unique(return_inverse=True)

@@ -1,0 +1,88 @@
+"""What a checkpoint's small files say: its family, and the metadata of its GGUF."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kilnlm_exporter.convert.checkpoint import read_json
+from kilnlm_exporter.convert.tokenizer_files import tokenizer_metadata
+from kilnlm_exporter.gguf.header import MAX_ARRAY_ITEMS, quoted
+from kilnlm_exporter.models.architectures import read_blueprint
+from kilnlm_exporter.models.families import FAMILIES
+from kilnlm_exporter.models.family import MAX_LAYERS
+from kilnlm_exporter.models.hf_config import HFConfig
+from kilnlm_exporter.models.problems import refusal
+from kilnlm_runtime.errors import ModelFileError
+
+POOLING_FILE, ADAPTER_FILE = "1_Pooling/config.json", "adapter_config.json"
+_KINDS = [(name, kind) for name, family in FAMILIES.items() for kind in vars(family).get("checkpoints", ())]
+_POOLING_TYPES = {"pooling_mode_mean_tokens": 1, "pooling_mode_cls_token": 2, "pooling_mode_lasttoken": 3}
+
+
+class Description(NamedTuple):
+    settings: HFConfig
+    metadata: dict[str, Any]
+
+
+def describe(model: str | Path, folder: Path) -> Description:
+    """Refuses whatever can be judged without the weights."""
+    outer = read_json(folder, "config.json")
+    if not outer:
+        raise ModelFileError(
+            f"{model} has no config.json, so it is not a checkpoint. If it holds GGUF files, name one."
+        )
+    config = outer
+    if isinstance(outer.get("text_config"), dict):  # a model that also sees, of which the text model converts
+        config = outer["text_config"] | {"tie_word_embeddings": outer.get("tie_word_embeddings", True)}
+    architecture, kind = _kind(model, outer.get("architectures"), config.get("model_type"))
+    problems = list(_general_problems(folder, outer | config))
+    try:
+        settings = msgspec.convert(config, kind)
+        for key, most in (("vocab_size", MAX_ARRAY_ITEMS // 4), ("num_hidden_layers", MAX_LAYERS)):
+            if not 0 < getattr(settings, key) <= most:
+                raise refusal(model, [f"its {key} is {getattr(settings, key)}, not from 1 to {most:,}"])
+        keys = settings.keys(problems) | _pooling(folder, problems)
+    except msgspec.ValidationError as error:
+        raise refusal(model, [f"config.json: {error}"]) from error
+    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
+    read_blueprint(metadata, settings.vocab_size, problems)
+    metadata |= tokenizer_metadata(folder, settings.vocab_size, problems)
+    if problems:
+        raise refusal(model, problems)
+    return Description(settings, metadata)
+
+
+def _kind(model: str | Path, classes: Any, model_type: Any) -> tuple[str, type[HFConfig]]:
+    named = [pair for pair in _KINDS if any(classes == [name] for name in pair[1].classes)]
+    if len(named) > 1 or not classes:
+        named = [pair for pair in named or _KINDS if pair[1].model_type == model_type]
+    if named:
+        return named[0]
+    known = ", ".join(kind.classes[0] for _, kind in _KINDS)
+    what = f"it is {quoted(classes or 'of no class')}, with the model_type {quoted(model_type)}"
+    raise refusal(model, [f"{what}; kilnlm converts {known}"])
+
+
+def _general_problems(folder: Path, config: dict[str, Any]) -> Iterator[str]:
+    if config.get("quantization_config"):
+        yield "its weights are already quantised (quantization_config): name the unquantised checkpoint"
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        yield "its attention is not causal"
+    for key in ("per_layer_config", "transformers_weights"):
+        if config.get(key):
+            yield f"config.json has {key}"
+    if (folder / ADAPTER_FILE).exists():
+        yield f"it has an {ADAPTER_FILE}, which transformers would apply: merge the adapter, or move it away"
+
+
+def _pooling(folder: Path, problems: list[str]) -> dict[str, int]:
+    """How sentence-transformers makes one vector of a text."""
+    given = read_json(folder, POOLING_FILE)
+    modes = [key for key, chosen in given.items() if key.startswith("pooling_mode_") and chosen]
+    if len(modes) == 1 and modes[0] in _POOLING_TYPES:
+        return {"pooling_type": _POOLING_TYPES[modes[0]]}
+    if given:
+        problems.append(f"{POOLING_FILE} does not choose one of {', '.join(_POOLING_TYPES)}")
+    return {}

@@ -1,0 +1,69 @@
+"""Granite: Llama with scales on the embedding, the scores, each branch and the logits.
+
+None needs arithmetic of its own. The stream is kept divided by the branches' scale, which a norm cannot tell
+once its epsilon is divided by the square. The logits' scale goes into the last norm's weights.
+"""
+
+from typing import TYPE_CHECKING
+
+from kilnlm_exporter.models.families.llama import Llama
+from kilnlm_exporter.models.hf_config import HFConfig, Keys
+from kilnlm_exporter.models.hyperparameters import Hyperparameters
+from kilnlm_exporter.models.layers import Block, Run
+from kilnlm_exporter.models.weights import Derived
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class GraniteConfig(HFConfig, kw_only=True):
+    model_type = "granite"
+    classes = ("GraniteForCausalLM",)
+
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
+
+    def keys(self, problems: list[str]) -> Keys:
+        scales = {
+            "embedding_scale": self.embedding_multiplier,
+            "attention.scale": self.attention_multiplier,
+            "residual_scale": self.residual_multiplier,
+            "logit_scale": self.logits_scaling,
+        }
+        problems += [
+            f"its {key} is 0, which GGUF takes for none" for key, scale in scales.items() if not scale
+        ]
+        return super().keys(problems) | scales
+
+
+class Granite(Llama):
+    checkpoints = (GraniteConfig,)
+
+    def __init__(self, keys: Hyperparameters, context: int | None) -> None:
+        super().__init__(keys, context)
+        branch_scale = keys.scale("residual_scale")
+        self.embedding_scale = keys.scale("embedding_scale") / branch_scale
+        self.epsilon /= branch_scale**2
+        self.score_scale = keys.scale("attention.scale", 0.0)
+        self.logit_divisor = keys.real("logit_scale")
+
+    def rotating_layers(self, keys: Hyperparameters) -> list[bool]:
+        """Granite's files use this key to turn RoPE off."""
+        return [bool(keys.get("rope.scaling.finetuned", True))] * self.depth
+
+    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+        mixed = block.attention(
+            x, self.heads[at], self.ropes[at], "neighbours", self.windows[at], self.score_scale
+        )
+        return block.add(x, mixed, "attn_output")
+
+    def output_norm(self, run: Run) -> "Tensor":
+        scaled = Derived(
+            "output_norm.scaled", self.width, "output_norm.weight", lambda x: x / self.logit_divisor
+        )
+        return run.weights.derive(scaled)
+
+    def output_bias(self, run: Run) -> None:
+        """It has none."""

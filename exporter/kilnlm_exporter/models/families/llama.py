@@ -1,0 +1,68 @@
+"""Llama and Mistral. The other families state how they differ from this one."""
+
+from typing import TYPE_CHECKING
+
+from kilnlm_exporter.models.family import Checkpoints, Family, Stream
+from kilnlm_exporter.models.hf_config import HFConfig
+from kilnlm_exporter.models.hyperparameters import Hyperparameters
+from kilnlm_exporter.models.layers import Block, read_heads, read_rotated
+from kilnlm_exporter.models.rope import DEFAULT_BASE, Rope, read_rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class LlamaConfig(HFConfig, kw_only=True):
+    model_type = "llama"
+    classes = ("LlamaForCausalLM",)
+
+
+class MistralConfig(HFConfig, kw_only=True):
+    model_type = "mistral"
+    classes = ("MistralForCausalLM", "Mistral3ForConditionalGeneration")
+
+    num_key_value_heads: int | None = 8
+    max_position_embeddings: int = 131072
+    sliding_window: int | None = 4096
+
+    def biased(self) -> tuple[str, ...]:
+        return ()
+
+    def windowed(self) -> list[bool]:
+        return self.sliding_layers([True] * self.num_hidden_layers)
+
+
+class Llama(Family):
+    checkpoints: Checkpoints = (LlamaConfig, MistralConfig)
+
+    def __init__(self, keys: Hyperparameters, context: int | None) -> None:
+        super().__init__(keys, context)
+        self.heads = read_heads(keys, self.width, self.depth)
+        self.ffn_widths = keys.integers("feed_forward_length", [None] * self.depth)
+        self.windows = self.read_windows(keys)
+        ropes = self.read_ropes(keys, read_rotated(keys, self.heads[0].size))
+        rotates = keys.flags("attention.rope_pattern", self.depth) or self.rotating_layers(keys)
+        self.ropes = [rope if rotating else None for rope, rotating in zip(ropes, rotates, strict=True)]
+
+    def read_windows(self, keys: Hyperparameters) -> list[int]:
+        """As in llama.cpp, a window alone means nothing here. `convert` also says which layers have it."""
+        sliding = keys.flags("attention.sliding_window_pattern", self.depth) or [False] * self.depth
+        return [keys.integer("attention.sliding_window", 0, least=0) if each else 0 for each in sliding]
+
+    def read_ropes(self, keys: Hyperparameters, rotated: int) -> list[Rope]:
+        return [read_rope(keys, rotated, keys.real("rope.freq_base", DEFAULT_BASE, above=1.0))] * self.depth
+
+    def rotating_layers(self, keys: Hyperparameters) -> list[bool]:
+        return [True] * self.depth
+
+    def layer(self, x: "Tensor", block: Block) -> Stream:
+        x = self.attention(x, block, block.index)
+        yield "attention", x
+        yield "feed-forward", self.feed_forward(x, block, block.index)
+
+    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+        mixed = block.attention(x, self.heads[at], self.ropes[at], "neighbours", self.windows[at])
+        return block.add(x, mixed, "attn_output")
+
+    def feed_forward(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+        return block.add(x, block.gated(x, self.ffn_widths[at], "silu"), "ffn_down")

@@ -1,0 +1,72 @@
+"""What every family has: an embedding, a stack of layers, and a head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from kilnlm_exporter.models.hf_config import HFConfig
+from kilnlm_exporter.models.hyperparameters import Hyperparameters
+from kilnlm_exporter.models.layers import Block, Run
+from kilnlm_exporter.models.rope import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_LAYERS = 1024
+Checkpoints = tuple[type[HFConfig], ...]
+# Each new value of the residual stream, with the name of the part of the model that made it.
+Stream = Iterator[tuple[str, "Tensor"]]
+
+
+class Family(ABC):
+    """`__init__` reads the GGUF keys, and the forward pass asks for each weight by name and shape.
+
+    A key that changes the result and that the family has not read is refused, as is a tensor that it has not
+    asked for. `context` is the length that an export fixes, if it does.
+    """
+
+    checkpoints: Checkpoints = ()  # those that convert to this family
+
+    def __init__(self, keys: Hyperparameters, context: int | None) -> None:
+        self.width = keys.integer("embedding_length")
+        self.depth = keys.integer("block_count", most=MAX_LAYERS)
+        self.context = keys.integer("context_length")
+        self.epsilon = self.read_epsilon(keys)
+        self.embedding_scale = 1.0
+        self.ropes: list[Rope | None] = []  # of each layer
+        self.ignored: tuple[str, ...] = ()  # how the names of tensors start that a text never passes through
+        self.spare_tokens = False  # whether the vocabulary may go on past the embedding's rows
+
+    def read_epsilon(self, keys: Hyperparameters) -> float:
+        return keys.real("attention.layer_norm_rms_epsilon")
+
+    def forward(self, run: Run) -> "Tensor":
+        *_, (_, x) = self.stream(run)
+        return self.head(x, run)
+
+    def stream(self, run: Run) -> Stream:
+        x = run.ops.embed(run.tokens, self._embedding(run), self.embedding_scale)
+        yield "the embedding", x
+        run.rotate(self.ropes)
+        for index in range(self.depth):
+            parts = self.layer(x, Block(run, index, self.epsilon))
+            for part, x in parts:
+                yield f"layer {index} ({part})", x
+
+    @abstractmethod
+    def layer(self, x: "Tensor", block: Block) -> Stream: ...
+
+    def head(self, x: "Tensor", run: Run) -> "Tensor":
+        own, bias = run.weights.find("output.weight", run.vocab, self.width), self.output_bias(run)
+        return run.ops.head(
+            x, self.output_norm(run), self.epsilon, self._embedding(run) if own is None else own, bias
+        )
+
+    def output_norm(self, run: Run) -> "Tensor":
+        return run.weights.need("output_norm.weight", self.width)
+
+    def output_bias(self, run: Run) -> "Tensor | None":
+        return run.weights.find("output.bias", run.vocab)
+
+    def _embedding(self, run: Run) -> "Tensor":
+        return run.weights.need("token_embd.weight", run.vocab, self.width)

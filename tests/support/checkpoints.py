@@ -1,0 +1,74 @@
+"""Tiny checkpoints that transformers makes and runs, with every weight far from neutral.
+
+Their vocabulary is `synthetic_vocabulary`, so the ids of `TEXT` are its bytes.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import tokenizers
+import torch
+
+from scripts.presets import synthetic_vocabulary
+from tests.support import llama_cpp_source
+from tests.support.tiny_models import TEXT
+
+VOCAB, TOKENS = 300, list(TEXT.encode())
+SIZES = {
+    **{"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512},
+    **{"bos_token_id": 256, "eos_token_id": 257, "pad_token_id": None},
+}
+
+
+def save_checkpoint(folder, model_type, **config):
+    """Weights are exact in BF16, so converting loses nothing."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | config))
+    return save_model(folder, model)
+
+
+def save_model(folder, model):
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            # Gemma adds the 1 itself.
+            middle = "norm" in name and "gemma" not in model.config.model_type
+            weight.copy_((torch.randn_like(weight) * (0.3 if weight.ndim == 1 else 0.17) + middle).bfloat16())
+    model.save_pretrained(folder)
+    words = synthetic_vocabulary(VOCAB)
+    ids = {token: index for index, token in enumerate(words["tokenizer.ggml.tokens"])}
+    merges = [tuple(merge.split()) for merge in words["tokenizer.ggml.merges"]]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return folder
+
+
+def transformers_logits(folder, tokens=TOKENS, loader="AutoModelForCausalLM"):
+    import transformers
+
+    model = getattr(transformers, loader).from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def convert_with_llama_cpp(folders):
+    """Writes theirs.gguf into each folder."""
+    vocabulary = folders[0] / "vocabulary.txt"
+    vocabulary.write_text(json.dumps(synthetic_vocabulary(VOCAB)))
+    script = Path(__file__).with_name("their_converter.py")
+    command = [sys.executable, script, llama_cpp_source.folder(), vocabulary, *folders]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-1000:]
+
+
+def edit_json(path, changes):
+    """A value of ... removes its key."""
+    edited = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in edited.items() if value is not ...}))
