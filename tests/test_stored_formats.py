@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from kilnlm_runtime.bundle import parse_manifest
+from kilnlm_runtime.manifest import parse_manifest
 from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.cpu import backend as cpu
 from kilnlm_toolchain.cuda import backend as cuda

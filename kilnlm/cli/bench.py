@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli.terminal import console, notice, printable
+from kilnlm_runtime.cli.terminal import console, notice, printable
 from kilnlm_runtime.errors import NumericalError, UsageError
 
 _CHECKED_TOKENS = 24

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kilnlm
-from kilnlm.cli.terminal import notice
+from kilnlm_runtime.cli.terminal import notice
 
 
 def export(
@@ -22,7 +22,7 @@ def export(
     ] = None,
     seq: Annotated[int, typer.Option(help="Positions in the redecode graph.")] = 64,
     context: Annotated[
-        int | None, typer.Option(help="Positions in the KV cache. By default 4096, or the model's if fewer.")
+        int | None, typer.Option(help="Fix the context that loading defaults to. By default, it may grow.")
     ] = None,
     weights: Annotated[str, typer.Option(help="native keeps each tensor's type; bf16 converts.")] = "native",
     kernels: Annotated[str, typer.Option(help="custom, or stock for IREE's own code generator.")] = "custom",

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kilnlm
-from kilnlm.cli.terminal import notice
+from kilnlm_runtime.cli.terminal import notice
 
 
 def recompile(

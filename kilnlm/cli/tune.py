@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kilnlm.cli.terminal import notice
+from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.errors import UsageError
 
 
@@ -35,7 +35,7 @@ def tune(
     """Search for a schedule that is faster on this machine."""
     from kilnlm_runtime.bundle import Bundle
     from kilnlm_runtime.manifest import MANIFEST_FILE
-    from kilnlm_toolchain.atomic import staging_folder
+    from kilnlm_toolchain.atomic import atomic_file, atomic_folder
     from kilnlm_toolchain.schedule import ROWS, encode_schedule
     from kilnlm_toolchain.tuning.candidates import build_candidates
     from kilnlm_toolchain.tuning.search import search
@@ -51,21 +51,19 @@ def tune(
             raise UsageError(f"{build} exists already. Name a new folder.")
         names = list(opened.manifest.targets)  # this machine need not be able to run the only target
         target = target or (names[0] if len(names) == 1 else opened.choose_target())
-        with staging_folder(build.resolve().parent) as folder:
+        with atomic_folder(build) as folder:
             build_candidates(opened, target, folder, classes, trials, notice)
-            folder.rename(build)
         notice(f"Wrote {build}. Time it with `kilnlm tune {bundle} --from {build}`.")
         return
     if output.is_dir() or output.resolve() in [
         (bundle / n).resolve() for n in [*opened.manifest.files, MANIFEST_FILE]
     ]:
         raise UsageError(f"{output} is a folder, or part of the bundle. Name another file with -o.")
-    with staging_folder(output.resolve().parent) as staging, tempfile.TemporaryDirectory() as scratch:
+    with atomic_file(output) as partial, tempfile.TemporaryDirectory() as scratch:
         if built is None:
             build_candidates(opened, opened.choose_target(target), Path(scratch), classes, trials, notice)
         schedule, kept = search(opened, built or Path(scratch), threads, rounds, notice)
-        (staging / output.name).write_bytes(encode_schedule(schedule))
-        (staging / output.name).replace(output)
+        partial.write_bytes(encode_schedule(schedule))
     if kept:
         notice("Kept:\n" + "\n".join(f"  {each}" for each in kept))
         notice(f"Wrote {output}. Use it with `kilnlm recompile {bundle} --schedule {output}`.")

@@ -61,14 +61,14 @@ class LoadedModule:
         if threads is not None and not 1 <= threads <= abi.MAX_THREADS:
             raise UsageError(f"Cannot run on {threads} threads. Choose from 1 to {abi.MAX_THREADS}.")
         self.threads = threads or min(host.default_threads(), abi.MAX_THREADS)
-        self._on_cpu = device == "cpu"
+        self.on_cpu = device == "cpu"
         self._device = _Device(_open_device(device, self.threads))
         self._pinned: _Held | None = None
         instance = rt.VmInstance()
         try:
             archive.open("rb").close()  # IREE would not say why it cannot
             parameters = self._device.parameters
-            if self._on_cpu and (copy := huge_pages.read(archive, self.threads)):
+            if self.on_cpu and (copy := huge_pages.read(archive, self.threads)):
                 parameters.load_from_file_handle(rt.FileHandle.wrap_memory(copy), "irpa")
             else:
                 parameters.load(str(archive))
@@ -100,7 +100,7 @@ class LoadedModule:
                 given.push_int(argument)
         # IREE's caller, once woken, spins until the worker that woke it has moved on. If it has preempted
         # that worker, it spins for a whole time slice. A thread under SCHED_BATCH preempts nobody.
-        deferring = self._on_cpu and _HAS_POLICIES and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+        deferring = self.on_cpu and _HAS_POLICIES and _switch_policy(os.SCHED_OTHER, os.SCHED_BATCH)
         try:
             self._context.object.invoke(self._functions[name], given, results)
         except _IREE_ERRORS as error:
@@ -130,10 +130,13 @@ class LoadedModule:
     def download(self, value: Any) -> np.ndarray:
         self._enter()
         view = value.object
-        buffer = view if self._on_cpu else self._copy_to_host(view.get_buffer())
+        buffer = view if self.on_cpu else self._copy_to_host(view.get_buffer())
         # Not `asarray` or `to_host`: on IREE 3.11 they never let go of the buffer.
         dtype = rt.HalElementType.map_to_dtype(view.element_type)
         return np.frombuffer(buffer.map(), dtype, math.prod(view.shape)).reshape(view.shape).copy()
+
+    def size_of(self, state: Any) -> int:
+        return state.object.shape[0]
 
     def _copy_to_host(self, source: Any) -> Any:
         hal, size = self._device.hal, source.byte_length()
@@ -150,7 +153,7 @@ class LoadedModule:
         return target
 
     def _enter(self) -> None:
-        if not self._on_cpu:
+        if not self.on_cpu:
             cuda.bind_thread()
 
 

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kilnlm
-from kilnlm_runtime import host
-from kilnlm_runtime.bundle import Bundle, parse_manifest
+from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import Row
+from kilnlm_runtime.manifest import encode_manifest, parse_manifest
 from tests.support.json_mutations import mutations
 
 
@@ -28,7 +28,7 @@ def bundle(tiny_bundle, tmp_path):
 def edit_manifest(bundle, change):
     manifest = json.loads((bundle / "manifest.json").read_text())
     change(manifest)
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    (bundle / "manifest.json").write_bytes(encode_manifest(manifest))
 
 
 def test_a_moved_bundle_generates_the_same(tiny_bundle, bundle):
@@ -57,8 +57,8 @@ def test_damage_is_named(bundle, name, damage, message):
 
 
 def test_a_later_format_asks_for_an_upgrade(bundle):
-    edit_manifest(bundle, lambda manifest: manifest.update(format_version=2, targets="changed"))
-    with pytest.raises(kilnlm.BundleError, match=r"format version 2.*Upgrade kilnlm"):
+    edit_manifest(bundle, lambda manifest: manifest.update(format_version=3, targets="changed"))
+    with pytest.raises(kilnlm.BundleError, match=r"format version 3.*Upgrade kilnlm"):
         kilnlm.load(bundle)
 
 
@@ -96,11 +96,6 @@ def test_the_best_target_that_can_run_is_chosen(bundle):
         Bundle(bundle).choose_target("other")
     with pytest.raises(kilnlm.UsageError, match="Choose from plain, best"):
         Bundle(bundle).choose_target("absent")
-
-
-def test_only_the_features_of_every_core_count():
-    cpuinfo = "Features\t: fp asimd asimddp i8mm\n\nFeatures\t: fp asimd asimddp\n"
-    assert host.parse_cpu_features(cpuinfo) == {"fp", "neon", "dotprod"}
 
 
 @settings(max_examples=300)

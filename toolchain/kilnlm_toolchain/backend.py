@@ -3,15 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from kilnlm_runtime.manifest import Graph, Plan
+from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.schedule import Overrides, Schedule, Shape
 from kilnlm_toolchain.step import Step
 from kilnlm_toolchain.targets import Target
 from kilnlm_toolchain.tensors import WeightSource
+
+SLOT_CONTEXT = 4096
+MAX_CONTEXT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,12 @@ class ModuleSpec:
     graphs: tuple[Graph, ...]
     seq: int
     schedule: Schedule
+    fixed_context: int | None = None  # if the export chose one
+
+    @property
+    def slot_context(self) -> int:
+        """Positions in a slot from `new_state`."""
+        return self.fixed_context or min(SLOT_CONTEXT, self.step.context)
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Emitted:
 
 class Backend(Protocol):
     ARCHIVE: str  # the file that holds its layout
+    LAYOUT: Versioned[Path]  # a migration writes a new archive in place of the one that it is given
     NATIVE_TYPES: frozenset[str]  # of matrices; the exporter widens the others first
 
     def parameters(self, step: Step, source: WeightSource) -> list[Parameter]:

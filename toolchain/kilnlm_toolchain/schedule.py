@@ -7,13 +7,15 @@ from typing import Annotated, Literal, TypeVar
 import gguf
 import msgspec
 
-from kilnlm_runtime.abi import MAX_BATCH
 from kilnlm_runtime.errors import ScheduleError
+from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.step import Op, linears
 
-FORMAT_VERSION = 1
+FORMAT = Versioned[dict]("format", error=ScheduleError, remedy="write a new schedule with `kilnlm tune`")
+FORMAT_VERSION = FORMAT.version
 MAX_FILE_BYTES = 1 << 20
 
+FEW_ROWS = 8  # kernels differ for one row, for up to so many, and for more
 Rows = Literal["1", "2-8", "9+"]
 ROWS: tuple[Rows, ...] = ("1", "2-8", "9+")
 Overrides = dict[str, int | str]
@@ -39,7 +41,7 @@ def shape_of(op: Op, m: Rows) -> Shape:
 
 
 def rows_class(rows: int) -> Rows:
-    return "1" if rows == 1 else "2-8" if rows <= MAX_BATCH else "9+"
+    return "1" if rows == 1 else "2-8" if rows <= FEW_ROWS else "9+"
 
 
 class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
@@ -98,15 +100,15 @@ def read_schedule(path: Path) -> Schedule:
     try:
         # Unlike msgspec, json takes the BOMs and UTF-16 that editors on Windows write.
         document = json.loads(data, object_pairs_hook=_unique_keys)
-        version = document.get("format_version") if isinstance(document, dict) else None
-        if isinstance(version, int) and version != FORMAT_VERSION:
-            raise ScheduleError(
-                f"{path} has format version {version}, and this kilnlm reads {FORMAT_VERSION}. "
-                "Upgrade kilnlm, or write a new schedule with `kilnlm tune`."
-            )
-        return msgspec.convert(document, Schedule)
+        return decode_schedule(document, path)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ScheduleError(f"{path} is not a valid schedule: {error}. {remedy}") from None
+
+
+def decode_schedule(document: object, where: object) -> Schedule:
+    if isinstance(document, dict) and isinstance(version := document.get("format_version"), int):
+        document = FORMAT.upgrade(document, version, where) | {"format_version": FORMAT_VERSION}
+    return msgspec.convert(document, Schedule)
 
 
 def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:

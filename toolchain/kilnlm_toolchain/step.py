@@ -10,33 +10,36 @@ from typing import Literal
 
 import msgspec
 
+from kilnlm_runtime.manifest import Json, Record
+from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.tensors import Weight
 
 Gate = Literal["silu", "gelu"]  # gelu is the tanh approximation
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
 CacheType = Literal["f16", "f32"]
+STEP_FORMAT = Versioned[Json]("step")
 
 
-class Activation(msgspec.Struct, frozen=True):
+class Activation(Record, frozen=True):
     """A float32 [rows, width] value, written by exactly one op."""
 
     id: int
     width: int
 
 
-class Norm(msgspec.Struct, frozen=True):
+class Norm(Record, frozen=True):
     """RMS normalisation."""
 
     weight: Weight
     epsilon: float
 
 
-class Linear(msgspec.Struct, frozen=True):
+class Linear(Record, frozen=True):
     matrix: Weight
     bias: Weight | None = None
 
 
-class Embed(msgspec.Struct, frozen=True, tag=True):
+class Embed(Record, frozen=True, tag=True):
     """Starts the residual stream: `table[token] * scale`."""
 
     out: Activation
@@ -44,7 +47,7 @@ class Embed(msgspec.Struct, frozen=True, tag=True):
     scale: float
 
 
-class Rotation(msgspec.Struct, frozen=True, tag=True):
+class Rotation(Record, frozen=True, tag=True):
     """`magnitude * [cos | sin](position * frequencies)`."""
 
     out: Activation
@@ -52,7 +55,7 @@ class Rotation(msgspec.Struct, frozen=True, tag=True):
     magnitude: float
 
 
-class Project(msgspec.Struct, frozen=True, tag=True):
+class Project(Record, frozen=True, tag=True):
     """Several matrices, of any mix of types, applied to `norm(x)`.
 
     Plainly, each gives one output. With `gate` there are two, and one output: `gate(first) * second`.
@@ -67,7 +70,7 @@ class Project(msgspec.Struct, frozen=True, tag=True):
     residual: Activation | None = None
 
 
-class Attend(msgspec.Struct, frozen=True, tag=True):
+class Attend(Record, frozen=True, tag=True):
     """Normalise and rotate each head of Q and K, store K and V in the cache, and attend causally."""
 
     out: Activation
@@ -92,7 +95,7 @@ class Attend(msgspec.Struct, frozen=True, tag=True):
         return self.k.width // self.head_size
 
 
-class AddNorm(msgspec.Struct, frozen=True, tag=True):
+class AddNorm(Record, frozen=True, tag=True):
     """The next value of the residual stream: `residual + norm(x)`."""
 
     out: Activation
@@ -101,7 +104,7 @@ class AddNorm(msgspec.Struct, frozen=True, tag=True):
     residual: Activation
 
 
-class Head(msgspec.Struct, frozen=True, tag=True):
+class Head(Record, frozen=True, tag=True):
     """The last op: logits from `norm(x)`, or their argmax, where the lowest index wins a tie."""
 
     x: Activation
@@ -112,12 +115,13 @@ class Head(msgspec.Struct, frozen=True, tag=True):
 Op = Embed | Rotation | Project | Attend | AddNorm | Head
 
 
-class Step(msgspec.Struct, frozen=True):
+class Step(Record, frozen=True):
     """Nothing reads a value of the residual stream after the next is made, so it can be updated in place."""
 
     ops: tuple[Op, ...]
-    context: int
+    context: int  # the most positions of a sequence
     cache_type: CacheType
+    version: int = STEP_FORMAT.version
 
     @property
     def head(self) -> Head:
@@ -143,6 +147,12 @@ class Step(msgspec.Struct, frozen=True):
         return list(dict.fromkeys(tensor for op in self.ops for tensor in parts(op, Weight)))
 
 
+def decode_step(data: bytes, where: object) -> Step:
+    document = msgspec.json.decode(data, type=Json)
+    version = msgspec.convert(document.pop("version", 1), int)  # the first release wrote none
+    return msgspec.convert(STEP_FORMAT.upgrade(document, version, where), Step)
+
+
 def parts(value: object, kind: type) -> Iterator:
     """Everything of type `kind` inside an op, in the order of its fields."""
     if isinstance(value, kind):
@@ -160,6 +170,11 @@ def outputs(op: Op) -> tuple[Activation, ...]:
 
 def inputs(op: Op) -> list[Activation]:
     return [value for value in parts(op, Activation) if value not in outputs(op)]
+
+
+def residual_of(op: Op) -> Activation | None:
+    """The value of the residual stream that the op updates."""
+    return op.residual if isinstance(op, Project | AddNorm) else None
 
 
 def linears(op: Op) -> tuple[Linear, ...]:

@@ -5,8 +5,8 @@ import msgspec
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import BundleError, UsageError
 from kilnlm_toolchain.backend import ModuleSpec
-from kilnlm_toolchain.schedule import Schedule
-from kilnlm_toolchain.step import Step
+from kilnlm_toolchain.schedule import Schedule, decode_schedule
+from kilnlm_toolchain.step import decode_step
 from kilnlm_toolchain.targets import Target
 
 
@@ -15,12 +15,13 @@ def spec_of(bundle: Bundle, target: str, schedule: Schedule | None = None) -> Mo
     manifest = bundle.manifest
     if schedule is not None and manifest.kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels, and this bundle has none. Export it again.")
-    module = bundle.module(target)
+    module, where = bundle.module(target), f"The bundle {bundle.path}"
     bundle.check_hashes(module.step)
     try:
-        step = msgspec.json.decode((bundle.path / module.step).read_bytes(), type=Step)
-        schedule = schedule or msgspec.convert(manifest.schedule, Schedule)
+        step = decode_step((bundle.path / module.step).read_bytes(), where)
+        schedule = schedule or decode_schedule(manifest.schedule, where)
     except msgspec.MsgspecError as error:
-        raise BundleError(f"The bundle {bundle.path} is damaged: {error}. Export the model again.") from None
+        raise BundleError(f"{where} is damaged: {error}. Export the model again.") from None
     machine = Target(target, module.architecture, module.features, android=target.startswith("android"))
-    return ModuleSpec(step, machine, manifest.graphs, manifest.seq, schedule)
+    fixed = manifest.model.context if manifest.model.fixed_context else None
+    return ModuleSpec(step, machine, manifest.graphs, manifest.seq, schedule, fixed)

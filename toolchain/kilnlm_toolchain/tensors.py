@@ -10,7 +10,7 @@ import numpy as np
 BLOCK_ELEMENTS = 1 << 22  # weights that are read and converted at a time
 
 
-class Weight(msgspec.Struct, frozen=True):
+class Weight(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A weight, without its values. A vector is one row."""
 
     name: str

@@ -13,19 +13,27 @@ import numpy as np
 from kilnlm_exporter.build.modules import ModuleMaker, backend_for
 from kilnlm_exporter.build.precision import WIDENED_TYPE, default_cache_type, stored_source
 from kilnlm_exporter.build.progress import Stages
-from kilnlm_exporter.cache import cache_folder, cache_key
+from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
 from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import open_model
-from kilnlm_exporter.models.config import DEFAULT_CONTEXT
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_runtime import abi
 from kilnlm_runtime.bundle import Bundle, describe_file
 from kilnlm_runtime.errors import BundleError, UsageError
-from kilnlm_runtime.manifest import FORMAT_VERSION, MANIFEST_FILE, File, Graph, Manifest, ModelSummary, Source
+from kilnlm_runtime.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    File,
+    Graph,
+    Manifest,
+    ModelSummary,
+    Source,
+    encode_manifest,
+)
 from kilnlm_toolchain.archive import write_archive
-from kilnlm_toolchain.atomic import staged_bundle
-from kilnlm_toolchain.backend import ModuleSpec, Parameter
+from kilnlm_toolchain.atomic import atomic_bundle
+from kilnlm_toolchain.backend import MAX_CONTEXT, ModuleSpec, Parameter
 from kilnlm_toolchain.compiler import compiler_version
 from kilnlm_toolchain.schedule import EMPTY, read_schedule
 from kilnlm_toolchain.step import CacheType
@@ -33,7 +41,6 @@ from kilnlm_toolchain.targets import resolve_target
 
 DEFAULT_SEQ = 64
 MAX_SEQ = 8192
-MAX_CONTEXT = 1 << 20
 StrPath = str | os.PathLike[str]
 
 
@@ -65,7 +72,7 @@ def export(
     rules = EMPTY if schedule is None else read_schedule(Path(schedule))
     version, stages = compiler_version(), Stages(progress)
 
-    with staged_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:
+    with atomic_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:
         path = resolve_model(os.fspath(model), progress)
         with stages("Reading"):
             opened = open_model(path)
@@ -74,8 +81,8 @@ def export(
             for name, text in tokenizer.files().items():
                 (folder / name).write_bytes(text.encode())
         config = opened.config
-        context = context or min(DEFAULT_CONTEXT, config.context)
-        if context > config.context:
+        longest = max(context or 0, min(config.context, MAX_CONTEXT))
+        if longest > config.context:
             warnings.warn(
                 f"The model was trained on {config.context} positions, not {context}.", stacklevel=2
             )
@@ -88,9 +95,9 @@ def export(
             if backend.ARCHIVE not in contents:
                 _tell_of_widening(source.widened, target.device if kernels == "custom" else kernels)
                 stored_as = chosen_cache_type or default_cache_type(source.tensors)
-                step = maker.trace(config, source.tensors, context, stored_as)
+                step = maker.trace(config, source.tensors, longest, stored_as)
                 contents[backend.ARCHIVE] = step, backend.parameters(step, source)
-            spec = ModuleSpec(contents[backend.ARCHIVE][0], target, chosen_graphs, seq, rules)
+            spec = ModuleSpec(contents[backend.ARCHIVE][0], target, chosen_graphs, seq, rules, context)
             modules[target.name] = maker.compile(spec, folder)
 
         archives = {}
@@ -101,7 +108,14 @@ def export(
 
         count = sum(tensor.rows * tensor.columns for tensor in opened.file.tensors.values())
         summary = ModelSummary(
-            opened.name, config.architecture, config.vocab, context, count, msgspec.to_builtins(config)
+            opened.name,
+            config.architecture,
+            config.vocab,
+            spec.slot_context,
+            count,
+            msgspec.to_builtins(config),
+            max_context=longest,
+            fixed_context=context is not None,
         )
         manifest = Manifest(
             FORMAT_VERSION,
@@ -124,8 +138,7 @@ def export(
 def write_manifest(folder: Path, manifest: Manifest, known: Mapping[str, File]) -> None:
     """List every file in the folder. Those in `known` are not read again."""
     files = {path.name: known.get(path.name) or describe_file(path) for path in sorted(folder.iterdir())}
-    encoded = msgspec.json.encode(msgspec.structs.replace(manifest, files=files))
-    (folder / MANIFEST_FILE).write_bytes(msgspec.json.format(encoded) + b"\n")
+    (folder / MANIFEST_FILE).write_bytes(encode_manifest(msgspec.structs.replace(manifest, files=files)))
 
 
 def cached_bundle(model: StrPath, progress: bool = False, target: str | None = None) -> Path:
@@ -138,11 +151,13 @@ def cached_bundle(model: StrPath, progress: bool = False, target: str | None = N
     stamp = bundle.with_suffix(".key")
     try:
         if stamp.read_text() == key:
-            return Bundle(bundle).path
+            mark_used(Bundle(bundle).path)
+            return bundle
     except (OSError, BundleError):
         pass
     export(path, bundle, [target], progress=progress)
     stamp.write_text(key)
+    mark_used(bundle, new=True)
     return bundle
 
 

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 
-from kilnlm_runtime import host
 from kilnlm_runtime.device import LoadedModule
 from kilnlm_runtime.engine import Engine
 from kilnlm_toolchain.archive import write_archive
@@ -82,7 +81,7 @@ class Builder:
 class Compiled:
     def __init__(self, step, folder, target="cpu", schedule=EMPTY):
         target = resolve_target(target)
-        if not host.cpu_features() >= set(target.features):
+        if not target.runs_here():
             pytest.skip(f"this CPU cannot run {target.name}")
         self.step, self.folder, self.source = step, folder, SeededSource(step.tensors)
         self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))

@@ -13,10 +13,12 @@ from kilnlm_runtime import cuda, host
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_runtime.errors import UsageError
+from kilnlm_runtime.state import SequenceState
 from kilnlm_toolchain.benchmark import ceilings
 from kilnlm_toolchain.benchmark.cold_start import SHORT_PROMPT, cold_start
 from kilnlm_toolchain.benchmark.profile import KernelTime, profile_step
-from kilnlm_toolchain.benchmark.runners import KilnRunner, LlamaRunner, Runner
+from kilnlm_toolchain.benchmark.runners import KilnRunner, Runner
+from kilnlm_toolchain.llama_cpp_peer import LlamaCpp
 from kilnlm_toolchain.step import Step, linears
 from kilnlm_toolchain.stored import spec_of
 
@@ -67,10 +69,10 @@ def check_workload(bundle: Bundle, workload: Workload) -> None:
         )
     if min(workload.prompt, workload.tokens, workload.rounds) < 1 or workload.depth < 0:
         raise UsageError("Give a --prompt, --tokens and --rounds of at least 1, and a --depth of at least 0.")
-    if (needed := _positions(workload)) > (context := bundle.manifest.model.context):
+    if (needed := _positions(workload)) > (context := bundle.manifest.model.max_context):
         raise UsageError(
             f"The benchmark needs {needed} positions, and the bundle's context is {context}. "
-            "Lower --prompt, --tokens or --depth, or export with a larger --context."
+            "Lower --prompt, --tokens or --depth."
         )
 
 
@@ -81,14 +83,14 @@ def measure(
     check_workload(bundle, workload)
     on_gpu, step = bundle.module(target).architecture == "cuda", spec_of(bundle, target).step
     threads = threads or host.default_threads()
-    longest = min(workload.depth + workload.prompt, step.context - 1)
+    longest = min(workload.depth + workload.prompt, bundle.manifest.model.default_context - 1)
     cold_seconds, peak = cold_start(bundle.path, target, threads, longest, workload.tokens)
 
-    engine = bundle.engine(target, threads)
+    engine = bundle.engine(target, threads, bundle.manifest.model.max_context)
     runners: dict[str, Runner] = {"ours": KilnRunner(engine)}
     # llama.cpp runs with and without flash attention, and each figure is its better one.
     peers = {
-        f"flash {flash}": LlamaRunner(peer, _positions(workload), threads, on_gpu, flash)
+        f"flash {flash}": LlamaCpp(peer, _positions(workload), threads, on_gpu, flash)
         for flash in (False, True)
         if peer
     }
@@ -128,7 +130,7 @@ def measure(
         }
 
     ours = Rates(median(samples["ours", "decode"]), median(samples["ours", "prefill"]))
-    read = _decode_bytes(step, workload.depth + SHORT_PROMPT + workload.tokens // 2)
+    read = _decode_bytes(step, engine.plan.state, workload.depth + SHORT_PROMPT + workload.tokens // 2)
     bandwidth, sgemm = (
         median(samples[k]) / 1e9 if samples[k] else None for k in [("limit", "decode"), ("limit", "prefill")]
     )
@@ -178,11 +180,10 @@ def _decode_rate(runner: Runner, tokens: list[int], workload: Workload) -> float
     return workload.tokens / ceilings.seconds(lambda: runner.decode(first, start, workload.tokens))
 
 
-def _decode_bytes(step: Step, position: int) -> int:
+def _decode_bytes(step: Step, state: SequenceState, position: int) -> int:
     """What one step must read: every projection's weights, and the cache so far."""
     weights = sum(linear.matrix.size for op in step.ops for linear in linears(op))
-    entries = sum(2 * op.k.width * min(position, op.window or position) for op in step.attentions)
-    return weights + entries * (2 if step.cache_type == "f16" else 4)
+    return weights + state.read_bytes(position)
 
 
 def _prefill_flops(step: Step, position: int) -> int:

@@ -1,33 +1,34 @@
 """The CPU backend: every call is one dispatch, whose workers go through the whole step together."""
 
 from pathlib import Path
-from string import Template
 
 import msgspec
 
 from kilnlm_runtime import abi
 from kilnlm_runtime.manifest import Plan
+from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.backend import Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.isa import isa_of
 from kilnlm_toolchain.cpu.kernels.forward import BINDINGS, CONSTANTS, PARAMETERS, Forward, projection_of
-from kilnlm_toolchain.cpu.kernels.frame import Output
 from kilnlm_toolchain.cpu.kernels.tasks import COUNTER_BYTES
 from kilnlm_toolchain.cpu.language import Library
-from kilnlm_toolchain.cpu.machine import Machine
+from kilnlm_toolchain.cpu.machine import BATCH, Machine
 from kilnlm_toolchain.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.cpu.values import I64, Value
-from kilnlm_toolchain.cpu.weights import PARAMETER, WeightLayout, padded
-from kilnlm_toolchain.entry_points import STEP_FUNCTIONS, STOP, public_functions
+from kilnlm_toolchain.cpu.weights import PARAMETER, WeightLayout
+from kilnlm_toolchain.entry_points import STOP, entry_functions
+from kilnlm_toolchain.mlir_text import fill
 from kilnlm_toolchain.schedule import ROWS, shape_of
 from kilnlm_toolchain.step import Attend, Head, Op, Project, Step, linears
 from kilnlm_toolchain.tensors import WeightSource
 
-__all__ = ["ARCHIVE", "NATIVE_TYPES", "candidates", "emit", "parameters"]
+__all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
 ARCHIVE = "model.irpa"
+LAYOUT = Versioned[Path]("CPU weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
-_READ_ONLY = ("weights", "rows", "stop", "records")
+_READ_ONLY = ("weights", "rows", "stop", "records", "masks")
 
 
 def parameters(step: Step, source: WeightSource) -> list[Parameter]:
@@ -43,10 +44,9 @@ def emit(spec: ModuleSpec) -> Emitted:
         run = Forward(step, weights.offsets, rules).run
         symbol, _ = library.define(run, [Value(name, I64) for name in PARAMETERS])
 
-    public, entry_points = public_functions(spec, machine.chunk, (*STEP_FUNCTIONS, "sample"))
-    slot_bytes = padded(step.context) * machine.position_bytes
-    module = Template(Path(__file__).with_name("module.mlir").read_text()).substitute(
-        {output.name.lower(): output.value for output in Output},
+    public, entry_points = entry_functions(spec, machine.state, machine.chunk, BATCH)
+    module = fill(
+        Path(__file__).with_name("module.mlir"),
         kernels="\n".join(library.definitions),
         entry=_entry(),
         run=symbol,
@@ -60,31 +60,24 @@ def emit(spec: ModuleSpec) -> Emitted:
         counters=f"tensor<{COUNTER_BYTES // 4}xi32>",
         stop=STOP,
         max_threads=abi.MAX_THREADS,
-        max_batch=abi.MAX_BATCH,
-        chunk=machine.chunk,
-        shared_bytes=machine.shared_bytes,
+        shared_end=machine.scratch_start + machine.shared_bytes,
         private_bytes=machine.private_bytes,
-        slot_bytes=slot_bytes,
-        capacity=padded(step.context),
-        seq=spec.seq,
-        seq_capacity=padded(spec.seq),
-        seq_bytes=padded(spec.seq) * machine.position_bytes,
-        vocab=step.vocab,
-        width=step.width,
-        ops=len(step.ops),
     )
     shapes = dict.fromkeys(shape_of(op, rows) for op in step.ops if linears(op) for rows in ROWS)
     plan = Plan(
         entry_points,
         machine.chunk,
-        scratch_bytes=machine.shared_bytes + machine.private_bytes,
-        slot_bytes=slot_bytes,
+        scratch_bytes=machine.scratch_start + machine.shared_bytes + machine.private_bytes,
+        slot_bytes=machine.state.bytes(spec.slot_context, rows=spec.slot_context),
         dispatches_per_step=1,
         tasks_per_step=1 + sum(_decoding_tasks(op, spec) for op in step.ops),
         choices={
             str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes
         },
         options={"scratch_bytes_per_thread": machine.private_bytes},
+        convention=abi.CONVENTION,
+        batch=BATCH,
+        state=machine.state,
     )
     return Emitted(module + public, spec.target.flags, plan)
 

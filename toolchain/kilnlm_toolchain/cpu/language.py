@@ -12,16 +12,17 @@ from kilnlm_toolchain.cpu.values import (
     I1,
     I64,
     POINTER,
-    Body,
     Type,
     Value,
     as_value,
     constant,
     entry_operation,
     generic,
+    new_value,
     operation,
     statement,
 )
+from kilnlm_toolchain.mlir_text import Body
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Machine = TypeVar("Machine")
@@ -53,9 +54,9 @@ class Library(Generic[Machine]):
         key = (function, *(x.type if isinstance(x, Value) else x for x in arguments))
         if key not in self.symbols:
             body = Body()
-            parameters = [body.new_value(x.type) if isinstance(x, Value) else x for x in arguments]
             token = BODY.set(body)
             try:
+                parameters = [new_value(x.type) if isinstance(x, Value) else x for x in arguments]
                 result = function(*parameters)
                 statement("llvm.return" if result is None else f"llvm.return {result} : {result.type}")
             finally:
@@ -63,8 +64,8 @@ class Library(Generic[Machine]):
             symbol = f"{function.__name__.strip('_')}_{len(self.symbols)}"
             declared = ", ".join(f"{x}: {x.type}" for x in parameters if isinstance(x, Value))
             returns = "" if result is None else f" -> {result.type}"
-            header = f"llvm.func internal @{symbol}({declared}){returns} attributes {{{_PRIVATE}}} {{"
-            self.definitions.append("\n".join([header, *body.entry, *body.lines, "}"]))
+            header = f"llvm.func internal @{symbol}({declared}){returns} attributes {{{_PRIVATE}}}"
+            self.definitions.append(body.function(header))
             self.symbols[key] = symbol, None if result is None else result.type
         return self.symbols[key]
 
@@ -101,7 +102,7 @@ def _region(opening: str) -> Iterator[None]:
 
 def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     """`for i in loop(...)` runs at run time, where `for i in range(...)` unrolls."""
-    index = BODY.get().new_value(I64)
+    index = new_value(I64)
     with _region(f"scf.for {index} = {as_value(start)} to {as_value(stop)} step {as_value(step)} : i64"):
         yield index
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from kilnlm_toolchain.mlir_text import Body
 
 
 @dataclass(frozen=True)
@@ -42,39 +44,23 @@ I1, I8, I16, I32, I64, F16, F32 = map(
 POINTER = Type("!llvm.ptr")
 
 
-@dataclass
-class Body:
-    """The text of one function. What `entry` holds is visible everywhere in it."""
-
-    entry: list[str] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)
-    constants: dict[str, Value] = field(default_factory=dict)
-    depth: int = 1
-    values: int = 0
-
-    def new_value(self, type: Type) -> Value:
-        self.values += 1
-        return Value(f"%v{self.values}", type)
-
-
 BODY: ContextVar[Body] = ContextVar("body")
 
 
+def new_value(type: Type) -> Value:
+    return Value(BODY.get().new_name(), type)
+
+
 def statement(text: str) -> None:
-    body = BODY.get()
-    body.lines.append("  " * body.depth + text)
+    BODY.get().statement(text)
 
 
 def operation(text: str, type: Type) -> Value:
-    result = BODY.get().new_value(type)
-    statement(f"{result} = {text}")
-    return result
+    return Value(BODY.get().define(text), type)
 
 
 def entry_operation(text: str, type: Type) -> Value:
-    result = BODY.get().new_value(type)
-    BODY.get().entry.append(f"  {result} = {text}")
-    return result
+    return Value(BODY.get().define_at_entry(text), type)
 
 
 def generic(name: str, operands: Sequence[Value], result: Type | str, properties: str = "") -> str:
@@ -91,11 +77,7 @@ def constant(number: float | Sequence[float], type: Type = I64) -> Value:
         return str(int(x))
 
     text = f"[{', '.join(map(literal, number))}]" if isinstance(number, Sequence) else literal(number)
-    text = f"arith.constant {f'dense<{text}>' if type.lanes else text} : {type}"
-    constants = BODY.get().constants
-    if text not in constants:
-        constants[text] = entry_operation(text, type)
-    return constants[text]
+    return Value(BODY.get().constant(f"dense<{text}>" if type.lanes else text, type), type)
 
 
 def as_value(x: Value | float, type: Type = I64) -> Value:

@@ -1,40 +1,26 @@
-util.global private @end_tokens = #flow.parameter.named<"${scope}"::"${end_tokens}"> : ${stop}
-
-// The rows for `count` tokens of slot 0, from position `start` on.
-util.func private @rows_of(%prompt: tensor<1x?xi32>, %start: index, %count: index) -> tensor<3x?xi32> {
+// Up to `budget` greedy tokens after the prompt. It stops after an end token, at ${longest} tokens, or when the context is full.
+util.func public @${name}(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
-  %c2 = arith.constant 2 : index
-  %zero = arith.constant 0 : i32
-  %length = tensor.dim %prompt, %c1 : tensor<1x?xi32>
-  %counting = arith.constant dense<${positions}> : tensor<1x${context}xi32>
-  %tokens = flow.tensor.slice %prompt[%c0, %start for %c1, %count] : tensor<1x?xi32>{%length} -> tensor<1x?xi32>{%count}
-  %positions = flow.tensor.slice %counting[%c0, %start for %c1, %count] : tensor<1x${context}xi32> -> tensor<1x?xi32>{%count}
-  %blank = flow.tensor.splat %zero : tensor<3x?xi32>{%count}
-  %partial = flow.tensor.update %tokens, %blank[%c0, %c0] : tensor<1x?xi32>{%count} -> %blank as tensor<3x?xi32>{%count}
-  %rows = flow.tensor.update %positions, %partial[%c2, %c0] : tensor<1x?xi32>{%count} -> %partial as tensor<3x?xi32>{%count}
-  util.return %rows : tensor<3x?xi32>
-}
-
-// Up to `budget` greedy tokens after the prompt. It stops after an end token, or when the context is full.
-util.func public @generate(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32> {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %one = arith.constant 1 : i32
+  %bad_row = arith.constant ${bad_row} : i32
+  %yes = arith.constant true
+  %lean = arith.constant ${lean}
+  %longest = arith.constant ${longest} : index
   %chunk = arith.constant ${chunk} : index
   %context = arith.constant ${context} : index
   %length = tensor.dim %prompt, %c0 : tensor<?xi32>
   %room = arith.subi %context, %length : index
   %wanted = arith.index_cast %budget : i32 to index
-  %allowed = arith.minsi %wanted, %room : index
+  %most = arith.minsi %longest, %room : index
+  %allowed = arith.minsi %wanted, %most : index
   %least = arith.minsi %allowed, %length : index
   %runnable = arith.cmpi sgt, %least, %c0 : index
   cf.assert %runnable, "generate needs a prompt of at least 1 and fewer than ${context} tokens, and a budget of at least 1"
 
   // Prefill all but the last token, which starts the decoding.
-  %tokens = flow.tensor.reshape %prompt : tensor<?xi32>{%length} -> tensor<1x?xi32>{%length}
   %last = arith.subi %length, %c1 : index
-  %empty = util.call @run_new_state(%one) : (i32) -> tensor<?xi8>
+  %positions = arith.addi %last, %allowed : index
+  %empty = util.call @fixed_state(%c1, %positions, %yes, %lean) : (index, index, i1, i1) -> tensor<?xi8>
   %size = tensor.dim %empty, %c0 : tensor<?xi8>
   // IREE would copy a tensor on each turn of the loop, and it miscompiles an scf.for that carries a view.
   %empty_view = hal.tensor.export %empty : tensor<?xi8>{%size} -> !hal.buffer_view
@@ -48,15 +34,21 @@ util.func public @generate(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32
   %before = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
   %left = arith.subi %last, %start : index
   %count = arith.minsi %left, %chunk : index
-  %rows = util.call @rows_of(%tokens, %start, %count) : (tensor<1x?xi32>, index, index) -> tensor<3x?xi32>
-  %unused, %after = util.call @run_prefill(%rows, %before) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<1xi32>, tensor<?xi8>)
+  %rows = util.call @rows_of(%prompt, %start, %count) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
+  %next, %after = util.call @run_prefill(%rows, %before) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<1xi32>, tensor<?xi8>)
   %after_view = hal.tensor.export %after : tensor<?xi8>{%size} -> !hal.buffer_view
   %end = arith.addi %start, %count : index
-  cf.br ^next(%end, %after_view : index, !hal.buffer_view)
+  %token = flow.tensor.load %next[%c0] : tensor<1xi32>
+  %refused = arith.cmpi eq, %token, %bad_row : i32
+  cf.cond_br %refused, ^refuse, ^next(%end, %after_view : index, !hal.buffer_view)
+
+^refuse:
+  %refusal = flow.tensor.splat %bad_row : tensor<?xi32>{%c1}
+  util.return %refusal : tensor<?xi32>
 
 ^decode:
   %state = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
-  %row = util.call @rows_of(%tokens, %last, %c1) : (tensor<1x?xi32>, index, index) -> tensor<3x?xi32>
+  %row = util.call @rows_of(%prompt, %last, %c1) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
   %steps = arith.index_cast %allowed : index to i32
   %stop = util.global.load @end_tokens : ${stop}
   %decoded, %taken, %final = util.call @run_decode(%row, %steps, %stop, %state)

@@ -2,19 +2,25 @@
 
 import functools
 from pathlib import Path
-from string import Template
 
 from kilnlm_runtime import abi
 from kilnlm_runtime.manifest import Plan
+from kilnlm_runtime.state import SequenceState
+from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.backend import Emitted, ModuleSpec, Parameter
-from kilnlm_toolchain.entry_points import ROWS, STATE, STOP, public_functions
+from kilnlm_toolchain.caches import Paging, scratch_start
+from kilnlm_toolchain.entry_points import ROWS, STATE, STOP, entry_functions
+from kilnlm_toolchain.mlir_text import fill
 from kilnlm_toolchain.schedule import Overrides, Shape
 from kilnlm_toolchain.step import Step
 from kilnlm_toolchain.tensors import Weight, WeightSource, row_blocks
 
 ARCHIVE = "model.irpa"
+LAYOUT = Versioned[Path]("stock weight layout")
 NATIVE_TYPES = frozenset({"F32", "F16", "BF16"})
-_CHUNK = 256
+_CHUNK, _BATCH = 256, 64
+_PAGING = Paging(256)
+_HERE = Path(__file__).parent
 _VIEW = "!hal.buffer_view"
 # Hoisting would widen every matrix to f32 at load, and keep both copies.
 _FLAGS = ("--iree-input-type=torch", "--iree-opt-const-expr-hoisting=false")
@@ -34,49 +40,53 @@ def candidates(shape: Shape) -> list[Overrides]:
 
 def emit(spec: ModuleSpec) -> Emitted:
     step, chunk = spec.step, max(_CHUNK, spec.seq)
-    traced, cache_type, entry_bytes = _traced(step)
-    position_bytes = len(step.attentions) * entry_bytes
+    state = _PAGING.state(step.attentions, step.cache_type)
+    traced, cache_type, granule = _traced(step, state, max(step.context, spec.seq))
+    paging_bytes = scratch_start(state, step.context)
     logits = f"tensor<?x{step.vocab}xf32>"
     values = {
         "cache": cache_type,
-        "entry_bytes": entry_bytes,
-        "slot_bytes": step.context * position_bytes,
+        "granule": granule,
+        "paging_bytes": paging_bytes,
+        "paging": f"tensor<{paging_bytes // 4}xi32>",
         "seq": spec.seq,
-        "seq_bytes": spec.seq * position_bytes,
+        "bad_row": abi.BAD_ROW,
         "vocab": step.vocab,
         "width": step.width,
         "stop": STOP,
         "no_token": abi.NO_TOKEN,
-        "step": f"({_VIEW}, index, {_VIEW}) -> ({_VIEW}, {_VIEW}, {_VIEW})",
+        "views": f"{_VIEW}, {_VIEW}, {_VIEW}, {_VIEW}",
+        "step": f"({_VIEW}, index, {_VIEW}) -> ({_VIEW}, {_VIEW}, {_VIEW}, {_VIEW})",
         "step_on_tensors": f"({ROWS}, index, {STATE}) -> ({logits}, tensor<?xi32>, {STATE})",
         "carried": f"index, {_VIEW}, {_VIEW}, {_VIEW}",
     }
     parts = [
         traced,
-        _template("step").substitute(values, name="one", count="1", all="", kept=""),
-        _template("step").substitute(values, name="many", count="?", all="{%count}", kept="{%kept}"),
-        _template("module").substitute(values),
+        fill(_HERE / "step.mlir", **values, name="one", count="1", all="", kept=""),
+        fill(_HERE / "step.mlir", **values, name="many", count="?", all="{%count}", kept="{%kept}"),
+        fill(_HERE / "module.mlir", **values),
     ]
-    public, entry_points = public_functions(spec, chunk, ("prefill", "logits", "decode"))
+    public, entry_points = entry_functions(
+        spec, state, chunk, _BATCH, ("prefill", "logits", "hidden", "decode")
+    )
     plan = Plan(
         entry_points,
         chunk,
-        scratch_bytes=0,
-        slot_bytes=step.context * position_bytes,
+        scratch_bytes=paging_bytes,
+        slot_bytes=state.bytes(spec.slot_context, rows=spec.slot_context),
         dispatches_per_step=0,  # IREE decides
         tasks_per_step=0,
         choices={},
+        convention=abi.CONVENTION,
+        batch=_BATCH,
+        state=state,
     )
     return Emitted("\n".join([*parts, public]), (*spec.target.flags, *_FLAGS), plan)
 
 
 @functools.lru_cache(maxsize=1)  # the trace is the same for each target
-def _traced(step: Step) -> tuple[str, str, int]:
+def _traced(step: Step, state: SequenceState, context: int) -> tuple[str, str, int]:
     from kilnlm_exporter.build.stock.forward import Forward  # torch takes seconds to import
 
-    forward = Forward(step)
-    return forward.mlir(), str(forward.cache_type), forward.entry_bytes
-
-
-def _template(name: str) -> Template:
-    return Template(Path(__file__).with_name(f"{name}.mlir").read_text())
+    forward = Forward(step, state, context)
+    return forward.mlir(), str(forward.cache_type), forward.granule

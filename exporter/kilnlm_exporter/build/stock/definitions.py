@@ -1,7 +1,7 @@
 """What is traced: `kilnlm_exporter.models.ops`, fitted to the module's arguments. Keywords are compiled in.
 
-The cache is a table with one entry, the keys and values of one position, for each [place][layer].
-A place is `slot * context + position`.
+The state is seen as a table of granules, so small that every page and entry is a whole number of them.
+A page is [position][layer][keys, values]. `paging` is the state's header and page table, as i32.
 """
 
 import torch
@@ -10,31 +10,60 @@ from torch import Tensor
 
 from kilnlm_exporter.models import ops
 from kilnlm_runtime import abi
+from kilnlm_runtime.state import HEADER_BYTES
 
 Maybe = Tensor | None
 
 
-def extent(rows: Tensor) -> Tensor:
-    """How many places the rows may see: those of a run of slots, up to the furthest position."""
-    _, slots, positions = rows.unbind()
-    return (slots.amax(0, keepdim=True) - slots.amin() + 1) * (positions.amax() + 1)
+def _page(paging: Tensor, cache: int, slots: Tensor, pages: Tensor) -> Tensor:
+    index = HEADER_BYTES // 4 + (cache * paging[0] + slots) * paging[1] + pages
+    return F.embedding(index.clamp(0, paging.shape[0] - 1), paging[:, None])[:, 0]
 
 
-def locate(rows: Tensor, blank: Tensor, *, context: int) -> list[Tensor]:
-    """Each row's own place, the `extent` places (as many as `blank` is long), and where to read those."""
+def extent(
+    rows: Tensor, paging: Tensor, *, vocab: int, context: int, page: int, units: tuple[int, ...]
+) -> Tensor:
+    """How many places the rows may see: a run of slots, up to the furthest position. 0 if a row is bad."""
+    tokens, slots, positions = rows.unbind()
+    pages = positions.div(page, rounding_mode="trunc")
+    bounded = [(tokens, vocab), (slots, paging[0]), (positions, context), (pages, paging[1])]
+    for cache, size in enumerate(units):
+        bounded.append((_page(paging, cache, slots, pages) - paging[2], paging[3] - paging[2] - size + 1))
+    faults = torch.cat([(value < 0).int() + (value >= limit).int() for value, limit in bounded])
+    places = (slots.amax(0, keepdim=True) - slots.amin() + 1) * (positions.amax() + 1)
+    return places * (faults.amax() == 0).int()
+
+
+def locate(
+    rows: Tensor,
+    paging: Tensor,
+    blank: Tensor,
+    *,
+    cache: int,
+    window: int,
+    page: int,
+    sizes: tuple[int, int, int],
+) -> list[Tensor]:
+    """The granule of each row's position, those of the `extent` places, and which of them each row sees.
+
+    `sizes` are the granules in a unit and in a position, and the units in a page.
+    """
     _, slots, positions = rows.unbind()
     index, length = torch.arange(blank.shape[0], dtype=torch.int32, device=rows.device), positions.amax() + 1
-    run = index.div(length, rounding_mode="trunc")
-    own, places = slots * context + positions, (slots.amin() + run) * context + index - run * length
+
+    def granule(slots: Tensor, positions: Tensor) -> Tensor:
+        pages = positions.div(page, rounding_mode="trunc")
+        start = _page(paging, cache, slots, pages).maximum(paging[2]).minimum(paging[3] - sizes[2])
+        return start * sizes[0] + (positions - pages * page) * sizes[1]
+
+    run, own = index.div(length, rounding_mode="trunc"), granule(slots, positions)
+    seen = ops.visible((slots - slots.amin()) * length + positions, positions, index, window).int()
     # A place that no row sees may hold a NaN, which a weight of zero would not hide.
-    seen = ops.visible(own, positions, places, window=0).int().amax(0) > 0
-    return [own, places, places.where(seen, own.amin())]
+    return [own, granule(slots.amin() + run, index - run * length).where(seen.amax(0) > 0, own.amin()), seen]
 
 
 def embed(rows: Tensor, table: Tensor, *, scale: float) -> Tensor:
-    """A token out of range gives NaN, and reads nothing outside the table."""
-    tokens = rows[0].clamp(0, table.shape[0] - 1)
-    return ops.embed(tokens, table, scale).masked_fill((tokens != rows[0])[:, None], torch.nan)
+    return ops.embed(rows[0], table, scale)
 
 
 def rotation(rows: Tensor, frequencies: Tensor, *, magnitude: float) -> Tensor:
@@ -56,28 +85,32 @@ def attend(
     rotation: Maybe,
     q_norm: Maybe,
     k_norm: Maybe,
-    rows: Tensor,
     own: Tensor,
-    places: Tensor,
     sources: Tensor,
+    seen: Tensor,
     layer: Tensor,
     cache: Tensor,
     *,
-    layers: int,
     size: int,
     pairing: str,
     epsilon: float,
     scale: float,
-    window: int,
 ) -> list[Tensor]:
     q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon)
-    cache = cache.index_put((own * layers + layer,), entries.flatten(1).to(cache.dtype))
-    held = F.embedding(sources * layers + layer, cache).unflatten(1, entries.shape[1:])
-    return [ops.mix(q, held, ops.visible(own, rows[2], places, window), scale), cache]
+    within = layer + torch.arange(2 * k.shape[1] // cache.shape[1], dtype=torch.int32, device=k.device)
+    cache = cache.index_put(
+        ((own[:, None] + within).flatten(),), entries.reshape(-1, cache.shape[1]).to(cache.dtype)
+    )
+    held = F.embedding(sources[:, None] + within, cache).flatten(1).unflatten(1, entries.shape[1:])
+    return [ops.mix(q, held, seen > 0, scale), cache]
 
 
 def add_norm(x: Tensor, norm: Tensor, residual: Tensor, *, epsilon: float) -> Tensor:
     return ops.add_norm(x, norm, epsilon, residual)
+
+
+def hidden(x: Tensor, norm: Tensor, *, epsilon: float) -> Tensor:
+    return ops.rms_norm(x, norm, epsilon)
 
 
 def head(x: Tensor, norm: Tensor, matrix: Tensor, bias: Maybe, *, epsilon: float) -> Tensor:

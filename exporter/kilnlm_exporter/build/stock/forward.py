@@ -1,10 +1,13 @@
 """A step as MLIR: one call of a traced function for each op, in order."""
 
+import math
 from collections.abc import Callable
 
 from kilnlm_exporter.build.stock import definitions
 from kilnlm_exporter.build.stock.tracing import Tracer, Type, Value
 from kilnlm_runtime import abi
+from kilnlm_runtime.state import UNIT, SequenceState
+from kilnlm_toolchain.caches import ELEMENT_BYTES, scratch_start
 from kilnlm_toolchain.step import (
     Activation,
     AddNorm,
@@ -28,19 +31,29 @@ _PLACES = Type("i32", ("places",))
 class Forward:
     """Writes the functions that the templates beside this file call."""
 
-    def __init__(self, step: Step) -> None:
-        self._step, self._tracer = step, Tracer()
-        entry = 2 * step.attentions[0].k.width
-        self.cache_type = Type(step.cache_type, ("entries", entry))
-        self.entry_bytes = entry * (2 if step.cache_type == "f16" else 4)
+    def __init__(self, step: Step, state: SequenceState, context: int) -> None:
+        self._step, self._state, self._context, self._tracer = step, state, context, Tracer()
+        self.granule = math.gcd(UNIT, *(size for cache in state.caches for _, size in cache.layers))
+        self.cache_type = Type(step.cache_type, ("granules", self.granule // ELEMENT_BYTES[step.cache_type]))
+        self._paging = Value("%paging", Type("i32", (scratch_start(state, step.context) // 4,)))
         self._weights = {tensor: f"@weight_{index}" for index, tensor in enumerate(step.tensors)}
 
     def mlir(self) -> str:
+        state = self._state
+        units = tuple(map(state.page_units, state.caches))
+        limits = {
+            "vocab": self._step.vocab,
+            "context": self._context,
+            "page": state.page_positions,
+            "units": units,
+        }
         # IREE makes a matrix-vector kernel only if it knows that there is one row.
         for name, count in _COUNTS.items():
             self._write_layers(name, count)
             self._write_head(name, count)
-            self._write_call(f"extent_{name}", definitions.extent, [_rows(count)], [_SCALAR])
+            self._write_call(
+                f"extent_{name}", definitions.extent, [_rows(count), self._paging], [_SCALAR], **limits
+            )
         tokens, stop = (
             Value("%tokens", Type("i32", ("rows",))),
             Value("%stop", Type("i32", (abi.STOP_TOKENS,))),
@@ -52,30 +65,43 @@ class Forward:
             f" : {_type_of(tensor)}"
             for tensor, symbol in self._weights.items()
         ]
-        # As constants, the layers' numbers would be compiled in, and no two layers could share a kernel.
+        # As constants, the layers' offsets would be compiled in, and no two layers could share a kernel.
         layers = [
             f'"util.global"() <{{sym_name = "layer_{op.layer}", sym_visibility = "private", {_NO_INLINING}, '
-            f"type = {_SCALAR}, initial_value = dense<{op.layer}> : {_SCALAR}}}> : () -> ()"
+            f"type = {_SCALAR}, initial_value = dense<{state.locate(op.layer)[1] // self.granule}> "
+            f": {_SCALAR}}}> : () -> ()"
             for op in self._step.attentions
         ]
         return "\n".join([*weights, *layers, *self._tracer.functions])
 
     def _write_layers(self, name: str, count: int | str) -> None:
-        tracer, step = self._tracer, self._step
+        step = self._step
         rows, blank = _rows(count), Value("%blank", _PLACES)
         cache = given = Value("%cache", self.cache_type)
-        located = tracer.call(
-            definitions.locate, [rows, blank], [Type("i32", (count,)), _PLACES, _PLACES], context=step.context
-        )
+        located = [self._locate(index, rows, blank) for index in range(len(self._state.caches))]
         values: dict[Activation | None, Value | None] = {None: None}
         for op in step.ops[:-1]:
             types = [Type("f32", (count, out.width)) for out in outputs(op)]
             if isinstance(op, Attend):
-                *results, cache = self._attend(op, values, [rows, *located], cache, types)
+                *results, cache = self._attend(
+                    op, values, located[self._state.locate(op.layer)[0]], cache, types
+                )
             else:
                 results = self._stateless(op, values, rows, types)
             values.update(zip(outputs(op), results, strict=True))
-        self._tracer.finish(f"layers_{name}", [rows, blank, given], [results[0], cache])
+        self._tracer.finish(f"layers_{name}", [rows, self._paging, blank, given], [results[0], cache])
+
+    def _locate(self, index: int, rows: Value, blank: Value) -> list[Value]:
+        state, cache, count = self._state, self._state.caches[index], rows.type.shape[1]
+        return self._tracer.call(
+            definitions.locate,
+            [rows, self._paging, blank],
+            [Type("i32", (count,)), _PLACES, Type("i32", (count, "places"))],
+            cache=index,
+            window=cache.window,
+            page=state.page_positions,
+            sizes=(UNIT // self.granule, cache.position_bytes // self.granule, state.page_units(cache)),
+        )
 
     def _stateless(self, op: Op, values: dict, rows: Value, types: list[Type]) -> list[Value]:
         call, weight = self._tracer.call, self._weight
@@ -99,12 +125,10 @@ class Forward:
             definitions.attend,
             [*inputs, self._weight(op.q_norm), self._weight(op.k_norm), *located, layer, cache],
             [*types, cache.type],
-            layers=len(self._step.attentions),
             size=op.head_size,
             pairing=op.pairing,
             epsilon=_epsilon(op.q_norm or op.k_norm),
             scale=op.scale,
-            window=op.window,
         )
 
     def _write_head(self, name: str, count: int | str) -> None:
@@ -115,9 +139,14 @@ class Forward:
         (logits,) = call(definitions.head, [x, *weights], [type], epsilon=op.norm.epsilon)
         (tokens,) = call(definitions.greedy, [logits], [Type("i32", (count,))])
         self._tracer.finish(f"head_{name}", [x], [logits, tokens])
+        if name == "many":
+            hidden = call(definitions.hidden, [x, self._weight(op.norm)], [x.type], epsilon=op.norm.epsilon)
+            self._tracer.finish("normalise", [x], hidden)
 
-    def _write_call(self, name: str, function: Callable, arguments: list[Value], results: list[Type]) -> None:
-        self._tracer.finish(name, arguments, self._tracer.call(function, [*arguments], results))
+    def _write_call(
+        self, name: str, function: Callable, arguments: list[Value], results: list[Type], **constants: object
+    ) -> None:
+        self._tracer.finish(name, arguments, self._tracer.call(function, [*arguments], results, **constants))
 
     def _weight(self, part: Weight | Norm | None) -> Value | None:
         if part is None:

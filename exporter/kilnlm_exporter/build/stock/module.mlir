@@ -1,18 +1,40 @@
+util.func private @scratch_end(%lean: i1) -> index {
+  %end = arith.constant ${paging_bytes} : index
+  util.return %end : index
+}
+
+util.func private @open(%lean: i1, %state: tensor<?xi8>) -> tensor<?xi8> {
+  util.return %state : tensor<?xi8>
+}
+
+// A step's results if one of its rows is bad.
+util.func private @refusal(%count: index) -> (!hal.buffer_view, !hal.buffer_view, !hal.buffer_view) attributes {inlining_policy = #util.inline.never} {
+  %token = arith.constant ${bad_row} : i32
+  %bits = arith.bitcast %token : i32 to f32
+  %logits = flow.tensor.splat %bits : tensor<?x${vocab}xf32>{%count}
+  %tokens = flow.tensor.splat %token : tensor<?xi32>{%count}
+  %stream = flow.tensor.splat %bits : tensor<?x${width}xf32>{%count}
+  %logits_view = hal.tensor.export %logits : tensor<?x${vocab}xf32>{%count} -> !hal.buffer_view
+  %tokens_view = hal.tensor.export %tokens : tensor<?xi32>{%count} -> !hal.buffer_view
+  %stream_view = hal.tensor.export %stream : tensor<?x${width}xf32>{%count} -> !hal.buffer_view
+  util.return %logits_view, %tokens_view, %stream_view : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
+}
+
 util.func private @step(%rows: !hal.buffer_view, %first: index, %state: !hal.buffer_view)
-    -> (!hal.buffer_view, !hal.buffer_view, !hal.buffer_view) attributes {inlining_policy = #util.inline.never} {
+    -> (${views}) attributes {inlining_policy = #util.inline.never} {
   %c1 = arith.constant 1 : index
   %count = hal.buffer_view.dim<%rows : !hal.buffer_view>[1] : index
   %some = arith.cmpi ult, %first, %count : index
   cf.assert %some, "at least one row must be left after those that are skipped"
   %single = arith.cmpi eq, %count, %c1 : index
-  %results:3 = scf.if %single -> (!hal.buffer_view, !hal.buffer_view, !hal.buffer_view) {
-    %one:3 = util.call @step_one(%rows, %first, %state) : ${step}
-    scf.yield %one#0, %one#1, %one#2 : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
+  %results:4 = scf.if %single -> (${views}) {
+    %one:4 = util.call @step_one(%rows, %first, %state) : ${step}
+    scf.yield %one#0, %one#1, %one#2, %one#3 : ${views}
   } else {
-    %many:3 = util.call @step_many(%rows, %first, %state) : ${step}
-    scf.yield %many#0, %many#1, %many#2 : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
+    %many:4 = util.call @step_many(%rows, %first, %state) : ${step}
+    scf.yield %many#0, %many#1, %many#2, %many#3 : ${views}
   }
-  util.return %results#0, %results#1, %results#2 : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
+  util.return %results#0, %results#1, %results#2, %results#3 : ${views}
 }
 
 util.func private @step_on_tensors(%rows: tensor<3x?xi32>, %first: index, %state: tensor<?xi8>)
@@ -24,30 +46,35 @@ util.func private @step_on_tensors(%rows: tensor<3x?xi32>, %first: index, %state
   %kept = arith.subi %count, %first : index
   %rows_view = hal.tensor.export %rows : tensor<3x?xi32>{%count} -> !hal.buffer_view
   %state_view = hal.tensor.export %state : tensor<?xi8>{%bytes} -> !hal.buffer_view
-  %views:3 = util.call @step(%rows_view, %first, %state_view) : ${step}
+  %views:4 = util.call @step(%rows_view, %first, %state_view) : ${step}
   %logits = hal.tensor.import %views#0 : !hal.buffer_view -> tensor<?x${vocab}xf32>{%kept}
   %tokens = hal.tensor.import %views#1 : !hal.buffer_view -> tensor<?xi32>{%kept}
-  %after = hal.tensor.import consume %views#2 : !hal.buffer_view -> tensor<?xi8>{%bytes}
+  %after = hal.tensor.import consume %views#3 : !hal.buffer_view -> tensor<?xi8>{%bytes}
   util.return %logits, %tokens, %after : tensor<?x${vocab}xf32>, tensor<?xi32>, tensor<?xi8>
 }
 
-util.func private @run_new_state(%slots: i32) -> tensor<?xi8> {
-  %each = arith.constant ${slot_bytes} : index
-  %count = arith.index_cast %slots : i32 to index
-  %bytes = arith.muli %count, %each : index
-  %state = flow.tensor.empty : tensor<?xi8>{%bytes}
-  util.return %state : tensor<?xi8>
-}
-
-util.func private @run_redecode(%rows: tensor<3x${seq}xi32>) -> tensor<${seq}xi32> {
+util.func private @run_redecode(%rows: tensor<3x?xi32>, %state: tensor<?xi8>) -> tensor<${seq}xi32> {
   %c0 = arith.constant 0 : index
   %seq = arith.constant ${seq} : index
-  %bytes = arith.constant ${seq_bytes} : index
-  %any = flow.tensor.reshape %rows : tensor<3x${seq}xi32> -> tensor<3x?xi32>{%seq}
-  %state = flow.tensor.empty : tensor<?xi8>{%bytes}
-  %logits, %best, %after = util.call @step_on_tensors(%any, %c0, %state) : ${step_on_tensors}
+  %logits, %best, %after = util.call @step_on_tensors(%rows, %c0, %state) : ${step_on_tensors}
   %tokens = flow.tensor.reshape %best : tensor<?xi32>{%seq} -> tensor<${seq}xi32>
   util.return %tokens : tensor<${seq}xi32>
+}
+
+util.func private @run_hidden(%rows: tensor<3x?xi32>, %skip: i32, %state: tensor<?xi8>) -> (tensor<?x${width}xf32>, tensor<?xi8>) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %first = arith.index_cast %skip : i32 to index
+  %count = tensor.dim %rows, %c1 : tensor<3x?xi32>
+  %bytes = tensor.dim %state, %c0 : tensor<?xi8>
+  %kept = arith.subi %count, %first : index
+  %rows_view = hal.tensor.export %rows : tensor<3x?xi32>{%count} -> !hal.buffer_view
+  %state_view = hal.tensor.export %state : tensor<?xi8>{%bytes} -> !hal.buffer_view
+  %views:4 = util.call @step(%rows_view, %first, %state_view) : ${step}
+  %stream = hal.tensor.import %views#2 : !hal.buffer_view -> tensor<?x${width}xf32>{%kept}
+  %hidden = util.call @normalise(%stream) : (tensor<?x${width}xf32>) -> tensor<?x${width}xf32>
+  %after = hal.tensor.import consume %views#3 : !hal.buffer_view -> tensor<?xi8>{%bytes}
+  util.return %hidden, %after : tensor<?x${width}xf32>, tensor<?xi8>
 }
 
 util.func private @run_logits(%rows: tensor<3x?xi32>, %skip: i32, %state: tensor<?xi8>)
@@ -102,7 +129,7 @@ util.func private @run_decode(%start: tensor<3x?xi32>, %steps: i32, %stop: ${sto
   %stop_view = hal.tensor.export %stop : ${stop} -> !hal.buffer_view
   %before_view = hal.tensor.export %before : tensor<?xi8>{%bytes} -> !hal.buffer_view
   %last:4 = scf.while (%index = %c0, %all = %blank_view, %rows = %start_view, %state = %before_view) : (${carried}) -> (${carried}) {
-    %logits, %best, %after = util.call @step(%rows, %c0, %state) : ${step}
+    %logits, %best, %stream, %after = util.call @step(%rows, %c0, %state) : ${step}
     %noted, %next, %open = util.call @record(%best, %rows, %stop_view, %all, %index)
         : (!hal.buffer_view, !hal.buffer_view, !hal.buffer_view, !hal.buffer_view, index) -> (!hal.buffer_view, !hal.buffer_view, i1)
     %taken = arith.addi %index, %c1 : index

@@ -8,9 +8,11 @@ import torch
 from iree.compiler.ir import StringAttr
 from iree.turbine import aot
 
+from kilnlm_toolchain.mlir_text import Body
+
 _DTYPES = {"i32": torch.int32, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # What stands for each dynamic size in a trace. They differ, so that no two are taken for one.
-_EXAMPLE_SIZES = {"rows": 5, "places": 7, "entries": 11}
+_EXAMPLE_SIZES = {"rows": 5, "places": 7, "granules": 11}
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,11 @@ class Tracer:
     """Layers that are alike share their functions, so tracing takes as long for 80 layers as for one."""
 
     functions: list[str] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)  # of the function being written
+    body: Body = field(default_factory=Body)  # of the function being written
     _symbols: dict[object, str] = field(default_factory=dict)
 
     def define(self, text: str, type: Type) -> Value:
-        value = Value(f"%v{len(self.lines)}", type)
-        self.lines.append(f"  {value.name} = {text}")
-        return value
+        return Value(self.body.define(text), type)
 
     def call(
         self, function: Callable, arguments: list[Value | None], results: list[Type], **constants: object
@@ -63,31 +63,18 @@ class Tracer:
             for x in arguments
             if x
         ]
-        call = f"%call{len(self.lines)}"
-        self.lines.append(
-            f"  {call}:{len(results)} = func.call @{self._symbols[key]}({_names(given)}) : "
-            f"({', '.join(x.type.torch for x in given)}) -> ({', '.join(type.torch for type in results)})"
-        )
+        signature = f"({', '.join(x.type.torch for x in given)}) -> ({', '.join(t.torch for t in results)})"
+        call = f"func.call @{self._symbols[key]}({', '.join(x.name for x in given)}) : {signature}"
         return [
-            self.define(f"torch_c.to_builtin_tensor {call}#{index} : {type.torch} -> {type}", type)
-            for index, type in enumerate(results)
+            self.define(f"torch_c.to_builtin_tensor {name} : {type.torch} -> {type}", type)
+            for name, type in zip(self.body.define_all(call, len(results)), results, strict=True)
         ]
 
     def finish(self, name: str, arguments: list[Value], results: list[Value]) -> None:
         """Make the lines so far the body of a function."""
-        declared = ", ".join(f"{argument.name}: {argument.type}" for argument in arguments)
-        header = f"util.func private @{name}({declared}) -> ({_types(results)}) {{"
-        footer = f"  util.return {_names(results)} : {_types(results)}\n}}"
-        self.functions.append("\n".join([header, *self.lines, footer]))
-        self.lines = []
-
-
-def _names(values: list[Value]) -> str:
-    return ", ".join(value.name for value in values)
-
-
-def _types(values: list[Value]) -> str:
-    return ", ".join(str(value.type) for value in values)
+        given, made = ({value.name: value.type for value in values} for values in (arguments, results))
+        self.functions.append(self.body.private_function(name, given, made))
+        self.body = Body()
 
 
 def _trace(symbol: str, function: Callable, types: tuple[Type | None, ...], constants: dict) -> str:

@@ -1,23 +1,23 @@
 """Causal attention over the cache, whose layout `machine` gives.
 
 A task is one KV head, some rows, and a stretch of positions. All the queries that share the head go
-through it in tiles, so the cache is read from memory once. Scores exist for one tile at a time:
+through it in tiles, a page at a time, with a running softmax. So the cache is read from memory once.
 
     queries, mixed:  [query of the tile][head, padded]
-    scores:          [query of the tile][position in the stretch]
-    partials:        [row][head][stretch][head padded, largest score, sum of exponentials]
+    scores:          [query of the tile][position in the page]
+    partials:        [lone row][head][stretch][head padded, largest score, sum of exponentials]
 
-Prefill tiles span several rows. Decoding cuts a long context into stretches, so that it fills all workers.
+Tiles span the rows that follow each other in a slot. For lone rows, as in decoding, a long context is cut
+into stretches, so that it fills all workers.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kilnlm_runtime.abi import MAX_BATCH
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, cache_of, load_cached, position_head, store_entry
+from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, load_cached, pages_of, position_head, store_entry
 from kilnlm_toolchain.cpu.kernels.numerics import exp, lane_indices, reduce, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import (
@@ -29,11 +29,13 @@ from kilnlm_toolchain.cpu.language import (
     prefetch_range,
     stack_memory,
     when,
+    while_,
 )
-from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.machine import PAGE, machine, row_bytes
 from kilnlm_toolchain.cpu.values import (
     F32,
     I32,
+    I64,
     Value,
     ceil_div,
     constant,
@@ -42,8 +44,11 @@ from kilnlm_toolchain.cpu.values import (
     multiply_add,
     select,
 )
+from kilnlm_toolchain.cpu.weights import padded
+from kilnlm_toolchain.schedule import FEW_ROWS
 
 _NO_SCORE = -3e38
+_FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
 _PREFETCH_BYTES = 2048
 
@@ -58,9 +63,9 @@ class _Call:
     out: Value
     q_norm: Value
     rotation: Value
+    cache: Value
     layer: Value
     window: Value
-    stretches: Value
     store: Callable[[Value, Value], None]  # puts a row's KV head in the cache
 
     def oldest(self, row: Value) -> Value:
@@ -70,143 +75,218 @@ class _Call:
     def result(self, row: Value, head: Value) -> Value:
         return self.frame.shared + self.out + row * row_bytes(self.heads.width) + head * (4 * self.heads.size)
 
-    def partial(self, row: Value, head: Value, stretch: Value) -> Value:
-        index = (row * self.heads.count + head) * self.stretches + stretch
+    def partial(self, lone: Value, head: Value, stretch: Value, stretches: Value) -> Value:
+        index = (lone * self.heads.count + head) * stretches + stretch
         return self.frame.shared + machine().partials + index * machine().partial_bytes
 
 
 @kernel
 def attend(place: Value, heads: Heads, *arguments: Value) -> None:
-    q, k, v, out, q_norm, k_norm, rotation, layer, window = arguments
-    frame = Frame(place)
-    rows = frame.rows
-    one_slot, all_apart, longest = Variable(rows > 1), Variable(rows <= MAX_BATCH), Variable(0)
-    for row in loop(0, rows):
-        one_slot.value &= frame.slot(row).equals(frame.slot(0))
-        longest.value = maximum(longest.value, minimum(frame.position(row) + 1, window))
-        for earlier in loop(0, select(all_apart.value, row, 0)):
-            all_apart.value &= ~frame.slot(row).equals(frame.slot(earlier))
+    q, k, v, out, q_norm, k_norm, rotation, cache, layer, window = arguments
+    frame, m = Frame(place), machine()
 
     def store(row: Value, kv_head: Value) -> None:
-        store_entry(place, heads, k, v, k_norm, rotation, layer, row, kv_head)
+        store_entry(place, heads, k, v, k_norm, rotation, cache, layer, row, kv_head)
 
     # Rows that read each other's entries need them stored first. Otherwise each stores its own, below.
-    with when(~all_apart.value):
-        for task in tasks(frame, ceil_div(rows, SLICE) * heads.kv_count):
+    with when(frame.all_apart.equals(0)):
+        for task in tasks(frame, ceil_div(frame.rows, SLICE) * heads.kv_count):
             start = task // heads.kv_count * SLICE
-            for row in loop(start, minimum(start + SLICE, rows)):
+            for row in loop(start, minimum(start + SLICE, frame.rows)):
                 store(row, task % heads.kv_count)
 
-    with when(one_slot.value):
-        call = _Call(frame, heads, q, out, q_norm, rotation, layer, window, constant(1), store)
-        tile = machine().query_tile
-        span = math.lcm(tile, heads.group) // heads.group  # rows whose queries fill whole tiles
-        spans = ceil_div(rows, span)
-        for task in tasks(frame, spans * heads.kv_count):
-            first = task % spans * span
-            for query in loop(first * heads.group, minimum(first + span, rows) * heads.group, tile):
-                _attend_tile(call, tile, task // spans, query, constant(0), None)
-
-    with when(~one_slot.value):
-        pairs = rows * heads.kv_count
-        balanced = (pairs % frame.workers).equals(0) | (pairs >= 4 * frame.workers) | (rows > MAX_BATCH)
-        stretches = select(balanced, 1, minimum(maximum(longest.value // _LEAST_STRETCH, 1), frame.workers))
-        call = _Call(frame, heads, q, out, q_norm, rotation, layer, window, stretches, store)
-        tile = max(n for n in range(1, machine().query_tile + 1) if heads.group % n == 0)
-        for task in tasks(frame, pairs * stretches):
-            pair, stretch = task // stretches, task % stretches
-            row, kv_head = pair // heads.kv_count, pair % heads.kv_count
-            newest = all_apart.value & stretch.equals(stretches - 1)
-            for query in loop(row * heads.group, (row + 1) * heads.group, tile):
-                _attend_tile(call, tile, kv_head, query, stretch, newest & query.equals(row * heads.group))
-        with when(stretches > 1):
-            for task in tasks(frame, rows * heads.count):
-                _merge(call, task // heads.count, task % heads.count)
+    call = _Call(frame, heads, q, out, q_norm, rotation, cache, layer, window, store)
+    spans, lone_rows = _sort_rows(frame, math.lcm(m.query_tile, heads.group) // heads.group)
+    with when(spans > 0):
+        _attend_spans(call, spans)
+    with when(lone_rows > 0):
+        _attend_lone_rows(call, lone_rows)
 
 
-def _attend_tile(
-    call: _Call, tile: int, kv_head: Value, first_query: Value, stretch: Value, store: Value | None
-) -> None:
-    """Queries are numbered `row * group + head in the group`. Past the last row, the last is repeated.
+def _sort_rows(frame: Frame, span: int) -> tuple[Value, Value]:
+    """List spans of up to `span` rows as i32 (first, end), and lone rows as i64. Returns their counts."""
+    spans, lone_rows, first = Variable(0), Variable(0), Variable(0)
+    for end in loop(1, frame.rows + 1):
+        row = minimum(end, frame.rows - 1)
+        follows = frame.slot(row).equals(frame.slot(end - 1))
+        with when(~(follows & frame.position(row).equals(frame.position(end - 1) + 1))):
+            with when((end - first.value).equals(1)):
+                (frame.private + machine().lone_rows + 8 * lone_rows.value).store(first.value)
+                lone_rows.value += 1
+            with when(end - first.value > 1):
+                for start in loop(first.value, end, span):
+                    entry = frame.private + machine().spans + 8 * spans.value
+                    entry.store(start.to(I32))
+                    (entry + 4).store(minimum(start + span, end).to(I32))
+                    spans.value += 1
+            first.value = end
+    return spans.value, lone_rows.value
 
-    Decoding gives `store`, which says whether this tile is the one to put its row in the cache.
-    """
+
+def _attend_spans(call: _Call, spans: Value) -> None:
+    frame, group, m = call.frame, call.heads.group, machine()
+    for task in tasks(frame, spans * call.heads.kv_count):
+        first, end = ((frame.private + m.spans + 8 * (task % spans) + at).load(I32).to(I64) for at in (0, 4))
+        for query in loop(first * group, end * group, m.query_tile):
+            tile = _Tile(call, m.query_tile, task // spans, query, end * group)
+            tile.absorb(constant(0), constant(1), None)
+            tile.write_results()
+
+
+def _attend_lone_rows(call: _Call, count: Value) -> None:
     frame, heads, m = call.frame, call.heads, machine()
-    queries, scores, mixed = (frame.private + at for at in (m.queries, m.scores, m.mixed))
 
-    def row_and_head(index: Value | int) -> tuple[Value, Value]:
-        query = minimum(first_query + index, frame.rows * heads.group - 1)
-        return query // heads.group, kv_head * heads.group + query % heads.group
+    def row_of(lone: Value) -> Value:
+        return (frame.private + m.lone_rows + 8 * lone).load(I64)
 
-    first_row, last_row = row_and_head(0)[0], row_and_head(tile - 1)[0]
-    lowest, end = call.oldest(first_row) // SLICE, frame.position(last_row) + 1
-    blocks = ceil_div(end, SLICE) - lowest
-    start, stop = ((lowest + blocks * (stretch + i) // call.stretches) * SLICE for i in range(2))
-    keys, values = cache_of(frame, heads, frame.slot(first_row), call.layer, kv_head)
+    longest, pairs = Variable(0), count * heads.kv_count
+    for lone in loop(0, count):
+        longest.value = maximum(longest.value, minimum(frame.position(row_of(lone)) + 1, call.window))
+    balanced = (pairs % frame.workers).equals(0) | (pairs >= 4 * frame.workers) | (count > FEW_ROWS)
+    stretches = select(balanced, 1, minimum(maximum(longest.value // _LEAST_STRETCH, 1), frame.workers))
+    size = max(n for n in range(1, m.query_tile + 1) if heads.group % n == 0)
+    for task in tasks(frame, pairs * stretches):
+        pair, stretch = task // stretches, task % stretches
+        lone = pair // heads.kv_count
+        first = row_of(lone) * heads.group
+        newest = (frame.all_apart > 0) & stretch.equals(stretches - 1)
+        for query in loop(first, first + heads.group, size):
+            tile = _Tile(call, size, pair % heads.kv_count, query, first + heads.group)
+            tile.absorb(stretch, stretches, newest & query.equals(first))
+            with when(stretches.equals(1)):
+                tile.write_results()
+            with when(stretches > 1):
+                tile.write_partials(lone, stretch, stretches)
+    with when(stretches > 1):
+        for task in tasks(frame, count * heads.count):
+            lone = task // heads.count
+            _merge(call, lone, row_of(lone), task % heads.count, stretches)
 
-    length, key_bytes = minimum(stop, end) - start, heads.size * m.cache_element
 
-    def values_from(element: Value) -> Value:
-        return values + (element * frame.capacity + start * SLICE) * m.cache_element
+class _Tile:
+    """Queries are numbered `row * group + head in the group`. From `end` on, the last is repeated."""
 
-    if store is not None:  # a step's weights have pushed all of it out of the CPU's caches
-        prefetch_range(keys + start * key_bytes, minimum((stop - start) * key_bytes, _PREFETCH_BYTES))
-        for element in loop(0, heads.size, SLICE):
-            prefetch_range(values_from(element), minimum(length * (SLICE * m.cache_element), _PREFETCH_BYTES))
-        with when(store):
-            call.store(first_row, kv_head)
-    for index in loop(0, tile):
-        row, head = row_and_head(index)
-        source = frame.shared + call.q + row * row_bytes(heads.width) + head * (4 * heads.size)
-        target = queries + index * m.head_bytes
-        position_head(frame.place, heads, source, target, call.q_norm, call.rotation, row, True)
-    for at in loop(start, stop, SLICE):
-        block, left = keys + at * key_bytes, (stop - at) * key_bytes
-        _multiply(
-            queries,
-            block,
-            constant(heads.size),
-            left,
-            scores + 4 * (at - start),
-            tile,
-            m.head_bytes,
-            m.score_bytes,
-        )
-    totals = stack_memory(8 * tile)
-    for index in loop(0, tile):
-        row, _ = row_and_head(index)
-        seen = (call.oldest(row) - start, frame.position(row) - start)
-        _exponentiate(scores + index * m.score_bytes, stop - start, *seen, totals + 8 * index)
-    for element in loop(0, heads.size, SLICE):
-        left = length * (SLICE * m.cache_element)
-        _multiply(
-            scores, values_from(element), length, left, mixed + 4 * element, tile, m.score_bytes, m.head_bytes
-        )
+    def __init__(self, call: _Call, size: int, kv_head: Value, first: Value, end: Value) -> None:
+        self._call, self._size, self._kv_head, self._first, self._end = call, size, kv_head, first, end
+        private, m = call.frame.private, machine()
+        self._queries, self._scores, self._mixed = (private + at for at in (m.queries, m.scores, m.mixed))
+        self._totals = stack_memory(8 * size)  # each query's largest score, and its sum of exponentials
 
-    for index in loop(0, tile):
-        row, head = row_and_head(index)
-        weighted = (mixed + index * m.head_bytes).load(F32[heads.size])
-        with when(call.stretches.equals(1)):
-            call.result(row, head).store(weighted * (1 / (totals + 8 * index + 4).load(F32)))
-        with when(call.stretches > 1):
-            partial = call.partial(row, head, stretch)
-            partial.store(weighted)
-            (partial + m.head_bytes).store((totals + 8 * index).load(F32[2]))
+    def _row_and_head(self, index: Value | int) -> tuple[Value, Value]:
+        query, group = minimum(self._first + index, self._end - 1), self._call.heads.group
+        return query // group, self._kv_head * group + query % group
+
+    def absorb(self, stretch: Value, stretches: Value, store: Value | None) -> None:
+        """A lone row gives `store`, which says whether this tile is the one to put it in the cache."""
+        call, m = self._call, machine()
+        frame, heads = call.frame, call.heads
+        first_row, last_row = self._row_and_head(0)[0], self._row_and_head(self._size - 1)[0]
+        lowest, newest = call.oldest(first_row) // SLICE, frame.position(last_row)
+        blocks = newest // SLICE + 1 - lowest
+        start, stop = ((lowest + blocks * (stretch + i) // stretches) * SLICE for i in range(2))
+        end = minimum(stop, newest + 1)
+        pages = pages_of(frame, heads, frame.slot(first_row), call.cache, call.layer, self._kv_head)
+        key_bytes = heads.size * m.cache_element
+
+        def piece(at: Value) -> tuple[Value, Value, Value]:
+            """The keys, the values and the count of the positions from `at` on that are in its page."""
+            page, inside = pages.keys(at // PAGE), at % PAGE
+            values = page + (pages.half + inside * (SLICE * m.cache_element))
+            return page + inside * key_bytes, values, minimum(end - at, PAGE - inside)
+
+        def start_reading(at: Value) -> None:
+            with when(at < end):
+                keys, values, count = piece(at)
+                prefetch_range(keys, minimum(ceil_div(count, SLICE) * (SLICE * key_bytes), _PREFETCH_BYTES))
+                with when(count < PAGE):  # in a whole page, each part leads on to the next
+                    size = minimum(count * (SLICE * m.cache_element), _PREFETCH_BYTES)
+                    for element in loop(0, heads.size, SLICE):
+                        prefetch_range(values + element * (PAGE * m.cache_element), size)
+
+        if store is not None:  # a step's weights have pushed all of it out of the CPU's caches
+            start_reading(start)
+            with when(store):
+                call.store(first_row, self._kv_head)
+        for index in loop(0, self._size):
+            row, head = self._row_and_head(index)
+            source = frame.shared + call.q + row * row_bytes(heads.width) + head * (4 * heads.size)
+            target = self._queries + index * m.head_bytes
+            position_head(frame.place, heads, source, target, call.q_norm, call.rotation, row, True)
+            (self._mixed + index * m.head_bytes).store(constant(0, F32[padded(heads.size)]))
+            (self._totals + 8 * index).store(constant([_NO_SCORE, 0], F32[2]))
+        at = Variable(start)
+        with while_(lambda: at.value < end):
+            keys, values, count = piece(at.value)
+            self._score(keys, at.value, count, pages.half)
+            at.value += count
+            start_reading(at.value)
+            self._mix(values, count, pages.half)
+
+    def _score(self, keys: Value, start: Value, count: Value, half: int) -> None:
+        call, m = self._call, machine()
+        key_bytes, whole = call.heads.size * m.cache_element, ceil_div(count, SLICE) * SLICE
+        reach = select(count < PAGE, whole * key_bytes, 2 * half)
+        shape = self._size, m.head_bytes, m.score_bytes, False
+        for at in loop(0, count, SLICE):
+            block, left = keys + at * key_bytes, reach - at * key_bytes
+            _multiply(self._queries, block, constant(call.heads.size), left, self._scores + 4 * at, *shape)
+        for index in loop(0, self._size):
+            row, _ = self._row_and_head(index)
+            seen = (call.oldest(row) - start, call.frame.position(row) - start)
+            running = self._totals + 8 * index, self._mixed + index * m.head_bytes
+            _exponentiate(self._scores + index * m.score_bytes, count, *seen, *running, call.heads.size)
+
+    def _mix(self, values: Value, count: Value, half: int) -> None:
+        m = machine()
+        shape = self._size, m.score_bytes, m.head_bytes, True
+        for element in loop(0, self._call.heads.size, SLICE):
+            at = element * (PAGE * m.cache_element)
+            left = select(count < PAGE, count * (SLICE * m.cache_element), half - at)
+            _multiply(self._scores, values + at, count, left, self._mixed + 4 * element, *shape)
+
+    def _weighted(self, index: Value) -> Value:
+        return (self._mixed + index * machine().head_bytes).load(F32[self._call.heads.size])
+
+    def write_results(self) -> None:
+        for index in loop(0, self._size):
+            total = (self._totals + 8 * index + 4).load(F32)
+            self._call.result(*self._row_and_head(index)).store(self._weighted(index) * (1 / total))
+
+    def write_partials(self, lone: Value, stretch: Value, stretches: Value) -> None:
+        for index in loop(0, self._size):
+            partial = self._call.partial(lone, self._row_and_head(index)[1], stretch, stretches)
+            partial.store(self._weighted(index))
+            (partial + machine().head_bytes).store((self._totals + 8 * index).load(F32[2]))
 
 
 @kernel
 def _multiply(
-    a: Value, cached: Value, depth: Value, left: Value, out: Value, rows: int, a_stride: int, out_stride: int
+    a: Value,
+    cached: Value,
+    depth: Value,
+    left: Value,
+    out: Value,
+    rows: int,
+    a_stride: int,
+    out_stride: int,
+    adding: bool,
 ) -> None:
-    """`out[row][0:32] = sum of a[row][k] * cached[k][0:32]`, for k below `depth`.
+    """`out[row][0:32] = sum of a[row][k] * cached[k][0:32]`, for k below `depth`; or with `adding`, `+=`.
 
-    Prefetching stops after `left` bytes: past them lie unmapped pages, which are slow to miss.
+    Prefetching stops after `left` bytes: past them lies untouched memory, which is slow to miss.
     """
     lanes, element = machine().isa.lanes, machine().cache_element
     # The fewer passes over the cache, the less time memory idles.
     vectors = min(SLICE // lanes, 4 if 2 * rows <= machine().query_tile else 2)
     for column in loop(0, SLICE, vectors * lanes):
-        sums = [[Variable(constant(0, F32[lanes])) for _ in range(vectors)] for _ in range(rows)]
+        places = [
+            [out + 4 * column + row * out_stride + 4 * v * lanes for v in range(vectors)]
+            for row in range(rows)
+        ]
+        sums = [
+            [Variable(place.load(F32[lanes]) if adding else constant(0, F32[lanes])) for place in line]
+            for line in places
+        ]
         for k in loop(0, depth):
             offset = (k * SLICE + column) * element
             for at in range(0, vectors * lanes * element, LINE):
@@ -216,21 +296,24 @@ def _multiply(
                 factor = (a + 4 * k + row * a_stride).load(F32)
                 for entry, sum in zip(entries, sums[row], strict=True):
                     sum.value = multiply_add(entry, factor, sum.value)
-        for row in range(rows):
-            for v, sum in enumerate(sums[row]):
-                (out + 4 * column + row * out_stride + 4 * v * lanes).store(sum.value)
+        for line, results in zip(places, sums, strict=True):
+            for place, sum in zip(line, results, strict=True):
+                place.store(sum.value)
 
 
 @kernel
-def _exponentiate(scores: Value, count: Value, oldest: Value, newest: Value, totals: Value) -> None:
-    """Turn scores into `exp(score - largest)`, or 0 where unseen. Store the largest and their sum."""
+def _exponentiate(
+    scores: Value, count: Value, oldest: Value, newest: Value, totals: Value, mixed: Value, size: int
+) -> None:
+    """Turn scores into `exp(score - largest so far)`, or 0 where unseen, and fade what came before."""
     lanes = machine().isa.lanes
 
     def seen(at: Value) -> Value:
         indices = lane_indices(at, lanes)
         return (indices >= oldest.to(I32)) & (indices <= newest.to(I32))
 
-    largest, sum = Variable(constant(_NO_SCORE, F32[lanes])), Variable(constant(0, F32[lanes]))
+    before = totals.load(F32)
+    largest, sum = Variable(before.splat(lanes)), Variable(constant(0, F32[lanes]))
     for at in loop(0, count, lanes):
         largest.value = maximum(
             largest.value, select(seen(at), (scores + 4 * at).load(F32[lanes]), _NO_SCORE)
@@ -240,18 +323,22 @@ def _exponentiate(scores: Value, count: Value, oldest: Value, newest: Value, tot
         weights = select(seen(at), exp((scores + 4 * at).load(F32[lanes]) - top), 0)
         (scores + 4 * at).store(weights)
         sum.value += weights
+    with when((top > before) & (before > _NO_SCORE)):
+        fade = select(top - before < _FADED, exp(before - top), 0)
+        mixed.store(mixed.load(F32[size]) * fade)
+        (totals + 4).store((totals + 4).load(F32) * fade)
     totals.store(top)
-    (totals + 4).store(total(sum.value))
+    (totals + 4).store((totals + 4).load(F32) + total(sum.value))
 
 
-def _merge(call: _Call, row: Value, head: Value) -> None:
+def _merge(call: _Call, lone: Value, row: Value, head: Value, stretches: Value) -> None:
     size, totals_at = call.heads.size, machine().head_bytes
     top, sum = Variable(constant(_NO_SCORE, F32)), Variable(constant(0, F32))
     merged = Variable(constant(0, F32[size]))
-    for stretch in loop(0, call.stretches):
-        top.value = maximum(top.value, (call.partial(row, head, stretch) + totals_at).load(F32))
-    for stretch in loop(0, call.stretches):
-        partial = call.partial(row, head, stretch)
+    for stretch in loop(0, stretches):
+        top.value = maximum(top.value, (call.partial(lone, head, stretch, stretches) + totals_at).load(F32))
+    for stretch in loop(0, stretches):
+        partial = call.partial(lone, head, stretch, stretches)
         weight = exp((partial + totals_at).load(F32) - top.value)
         sum.value = multiply_add(weight, (partial + totals_at + 4).load(F32), sum.value)
         merged.value = multiply_add(weight, partial.load(F32[size]), merged.value)

@@ -2,22 +2,24 @@
 
 from collections.abc import Mapping
 
-from kilnlm_runtime.abi import NO_TOKEN, STOP_TOKENS
+from kilnlm_runtime.abi import BAD_ROW, NO_TOKEN, STOP_TOKENS
 from kilnlm_toolchain.cpu.formats import panel_count
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.kernels.argmax import best_token
 from kilnlm_toolchain.cpu.kernels.attend import attend
-from kilnlm_toolchain.cpu.kernels.frame import FRAME_BYTES, Frame, Output
+from kilnlm_toolchain.cpu.kernels.frame import FRAME_BYTES, Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import Heads
-from kilnlm_toolchain.cpu.kernels.numerics import reduce
+from kilnlm_toolchain.cpu.kernels.numerics import inverse_rms, reduce
+from kilnlm_toolchain.cpu.kernels.pages import note_whether_apart, rows_are_valid
 from kilnlm_toolchain.cpu.kernels.project import Matrix, Projection, head, project
 from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, rotation
-from kilnlm_toolchain.cpu.kernels.sample import sample
+from kilnlm_toolchain.cpu.kernels.sample import Request, records_are_valid, sample
 from kilnlm_toolchain.cpu.kernels.tasks import prefetch_when_idle, tasks
 from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when, while_
-from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.machine import PAGE, machine, row_bytes
 from kilnlm_toolchain.cpu.settings import knobs_for
 from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, pointer_to, select
+from kilnlm_toolchain.entry_points import Output
 from kilnlm_toolchain.schedule import ROWS, Rule, shape_of
 from kilnlm_toolchain.step import (
     Activation,
@@ -35,8 +37,8 @@ from kilnlm_toolchain.step import (
 from kilnlm_toolchain.tensors import Weight
 
 # The parameters of `Forward.run`: the dispatch's bindings, its constants, then the worker and their count.
-BINDINGS = ("weights", "rows", "stop", "records", "counters", "state", "out", "taken")
-CONSTANTS = ("output", "count", "first", "steps", "ops", "capacity", "record_words")
+BINDINGS = ("weights", "rows", "stop", "records", "masks", "counters", "state", "out", "taken")
+CONSTANTS = ("output", "count", "first", "steps", "ops", "record_words", "mask_words", "words", "out_words")
 PARAMETERS = (*BINDINGS, *CONSTANTS, "worker", "workers")
 _NO_WINDOW = 1 << 40
 
@@ -62,33 +64,51 @@ class Forward:
 
     def run(self, *parameters: Value) -> None:
         bindings, numbers = parameters[: len(BINDINGS)], parameters[len(BINDINGS) :]
-        weights, rows, stop, records, counters, state, out, taken = map(pointer_to, bindings)
-        output, count, first, steps, ops, capacity, record_words, worker, workers = numbers
+        weights, rows, stop, records, masks, counters, state, out, taken = map(pointer_to, bindings)
+        output, count, first, steps, ops, record_words, mask_words, words, out_words, worker, workers = (
+            numbers
+        )
         frame, m = Frame(stack_memory(FRAME_BYTES)), machine()
-        frame.weights, frame.out, frame.output, frame.capacity = weights, out, output, capacity
-        sampled = output.equals(Output.SAMPLES)
-        frame.shared, frame.logits = state, select(sampled, state + m.logits, out)
-        frame.private = state + m.shared_bytes + worker * m.private_bytes
-        frame.cache = state + m.shared_bytes + workers * m.private_bytes
-        frame.rows, frame.first, frame.step = count, first, 0
+        frame.weights, frame.out, frame.output, frame.words = weights, out, output, words
+        frame.state, frame.shared = state, state + m.scratch_start
+        frame.logits = select(output.equals(Output.SAMPLES), frame.shared + m.logits, out)
+        frame.private = frame.shared + m.shared_bytes + worker * m.private_bytes
+        frame.rows, frame.first, frame.step, frame.token_bytes = count, first, 0, 4
         frame.tokens, frame.slots, frame.positions = rows, rows + 4 * count, rows + 8 * count
         frame.counters, frame.worker, frame.workers = counters, worker, workers
         frame.phase_end, frame.unreported = 0, 0
+        note_whether_apart(frame)
 
-        going = Variable(steps > 0)
-        with while_(lambda: going.value):
-            self._ops(frame, ops)
-            going.value = steps < 0
-            with when(sampled):
-                sample(frame.place, records, record_words, steps)
-            with when(sampled | output.equals(Output.TOKENS)):
-                going.value = _emit_tokens(frame, steps, stop, taken)
-        with when(output.equals(Output.RESIDUAL)):
-            width = self._step.width
-            for row in tasks(frame, count):
-                stream = state + self._offset(self._step.head.x) + row * row_bytes(width)
-                for at in loop(0, 4 * width, 4):
-                    (out + row * (4 * width) + at).store((stream + at).load(F32))
+        request = Request(records, record_words, masks, mask_words, steps)
+        valid = rows_are_valid(frame.place, steps) & records_are_valid(frame, request)
+        with when(~valid & worker.equals(0)):
+            taken.store(constant(1, I32))
+            for word in loop(0, out_words):
+                (out + 4 * word).store(constant(BAD_ROW, I32))
+        with when(valid):
+            going = Variable(valid)
+            with while_(lambda: going.value):
+                self._ops(frame, ops)
+                going.value = ~valid
+                with when(output.equals(Output.SAMPLES)):
+                    sample(frame.place, *vars(request).values())
+                with when(output.equals(Output.SAMPLES) | output.equals(Output.TOKENS)):
+                    going.value = _emit_tokens(frame, steps, stop, taken)
+            with when(output.equals(Output.RESIDUAL) | output.equals(Output.HIDDEN)):
+                self._emit_stream(frame)
+
+    def _emit_stream(self, frame: Frame) -> None:
+        head, normed = self._step.head, frame.output.equals(Output.HIDDEN)
+        width = head.x.width
+        for line in tasks(frame, frame.rows - frame.first):
+            stream = frame.shared + self._offset(head.x) + (frame.first + line) * row_bytes(width)
+            factor = inverse_rms(stream, width, head.norm.epsilon)
+            for at in loop(0, 4 * width, 4):
+                value, weight = (
+                    (stream + at).load(F32),
+                    (frame.weights + self._offset(head.norm) + at).load(F32),
+                )
+                (frame.out + line * (4 * width) + at).store(select(normed, value * factor * weight, value))
 
     def _ops(self, frame: Frame, limit: Value) -> None:
         last_attention = self._step.ops.index(self._step.attentions[-1])
@@ -138,7 +158,10 @@ class Forward:
                 epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm)
                 heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *epsilons)
                 offsets = [at(part) for part in (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.rotation)]
-                attend(place, heads, *offsets, constant(op.layer), constant(op.window or _NO_WINDOW))
+                cache, before = machine().state.locate(op.layer)
+                attend(
+                    place, heads, *offsets, *map(constant, (cache, before * PAGE, op.window or _NO_WINDOW))
+                )
 
 
 @kernel
@@ -152,25 +175,25 @@ def _record_ticks(place: Value, op: Value, since: Value) -> Value:
 
 def _emit_tokens(frame: Frame, steps: Value, stop: Value, taken: Value) -> Value:
     """Write this step's tokens, make them the next step's input, and return whether there is one."""
-    count = frame.rows - frame.first
-    tokens = frame.out + 4 * frame.step * count
+    count, stride = frame.rows - frame.first, 4 * frame.words
+    tokens = frame.chosen(frame.step, frame.first)
     frame.step += 1
 
     def continues() -> Value:
         # Tokens are written once, so a worker that lags decides as the others did.
         going = Variable(frame.step < steps)
         for row in loop(0, count):
-            token = (tokens + 4 * row).load(I32)
+            token = (tokens + stride * row).load(I32)
             stops = select(stop.load(I32[STOP_TOKENS]).equals(token), constant(1, I32), 0)
             going.value &= (token >= 0) & reduce(stops, lambda a, b: a | b).equals(0)
         return going.value
 
     for _ in tasks(frame, 1):
         for row in loop(0, count):
-            (tokens + 4 * row).store(best_token(frame, frame.first + row))
+            (tokens + stride * row).store(best_token(frame, frame.first + row))
         with when(~continues()):
             taken.store(frame.step.to(I32))
-            for index in loop(frame.step * count, steps * count):
+            for index in loop(frame.step * count * frame.words, steps * count * frame.words):
                 (frame.out + 4 * index).store(constant(NO_TOKEN, I32))
-    frame.tokens = tokens
+    frame.tokens, frame.token_bytes = tokens, stride
     return continues()

@@ -1,17 +1,8 @@
 """One worker's view of a call: a record on its stack, which every kernel is handed."""
 
-from enum import IntEnum
 from typing import Any
 
 from kilnlm_toolchain.cpu.values import I32, I64, POINTER, Type, Value, as_value
-
-
-class Output(IntEnum):
-    TOKENS = 0  # i32 [step][row from `first` on]
-    LOGITS = 1  # f32 [row from `first` on][vocab]
-    RESIDUAL = 2  # f32 [row][width]
-    TICKS = 3  # i64 [op]
-    SAMPLES = 4  # i32 [step][row]
 
 
 class _Field:
@@ -32,18 +23,20 @@ class Frame:
     weights = _Field(POINTER)
     shared = _Field(POINTER)
     private = _Field(POINTER)
-    cache = _Field(POINTER)
-    capacity = _Field()  # positions in a cache slot
+    state = _Field(POINTER)
     out = _Field(POINTER)
     output = _Field()  # what `out` takes
+    words = _Field()  # in `out`, for each token
     logits = _Field(POINTER)  # where they go, if they are stored at all
 
     rows = _Field()
     first = _Field()  # the first row whose output is wanted
     tokens = _Field(POINTER)
+    token_bytes = _Field()  # from one row's token to the next's
     slots = _Field(POINTER)
     positions = _Field(POINTER)
     step = _Field()  # decoding steps done in this call, which advance every position
+    all_apart = _Field()  # 1 if each row has a slot of its own
 
     # The state of `tasks`.
     counters = _Field(POINTER)
@@ -61,13 +54,17 @@ class Frame:
         self.place = place
 
     def token(self, row: Value) -> Value:
-        return (self.tokens + 4 * row).load(I32).to(I64)
+        return (self.tokens + self.token_bytes * row).load(I32).to(I64)
 
     def slot(self, row: Value | int) -> Value:
         return (self.slots + 4 * row).load(I32).to(I64)
 
     def position(self, row: Value | int) -> Value:
         return (self.positions + 4 * row).load(I32).to(I64) + self.step
+
+    def chosen(self, step: Value, row: Value) -> Value:
+        """The place in `out` of a row's token."""
+        return self.out + 4 * self.words * (step * (self.rows - self.first) + row - self.first)
 
 
 FRAME_BYTES = 8 * _Field.count

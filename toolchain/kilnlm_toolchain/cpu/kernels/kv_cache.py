@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.numerics import inverse_rms, load_slice
+from kilnlm_toolchain.cpu.kernels.pages import page_offset, table_line
 from kilnlm_toolchain.cpu.language import kernel, loop, stack_memory
-from kilnlm_toolchain.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.cpu.machine import PAGE, machine, row_bytes
 from kilnlm_toolchain.cpu.values import F16, F32, I16, I32, Value
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.step import Pairing
@@ -34,12 +35,25 @@ class Heads:
         return self.count * self.size
 
 
-def cache_of(frame: Frame, heads: Heads, slot: Value, layer: Value, kv_head: Value) -> tuple[Value, Value]:
-    """The places of one head's keys and values."""
-    half = frame.capacity * (padded(heads.size) * machine().cache_element)
-    slot_place = frame.cache + slot * frame.capacity * machine().position_bytes
-    keys = slot_place + (layer * heads.kv_count + kv_head) * 2 * half
-    return keys, keys + half
+@dataclass(frozen=True)
+class HeadPages:
+    """One KV head of one layer, in the pages of one slot."""
+
+    state: Value
+    line: Value
+    offset: Value  # in a page
+    half: int  # the bytes of its keys in a page, and of its values
+
+    def keys(self, page: Value) -> Value:
+        return self.state + (page_offset(self.line, page) + self.offset)
+
+
+def pages_of(
+    frame: Frame, heads: Heads, slot: Value, cache: Value, layer: Value, kv_head: Value
+) -> HeadPages:
+    """`layer` is the offset of the layer in a page of its `cache`."""
+    half = PAGE * padded(heads.size) * machine().cache_element
+    return HeadPages(frame.state, table_line(frame, cache, slot), layer + kv_head * (2 * half), half)
 
 
 def load_cached(place: Value, lanes: int) -> Value:
@@ -84,10 +98,10 @@ def position_head(
 
 @kernel
 def store_entry(place: Value, heads: Heads, *arguments: Value) -> None:
-    k, v, norm, rotation, layer, row, kv_head = arguments
+    k, v, norm, rotation, cache, layer, row, kv_head = arguments
     frame, element = Frame(place), machine().cache_element
-    position = frame.position(row)
-    keys, values = cache_of(frame, heads, frame.slot(row), layer, kv_head)
+    pages = pages_of(frame, heads, frame.slot(row), cache, layer, kv_head)
+    keys, position = pages.keys(frame.position(row) // PAGE), frame.position(row) % PAGE
     head = row * row_bytes(heads.kv_count * heads.size) + kv_head * (4 * heads.size)
 
     key = stack_memory(4 * heads.size)
@@ -98,5 +112,5 @@ def store_entry(place: Value, heads: Heads, *arguments: Value) -> None:
         (column + index * (SLICE * element)).store((key + index * element).load(I16 if element == 2 else I32))
 
     for index in loop(0, heads.size, SLICE):
-        target = values + (index * frame.capacity + position * SLICE) * element
+        target = keys + (pages.half + (index * PAGE + position * SLICE) * element)
         target.store(_narrow(load_slice(frame.shared + v + head, index, heads.size)))

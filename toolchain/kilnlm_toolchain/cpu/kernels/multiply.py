@@ -7,7 +7,6 @@ Both read the panel once, block by block, and prefetch `ahead` bytes on in each 
 
 from collections.abc import Iterator, Sequence
 
-from kilnlm_runtime.abi import MAX_BATCH
 from kilnlm_toolchain.cpu.formats import (
     FORMATS,
     PANEL,
@@ -26,6 +25,7 @@ from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES, QuantizedSl
 from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F32, I1, Value, constant, maximum, multiply_add
+from kilnlm_toolchain.schedule import FEW_ROWS
 
 SUM_BYTES = 4 * PANEL  # of one row
 _ROWS_TOGETHER = 2  # independent chains hide the latency of a multiply-add
@@ -168,7 +168,7 @@ def gemm(
     format, panel = FORMATS[type], Strips(strip, gap)
     streamed = constant(1, I1)
     if isinstance(format, FloatFormat) and machine().isa.lanes == 8:
-        streamed = rows <= MAX_BATCH
+        streamed = rows <= FEW_ROWS
         with when(~streamed):
             hold_sums(format, panel, blocks, x, rows, sums)
     with when(streamed):

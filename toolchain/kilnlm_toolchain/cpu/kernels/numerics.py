@@ -56,6 +56,14 @@ def exp(x: Value) -> Value:
     )
 
 
+def log(x: Value) -> Value:
+    """Of a scalar of at least 1. Its bits give a first guess, which Newton's method refines."""
+    guess = (x.bits_as(I32).to(F32) * 2.0**-23 - 127) * math.log(2)
+    for _ in range(3):
+        guess += x * exp(guess * -1) - 1
+    return guess
+
+
 def open_gate(gate: Gate, x: Value) -> Value:
     """Both gates are `x * sigmoid(something)`."""
     scale = -2 * math.sqrt(2 / math.pi)
@@ -63,10 +71,10 @@ def open_gate(gate: Gate, x: Value) -> Value:
     return x / (1 + exp(negated))
 
 
-def load_slice(row: Value, column: Value, width: int) -> Value:
-    """32 values from `column` on, with zeros past the row's width."""
+def load_slice(row: Value, column: Value, width: int, padding: float = 0) -> Value:
+    """32 values from `column` on, with `padding` past the row's width."""
     values = (row + 4 * column).load(F32[SLICE])
-    return select(lane_indices(column) < width, values, 0) if width % SLICE else values
+    return select(lane_indices(column) < width, values, padding) if width % SLICE else values
 
 
 def inverse_rms(row: Value, width: int, epsilon: float) -> Value:

@@ -7,10 +7,9 @@ less time than a phase for it would.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kilnlm_runtime.abi import MAX_BATCH
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.kernels.argmax import offer_logits
-from kilnlm_toolchain.cpu.kernels.frame import Frame, Output
+from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm, gemv
 from kilnlm_toolchain.cpu.kernels.numerics import open_gate
 from kilnlm_toolchain.cpu.kernels.operands import prepare
@@ -20,6 +19,8 @@ from kilnlm_toolchain.cpu.machine import Form, machine, row_bytes
 from kilnlm_toolchain.cpu.settings import Knobs
 from kilnlm_toolchain.cpu.values import F32, Value, ceil_div, constant, minimum, select
 from kilnlm_toolchain.cpu.weights import locate_panel
+from kilnlm_toolchain.entry_points import Output
+from kilnlm_toolchain.schedule import FEW_ROWS
 from kilnlm_toolchain.step import Gate
 
 
@@ -68,7 +69,7 @@ class _Tile:
 
     def knob(self, read: Callable[[Knobs], int]) -> Value:
         one, few, many = map(read, self.projection.knobs)
-        return select(self._all_rows.equals(1), one, select(self._all_rows <= MAX_BATCH, few, many))
+        return select(self._all_rows.equals(1), one, select(self._all_rows <= FEW_ROWS, few, many))
 
     def operands(self, form: Form) -> Value:
         return self.frame.private + machine().operands[form]

@@ -9,7 +9,7 @@ from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, polynomi
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import kernel, loop
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, multiply_add, select
+from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, multiply_add
 from kilnlm_toolchain.cpu.weights import locate_panel
 
 # They sum to 2 pi. The first two have so few bits that whole turns come off a large angle exactly.
@@ -18,13 +18,11 @@ _TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
 
 @kernel
 def embed(place: Value, table: Value, out: Value, type: str, width: int, scale: float) -> None:
-    """A token out of range gives NaN, and reads nothing outside the table."""
     frame, format = Frame(place), FORMATS[type]
     blocks = format.blocks(width)
     for row in tasks(frame, frame.rows):
         forget_best(frame, row)
-        valid = (frame.token(row) >= 0) & (frame.token(row) < machine().vocab)
-        token, factor = select(valid, frame.token(row), 0), select(valid, constant(scale, F32), math.nan)
+        token, factor = frame.token(row), constant(scale, F32)
         panels = -(-machine().vocab // PANEL)
         panel = locate_panel(frame.weights + table, token // PANEL, panels, blocks * format.block_bytes)
         for index in loop(0, blocks):

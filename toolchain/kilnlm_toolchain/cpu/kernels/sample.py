@@ -4,17 +4,22 @@ It turns a draw into the same token as `kilnlm_runtime.sampling`. Nothing is sor
 draw each bisect for a threshold on the weights. `abi.SamplingField` gives the layout of a row's record.
 """
 
-from kilnlm_runtime.abi import COLDEST, SamplingField
+from dataclasses import dataclass
+
+from kilnlm_runtime.abi import COLDEST, SamplingField, mask_words
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.argmax import best_token, offer_logits, set_best
 from kilnlm_toolchain.cpu.kernels.frame import Frame
+from kilnlm_toolchain.cpu.kernels.logprobs import log_total, write_alternatives
 from kilnlm_toolchain.cpu.kernels.numerics import exp, lane_indices, load_slice, total
+from kilnlm_toolchain.cpu.kernels.pages import within
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import Variable, kernel, loop, when
 from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.values import F32, I8, I32, I64, Value, constant, maximum, minimum, select
+from kilnlm_toolchain.cpu.values import F32, I1, I8, I32, I64, Value, constant, maximum, minimum, select
 
 _LIGHTEST = 1e-30  # a weight below this counts as none. The heaviest is 1.
+_MASKED = -3e38  # finite, as a logit that is not fails its row
 _UNSEEN, _SEEN, _ANSWERED = range(3)
 
 
@@ -32,23 +37,81 @@ class _Record:
         return (self._place + 4 * field).load(F32)
 
 
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `choose` that shape a choice. A width of 0 stands for no records, or no masks."""
+
+    records: Value
+    record_words: Value
+    masks: Value
+    mask_words: Value
+    steps: Value
+
+    def record(self, line: Value) -> _Record:
+        return _Record(self.records + 4 * line * self.record_words, self.steps)
+
+
+def records_are_valid(frame: Frame, request: Request) -> Value:
+    """Whether each lies within its line, and names only tokens."""
+    valid, vocab = Variable(constant(1, I1)), machine().vocab
+    for line in loop(0, select(request.record_words > 0, frame.rows - frame.first, 0)):
+        record = request.record(line)
+        known, biases = record.count(SamplingField.HISTORY), record.count(SamplingField.BIASES)
+        valid.value &= (known >= 0) & (biases >= 0) & (record.count(SamplingField.PROMPT) >= 0)
+        valid.value &= len(SamplingField) + request.steps + known + 2 * biases <= request.record_words
+        for tokens, count, stride in ((record.history, known, 4), (record.biases, biases, 8)):
+            for index in loop(0, select(valid.value, count, 0)):
+                valid.value &= within((tokens + stride * index).load(I32), vocab)
+    return valid.value
+
+
 @kernel
-def sample(place: Value, records: Value, record_words: Value, steps: Value) -> None:
-    """A phase that leaves each row's choice where the argmax would be."""
-    frame, m = Frame(place), machine()
-    for row in tasks(frame, frame.rows):
-        record = _Record(records + 4 * row * record_words, steps)
-        logits, weights = frame.logits + row * (4 * m.vocab), frame.private + m.sampling
-        _penalise(frame, row, record, logits)
+def sample(place: Value, *arguments: Value) -> None:
+    """A phase that leaves each row's choice where the argmax would be, and writes its log-probabilities."""
+    frame, request, m = Frame(place), Request(*arguments), machine()
+    for line in tasks(frame, frame.rows - frame.first):
+        row, record = frame.first + line, request.record(line)
+        logits, raw = frame.logits + line * (4 * m.vocab), frame.private + m.raw_logits
+        with when(frame.words > 1):
+            for token in loop(0, m.vocab, SLICE):
+                (raw + 4 * token).store(load_slice(logits, token, m.vocab, _MASKED))
+        with when(request.record_words > 0):
+            _penalise(frame, row, record, logits)
+        with when(request.mask_words > 0):
+            _mask(logits, request.masks + line * (4 * mask_words(m.vocab)))
         for token in loop(0, m.vocab, SLICE):
             offer_logits(frame, row, load_slice(logits, token, m.vocab), token)
-        best, temperature = best_token(frame, row).to(I64), record.amount(SamplingField.TEMPERATURE)
-        with when((best >= 0) & (temperature >= COLDEST)):
-            largest = (logits + 4 * best).load(F32)
-            for token in loop(0, m.vocab, SLICE):
-                values = exp((load_slice(logits, token, m.vocab) - largest) * (1 / temperature))
-                (weights + 4 * token).store(select(lane_indices(token) < m.vocab, values, 0))
-            set_best(frame, row, _draw(record, weights, (record.draws + 4 * frame.step).load(F32)))
+        with when(request.record_words > 0):
+            _replace_best(frame, row, record, logits)
+        with when(frame.words > 1):
+            out, total = frame.chosen(frame.step, row), log_total(raw)
+            (out + 4).store((raw + 4 * maximum(best_token(frame, row).to(I64), 0)).load(F32) - total)
+            write_alternatives(raw, total, out + 8, frame.words // 2 - 1)
+
+
+def _replace_best(frame: Frame, row: Value, record: _Record, logits: Value) -> None:
+    vocab, weights = machine().vocab, frame.private + machine().sampling
+    best, temperature = best_token(frame, row).to(I64), record.amount(SamplingField.TEMPERATURE)
+    with when((best >= 0) & (temperature >= COLDEST)):
+        largest = (logits + 4 * best).load(F32)
+        for token in loop(0, vocab, SLICE):
+            values = exp((load_slice(logits, token, vocab) - largest) * (1 / temperature))
+            (weights + 4 * token).store(select(lane_indices(token) < vocab, values, 0))
+        set_best(frame, row, _draw(record, weights, (record.draws + 4 * frame.step).load(F32)))
+
+
+def _mask(logits: Value, mask: Value) -> None:
+    def apply(token: Value, lanes: int) -> None:
+        bits = (mask + token // 32 * 4).load(I32) >> (token % 32).to(I32)
+        allowed = ((bits >> constant(range(lanes), I32[lanes]) if lanes else bits) & 1) > 0
+        values = (logits + 4 * token).load(F32[lanes])
+        (logits + 4 * token).store(select(allowed, values, values * 0 + _MASKED))  # a NaN stays
+
+    vocab = machine().vocab
+    for token in loop(0, vocab - vocab % SLICE, SLICE):
+        apply(token, SLICE)
+    for token in loop(vocab - vocab % SLICE, vocab):  # the next row's logits follow at once
+        apply(token, 0)
 
 
 def _penalise(frame: Frame, row: Value, record: _Record, logits: Value) -> None:
@@ -59,7 +122,7 @@ def _penalise(frame: Frame, row: Value, record: _Record, logits: Value) -> None:
 
     def places(index: Value) -> tuple[Value, Value]:
         """Of the logit and the mark of a token of the history, which goes on into this call's output."""
-        new = frame.out + 4 * ((index - known) * frame.rows + row)
+        new = frame.chosen(index - known, row)
         token = select(index < known, record.history + 4 * index, new).load(I32).to(I64)
         return logits + 4 * token, marks + token
 

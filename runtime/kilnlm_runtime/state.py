@@ -1,0 +1,65 @@
+"""What a sequence keeps from step to step, and where that lies in a module's state.
+
+    state:   [header][page table][the backend's scratch][pool of pages]
+    header:  i32 slots, pages in a slot's line of the table, the pool's start, the pool's end
+    table:   i32 [cache][slot][position / page_positions]: where a page starts, or 0 if there is none
+
+Places in the state count `UNIT` bytes from its start. The inside of a page is the backend's affair.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+UNIT = 4096
+HEADER_BYTES = 256
+UNMAPPED = 0
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+
+
+class Cache(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The layers that keep keys and values for the same span of positions. A page holds all of them."""
+
+    window: Count  # positions that a row sees, its own included; 0 for all
+    layers: tuple[tuple[Count, Positive], ...]  # each one's number, and its bytes for one position
+
+    @property
+    def position_bytes(self) -> int:
+        return sum(size for _, size in self.layers)
+
+    def oldest(self, position: int) -> int:
+        """The first position that a row sees."""
+        return max(position + 1 - self.window, 0) if self.window else 0
+
+
+class SequenceState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    page_positions: Positive
+    caches: tuple[Cache, ...]
+
+    def pages(self, positions: int) -> int:
+        return -(-positions // self.page_positions)
+
+    def page_units(self, cache: Cache) -> int:
+        return -(-cache.position_bytes * self.page_positions // UNIT)
+
+    def locate(self, layer: int) -> tuple[int, int]:
+        """A layer's cache, and the bytes for one position of the layers before it there."""
+        for index, cache in enumerate(self.caches):
+            numbers = [number for number, _ in cache.layers]
+            if layer in numbers:
+                return index, sum(size for _, size in cache.layers[: numbers.index(layer)])
+        raise KeyError(layer)
+
+    def live_pages(self, cache: Cache, positions: int, rows: int = 1) -> int:
+        """The most pages that a call of `rows` needs, within `positions`. A window may start inside one."""
+        return min(self.pages(positions), self.pages((cache.window or positions) + rows) + 1)
+
+    def bytes(self, positions: int, rows: int = 1) -> int:
+        """The memory for one sequence of that length, in calls of `rows`."""
+        return UNIT * sum(self.live_pages(c, positions, rows) * self.page_units(c) for c in self.caches)
+
+    def read_bytes(self, position: int) -> int:
+        """What a row at that position reads."""
+        return sum(c.position_bytes * (position + 1 - c.oldest(position)) for c in self.caches)
