@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnlm_runtime import abi
-from kilnlm_runtime.choosing import Choice, Chosen, choose
+from kilnlm_runtime.choosing import Choice, Chosen, choose, choose_on_host
 from kilnlm_runtime.engine import Engine, Row, not_finite, sequence_rows
 from kilnlm_runtime.errors import DeviceMemoryError, KilnError
 from kilnlm_runtime.job import Job
@@ -97,6 +97,8 @@ class Batcher:
             if not (job := self._waiting.popleft()).done:
                 self._prefixes.seat(job)
         seated = [(slot, slot.job) for slot in self._prefixes.slots if slot.job]
+        for slot, _ in seated:  # the last call may have gone further than the job did
+            self._prefixes.cut(slot, len(slot.cached))
         return [pair for pair in seated if not self._prefixes.is_waiting(*pair)]
 
     def _step_with_prompts(
@@ -123,9 +125,14 @@ class Batcher:
         """The next rows of each job in turn, up to `room` in all. A job with no memory for them fails."""
         parts = []
         for slot, job in jobs:
-            known, count = len(slot.cached), min(slot.missing(job), room)
+            known, count = (
+                len(slot.cached),
+                self._prefixes.room_before_mark(slot, min(slot.missing(job), room)),
+            )
             if count:
                 with _failing([job]):
+                    if steps > 1:
+                        self._engine.slots.mark(slot.index, "call")
                     self._make_room(slot, known, known + count + steps - 1)
                     rows = sequence_rows(_tokens_from(job, known, count), slot.index, known)
                     parts.append(_Part(slot, job, rows, count == slot.missing(job)))
@@ -148,7 +155,7 @@ class Batcher:
         with _failing(jobs), _timed(jobs):
             runs = []
             if choosing:
-                choices = [Choice(p.job.sampler, p.job.mask(), p.job.options.logprobs) for p in choosing]
+                choices = [_choice(part.job) for part in choosing]
                 stop = next((job.end_tokens for job in jobs if job.end_tokens), ())
                 runs = choose(self._engine, rows, choices, steps, stop)
             elif rows:
@@ -163,17 +170,17 @@ class Batcher:
                 self._step_seconds = (time.perf_counter() - started) / len(runs[0])
 
     def _read(self, slot: Slot, job: Job, room: int) -> int:
-        """Hand the job some rows of its prompt, and return their count. Its first token comes separately."""
-        count = 0
-        for _, _, rows, completes in self._parts([(slot, job)], room):
+        """Hand the job some rows of its prompt, and return their count."""
+        parts = self._parts([(slot, job)], room)
+        for part in parts:
             with _failing([job]), _timed([job]):
-                values = self._engine.logits(rows) if job.reads == "logits" else self._engine.hidden(rows)
-                job.read(rows[0].position, values)
-                slot.cached += [row.token for row in rows[: len(rows) - completes]]
-                count = len(rows)
-            if completes and not job.done:
-                self._call(self._parts([(slot, job)], 1), 1)
-        return count
+                values = (self._engine.logits if job.reads == "logits" else self._engine.hidden)(part.rows)
+                job.read(part.rows[0].position, values)
+                if part.completes and not job.done:
+                    _accept(part, [choose_on_host(values[-1], _choice(job))])
+                else:
+                    slot.cached += [row.token for row in part.rows]
+        return sum(len(part.rows) for part in parts)
 
     def _run_length(self, jobs: list[Job], seconds: float) -> int:
         if any(job.mask() is not None for job in jobs):
@@ -183,6 +190,10 @@ class Batcher:
         return max(
             1, min([int(seconds / (self._step_seconds or LONG_RUN)), *(job.remaining for job in jobs)])
         )
+
+
+def _choice(job: Job) -> Choice:
+    return Choice(job.sampler, job.mask(), job.options.logprobs)
 
 
 def _tokens_from(job: Job, start: int, count: int) -> list[int]:

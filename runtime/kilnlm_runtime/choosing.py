@@ -43,7 +43,7 @@ def choose(
     if plain and not sampled and len(choices) == 1:
         return [[Chosen(engine.prefill(rows))]]
     logits = engine.logits(rows, len(choices), checked=False)
-    return [[_on_host(*pair)] for pair in zip(logits, choices, strict=True)]
+    return [[choose_on_host(*pair)] for pair in zip(logits, choices, strict=True)]
 
 
 def _records(choices: Sequence[Choice], steps: int) -> list[np.ndarray]:
@@ -81,7 +81,7 @@ def _read(words: np.ndarray, alternatives: int | None) -> list[Chosen]:
     return run
 
 
-def _on_host(logits: np.ndarray, choice: Choice) -> Chosen:
+def choose_on_host(logits: np.ndarray, choice: Choice) -> Chosen:
     if not np.isfinite(logits).all():
         return Chosen(abi.NOT_FINITE)
     allowed = logits

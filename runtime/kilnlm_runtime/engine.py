@@ -85,7 +85,7 @@ class Engine:
         chunk = self._run_of(rows, len(rows), steps, apart=True)
         arguments = [steps, self._stop_list(stop), *([self._lines(records)] if records else [])]
         tokens = self.module.download(self._step("sample" if records else "decode", chunk, *arguments))
-        tokens = tokens[tokens[:, 0] != abi.NO_TOKEN]
+        tokens = self._taken(rows, tokens, tokens)
         return _checked(tokens) if checked else _whole(tokens)
 
     def choose(
@@ -104,7 +104,7 @@ class Engine:
         arguments = len(rows) - last, steps, self._stop_list(stop), *lines, alternatives
         words = self.module.download(self._step("choose", chunk, *arguments))
         _whole(words[..., 0])
-        return words[words[:, 0, 0] != abi.NO_TOKEN]
+        return self._taken(rows, words[..., 0], words)
 
     def redecode(self, tokens: Sequence[int]) -> np.ndarray:
         """The greedy successor of each prefix of `tokens`, with no cache."""
@@ -128,6 +128,13 @@ class Engine:
     def profile(self, rows: Sequence[Row]) -> np.ndarray:
         """Clock ticks spent in each op of the step."""
         return np.sum([self.module.download(self._step("profile", c)) for c in self._chunks(rows)], 0)
+
+    def _taken(self, rows: Sequence[Row], tokens: np.ndarray, run: np.ndarray) -> np.ndarray:
+        """The part of a run that is of the steps that were taken."""
+        taken = int(np.count_nonzero(tokens[:, 0] != abi.NO_TOKEN))
+        for row in rows if taken < len(run) else ():
+            self.slots.ended(row.slot, row.position + taken)
+        return run[:taken]
 
     def _floats(self, name: str, rows: Sequence[Row], last: int, checked: bool) -> np.ndarray:
         skip, whole = len(rows) - last, np.empty(0, np.float32)
@@ -210,6 +217,7 @@ class Engine:
             first = dict(zip(slots[::-1], positions[::-1], strict=True))
             for slot, position in dict(zip(slots, positions, strict=True)).items():
                 self.slots.prepare(slot, first[slot], position + steps)
+                self.slots.ended(slot, position + steps)
             yield chunk
 
     def _check_tokens(self, tokens: Sequence[int]) -> None:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from kilnlm_runtime.engine import Engine
 from kilnlm_runtime.job import Job
+from kilnlm_runtime.slots import PagedSlots
 
 _WORTH_WAITING = 16  # tokens in common with a prompt that is still being prefilled
+_TURN_ENDING = 12  # a prompt's last tokens, which the template may write differently in the next turn
 
 
 @dataclass(eq=False)
@@ -17,6 +19,7 @@ class Slot:
     job: Job | None = None
     last_used: float = 0.0
     awaited: "tuple[Slot, Job, int] | None" = None  # who is prefilling so many of its job's tokens
+    marks: dict[str, int] = field(default_factory=dict)  # lengths at which a recurrent state is to be kept
 
     def missing(self, job: Job) -> int:
         """How many of the job's tokens are not in the cache yet."""
@@ -61,7 +64,7 @@ class Prefixes:
         if not job.options.reuse_prefix or job.reads:
             slot = min(free, key=lambda slot: (bool(slot.cached), len(slot.cached)))
             self.cut(slot, 0)
-            slot.job = job
+            slot.job, slot.marks = job, {}
             return
         wanted = job.prompt[:-1]  # the last token always runs, since its logits are not kept
         common = {slot: _common_length(slot.cached, wanted) for slot in self.slots}
@@ -74,11 +77,24 @@ class Prefixes:
         coming = [
             (other, other.job, _common_length(other.job.prompt, wanted))
             for other in self.slots
-            if other.job and not other.job.tokens and self._engine.plan.convention > 1
+            if other.job and not other.job.tokens and isinstance(self._engine.slots, PagedSlots)
         ]
         best = max(coming, key=lambda each: each[2], default=None)
         slot.awaited = best if best and best[2] >= len(slot.cached) + _WORTH_WAITING else None
         slot.job, job.timings.cached_tokens = job, len(slot.cached)
+        if self._engine.plan.state.recurrent:
+            slot.marks = {"prompt": len(job.prompt) - _TURN_ENDING, "prefix": max(common.values())}
+            if slot.awaited:
+                slot.awaited[0].marks["prefix"] = slot.awaited[2]
+
+    def room_before_mark(self, slot: Slot, room: int) -> int:
+        """How many rows the slot may take in its next call. A mark that is due now is made."""
+        for name, length in list(slot.marks.items()):
+            if length == len(slot.cached):
+                self._engine.slots.mark(slot.index, name)
+            if length <= len(slot.cached):
+                del slot.marks[name]
+        return min([room, *(length - len(slot.cached) for length in slot.marks.values())])
 
     def is_waiting(self, slot: Slot, job: Job) -> bool:
         """Whether another job has yet to prefill this one's prefix. If it just has, that is taken."""
@@ -91,9 +107,10 @@ class Prefixes:
         return False
 
     def _take(self, source: Slot, slot: Slot, length: int) -> None:
-        if len(slot.cached) < length <= len(source.cached) and self._engine.slots.share(
-            source.index, slot.index, length
-        ):
+        slots = self._engine.slots
+        length = slots.reachable(source.index, min(length, len(source.cached)))
+        if length > len(slot.cached) and isinstance(slots, PagedSlots):
+            slots.share(source.index, slot.index, length)
             slot.cached = source.cached[:length]
 
 

@@ -1,7 +1,7 @@
 """A module's state, and the memory in it that each slot's sequence has."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +19,7 @@ _FIRST_POSITIONS = 4096  # that a new pool has room for
 class Slots:
     def __init__(self, module: LoadedModule, plan: Plan) -> None:
         self._module, self._plan = module, plan
+        self._lengths: Counter[int] = Counter()
         self.count = 0
         self.state: Any = None
         self.lean = False  # whether the state lacks the GEMMs' scratch
@@ -29,15 +30,21 @@ class Slots:
 
     def prepare(self, slot: int, start: int, end: int) -> None:
         """Before a call that writes those positions."""
+
+    def reachable(self, slot: int, length: int) -> int:
+        """The longest prefix, up to `length`, that the slot can go back to."""
         raise NotImplementedError
 
     def keep(self, slot: int, length: int) -> int:
-        """Go back to a prefix. Returns the length that is left, which is less if the rest was forgotten."""
-        raise NotImplementedError
+        """Go back to the `reachable` prefix, and return its length."""
+        return self.reachable(slot, length)
 
-    def share(self, source: int, slot: int, length: int) -> bool:
-        """Give `slot` a prefix of `source` in place of its own sequence, if that can be done."""
-        return False
+    def mark(self, slot: int, name: str) -> None:
+        """Keep its present length reachable, in place of the last mark of that name."""
+
+    def ended(self, slot: int, end: int) -> None:
+        """After a call that wrote the positions up to `end`."""
+        self._lengths[slot] = end
 
     def current(self) -> Any:
         """The state to call with."""
@@ -68,10 +75,6 @@ class Slots:
 class FixedSlots(Slots):
     """For calling convention 1: each slot has a whole context, and more slots take a new, empty state."""
 
-    def __init__(self, module: LoadedModule, plan: Plan) -> None:
-        super().__init__(module, plan)
-        self._lengths: Counter[int] = Counter()
-
     def reserve(self, count: int) -> None:
         if count > self.count:
             before, self.state, self.count = self.count, None, 0  # let go of the old one first
@@ -82,10 +85,7 @@ class FixedSlots(Slots):
                 self.reserve(before)
                 raise
 
-    def prepare(self, slot: int, start: int, end: int) -> None:
-        self._lengths[slot] = end
-
-    def keep(self, slot: int, length: int) -> int:
+    def reachable(self, slot: int, length: int) -> int:
         return min(length, self._lengths[slot])
 
     def _allocate(self, lean: bool, size: int) -> Any:
@@ -99,6 +99,9 @@ class PagedSlots(Slots):
         super().__init__(module, plan)
         self._layout, self._context = plan.state, context
         self._lines: list[list[dict[int, int]]] = []  # for each slot and cache, the places of its pages
+        # A recurrent state cannot be cut back, so a mark shares its page as it was at some length.
+        self._recurrent = next((i for i, cache in enumerate(plan.state.caches) if cache.recurrent), None)
+        self._marks: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)  # (length, place), by slot
         self._users: Counter[int] = Counter()
         self._free: list[list[int]] = [[] for _ in plan.state.caches]
         self._start = self._used = self._end = 0  # of the pool; no page has been past `_used`
@@ -114,31 +117,43 @@ class PagedSlots(Slots):
             self.count, self._mapped = count, False
 
     def prepare(self, slot: int, start: int, end: int) -> None:
-        if not self._holds(slot, start):
-            raise UsageError(f"Slot {slot} lacks positions that position {start} attends to. Prefill them.")
+        if self.reachable(slot, start) != start:
+            raise UsageError(f"Slot {slot} lacks what position {start} builds on. Prefill it from the start.")
+        self._return_to(slot, start)
         size = self._layout.page_positions
         for index, (cache, line) in enumerate(zip(self._layout.caches, self._lines[slot], strict=True)):
             if cache.window:  # one more page stays, so that a chat can go back a little
                 self._drop(index, line, [page for page in line if page < cache.oldest(start) // size - 1])
-            for page in range(start // size, self._layout.pages(end)):
+            for page in range(1) if cache.recurrent else range(start // size, self._layout.pages(end)):
                 if page not in line or self._users[line[page]] > 1:
                     self._own(index, line, page)
 
+    def reachable(self, slot: int, length: int) -> int:
+        lengths = [length] if self._recurrent is None else self._states(slot)
+        return max((each for each in lengths if each <= length and self._holds(slot, each)), default=0)
+
     def keep(self, slot: int, length: int) -> int:
-        length = length if self._holds(slot, length) else 0
+        length = self.reachable(slot, length)
+        self._return_to(slot, length)
         for index, line in enumerate(self._lines[slot]):
             self._drop(index, line, [page for page in line if page >= self._layout.pages(length)])
         return length
 
-    def share(self, source: int, slot: int, length: int) -> bool:
-        if not self._holds(source, length):
-            return False
+    def mark(self, slot: int, name: str) -> None:
+        if self._recurrent is not None and self._lengths[slot]:
+            place = self._lines[slot][self._recurrent][0]
+            self._users[place] += 1
+            self._unmark(slot, [name])
+            self._marks[slot][name] = self._lengths[slot], place
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        """Give `slot` a reachable prefix of `source`, in place of its own sequence."""
         self.keep(slot, 0)
-        for theirs, own in zip(self._lines[source], self._lines[slot], strict=True):
-            own |= {page: place for page, place in theirs.items() if page < self._layout.pages(length)}
+        for index, (theirs, own) in enumerate(zip(self._lines[source], self._lines[slot], strict=True)):
+            pages = {0: self._states(source)[length]} if index == self._recurrent else theirs
+            own |= {page: place for page, place in pages.items() if page < self._layout.pages(length)}
             self._users.update(own.values())
-        self._mapped = False
-        return True
+        self._lengths[slot], self._mapped = length, False
 
     def current(self) -> Any:
         if not self._mapped:
@@ -157,10 +172,33 @@ class PagedSlots(Slots):
         free = zip(self._layout.caches, self._free, strict=True)
         return UNIT * (self._used - self._start - sum(self._layout.page_units(c) * len(f) for c, f in free))
 
+    def _states(self, slot: int) -> dict[int, int]:
+        """The places of its recurrent states, by their lengths."""
+        assert self._recurrent is not None
+        own = [(self._lengths[slot], place) for place in self._lines[slot][self._recurrent].values()]
+        return dict([*self._marks[slot].values(), *own])
+
+    def _return_to(self, slot: int, length: int) -> None:
+        if self._recurrent is not None and length != self._lengths[slot]:
+            line, place = self._lines[slot][self._recurrent], self._states(slot).get(length)
+            self._drop(self._recurrent, line, list(line))
+            if length and place:
+                line[0], self._mapped = place, False
+                self._users[place] += 1
+            self._unmark(slot, [name for name, (at, _) in self._marks[slot].items() if at > length])
+        self._lengths[slot] = length
+
+    def _unmark(self, slot: int, names: list[str]) -> None:
+        assert self._recurrent is not None
+        for name in self._marks[slot].keys() & names:
+            self._release(self._recurrent, self._marks[slot].pop(name)[1])
+
     def _holds(self, slot: int, length: int) -> bool:
         """Whether it has all the earlier positions that position `length` sees."""
         size, pages = self._layout.page_positions, self._layout.pages(length)
-        lines = zip(self._layout.caches, self._lines[slot], strict=True)
+        lines = [
+            pair for pair in zip(self._layout.caches, self._lines[slot], strict=True) if not pair[0].recurrent
+        ]
         return all(
             page in line for cache, line in lines for page in range(cache.oldest(length) // size, pages)
         )
@@ -181,10 +219,12 @@ class PagedSlots(Slots):
     def _drop(self, cache: int, line: dict[int, int], pages: list[int]) -> None:
         """The module's table may go on naming them, as no call will look there."""
         for page in pages:
-            place = line.pop(page)
-            self._users[place] -= 1
-            if not self._users[place]:
-                self._free[cache].append(place)
+            self._release(cache, line.pop(page))
+
+    def _release(self, cache: int, place: int) -> None:
+        self._users[place] -= 1
+        if not self._users[place]:
+            self._free[cache].append(place)
 
     def _open(self) -> None:
         units = self._layout.bytes(min(self._context, _FIRST_POSITIONS), self._plan.chunk) // UNIT

@@ -20,10 +20,16 @@ Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 
 
 class Cache(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The layers that keep keys and values for the same span of positions. A page holds all of them."""
+    """The layers that keep the same kind of thing. A page holds all of them.
+
+    Either that is keys and values for a span of positions, or it is a recurrent state. The latter has one
+    page, the first of its line in the table. A row at position 0 ignores what that holds, and every row
+    replaces it, so the way back to an earlier position is a copy that was made there.
+    """
 
     window: Count  # positions that a row sees, its own included; 0 for all
-    layers: tuple[tuple[Count, Positive], ...]  # each one's number, and its bytes for one position
+    layers: tuple[tuple[Count, Positive], ...]  # each one's number, and its bytes: for a position, or in all
+    recurrent: bool = False
 
     @property
     def position_bytes(self) -> int:
@@ -38,14 +44,18 @@ class SequenceState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     page_positions: Positive
     caches: tuple[Cache, ...]
 
+    @property
+    def recurrent(self) -> bool:
+        return any(cache.recurrent for cache in self.caches)
+
     def pages(self, positions: int) -> int:
         return -(-positions // self.page_positions)
 
     def page_units(self, cache: Cache) -> int:
-        return -(-cache.position_bytes * self.page_positions // UNIT)
+        return -(-cache.position_bytes * (1 if cache.recurrent else self.page_positions) // UNIT)
 
     def locate(self, layer: int) -> tuple[int, int]:
-        """A layer's cache, and the bytes for one position of the layers before it there."""
+        """A layer's cache, and the bytes of the layers before it there, as `Cache.layers` counts them."""
         for index, cache in enumerate(self.caches):
             numbers = [number for number, _ in cache.layers]
             if layer in numbers:
@@ -54,6 +64,8 @@ class SequenceState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def live_pages(self, cache: Cache, positions: int, rows: int = 1) -> int:
         """The most pages that a call of `rows` needs, within `positions`. A window may start inside one."""
+        if cache.recurrent:
+            return 1
         return min(self.pages(positions), self.pages((cache.window or positions) + rows) + 1)
 
     def bytes(self, positions: int, rows: int = 1) -> int:
@@ -62,4 +74,4 @@ class SequenceState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def read_bytes(self, position: int) -> int:
         """What a row at that position reads."""
-        return sum(c.position_bytes * (position + 1 - c.oldest(position)) for c in self.caches)
+        return sum(c.position_bytes * (c.recurrent or position + 1 - c.oldest(position)) for c in self.caches)

@@ -137,7 +137,9 @@ def _fixed_state(state: SequenceState, chunk: int) -> str:
     parts = []
     for cache in state.caches:
         own, units = pages, body.constant(state.page_units(cache))
-        if cache.window:
+        if cache.recurrent:
+            own = body.constant(1)
+        elif cache.window:
             ring = body.constant(state.live_pages(cache, 1 << 31, chunk))
             own = arith("select", "%forgets", arith("minui", ring, pages), pages)
         parts.append(", ".join([end, "%slots", pages, own, units]))

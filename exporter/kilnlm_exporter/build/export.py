@@ -75,7 +75,7 @@ def export(
     with atomic_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:
         path = resolve_model(os.fspath(model), progress)
         with stages("Reading"):
-            opened = open_model(path)
+            opened = open_model(path, context)
             source_hash = background.submit(opened.file.sha256)
             tokenizer = tokenizer_from_gguf(opened.file)
             for name, text in tokenizer.files().items():
@@ -116,6 +116,7 @@ def export(
             msgspec.to_builtins(config),
             max_context=longest,
             fixed_context=context is not None,
+            pooling=config.pooling,
         )
         manifest = Manifest(
             FORMAT_VERSION,

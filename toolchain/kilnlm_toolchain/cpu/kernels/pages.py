@@ -37,7 +37,8 @@ def rows_are_valid(place: Value, steps: Value) -> Value:
         valid.value &= (last < m.context) & (last < pages * PAGE)
         for index, cache in enumerate(m.state.caches):
             oldest = maximum(position + 1 - cache.window, 0) if cache.window else constant(0)
-            for page in loop(oldest // PAGE, select(valid.value, last // PAGE + 1, 0)):
+            end = constant(1) if cache.recurrent else last // PAGE + 1
+            for page in loop(oldest // PAGE, select(valid.value, end, 0)):
                 start = page_offset(table_line(frame, index, slot), page) - pool_start * UNIT
                 valid.value &= within(start, (pool_end - pool_start - m.state.page_units(cache)) * UNIT + 1)
     return valid.value
