@@ -20,7 +20,7 @@ def android(
     serial: Annotated[str | None, typer.Option("--serial", "-s", help="Which of several devices.")] = None,
     target: Annotated[str | None, typer.Option(help="By default, the best that the phone can run.")] = None,
     threads: Annotated[
-        int | None, typer.Option(min=1, max=MAX_THREADS, help="By default, one for each core.")
+        int | None, typer.Option(min=1, max=MAX_THREADS, help="By default, one for each fast core.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Only write the phone's folder here. Needs no adb.")
@@ -33,8 +33,9 @@ def android(
     from kilnlm_runtime.prompts import JobMaker
     from kilnlm_runtime.tokenizer import Tokenizer
     from kilnlm_toolchain.android.adb import Phone
+    from kilnlm_toolchain.android.cores import choose_cores
     from kilnlm_toolchain.android.folder import Folder, android_modules, best_target
-    from kilnlm_toolchain.android.generation import generate_on
+    from kilnlm_toolchain.android.generation import check_memory, generate_on, needed_memory
 
     if (prompt is None) == (output is None):
         raise UsageError("Give either a PROMPT to run on a phone, or --output to write its folder.")
@@ -54,9 +55,12 @@ def android(
 
     phone = Phone(serial)
     target = best_target(modules, phone)
-    notice(f"Running {target} on {phone.serial}")
-    Folder(opened, [modules[target]], wheels).push(phone, notice)
-    answer = generate_on(phone, modules[target], job.prompt, job.remaining, threads)
+    module, cores = modules[target], choose_cores(phone, threads)
+    archive, positions = opened.manifest.files[module.archive].size, len(job.prompt) + job.remaining
+    check_memory(phone, needed_memory(module.plan, archive, positions, len(cores)))
+    notice(f"Running {target} on {phone.serial}, on cores {', '.join(map(str, cores))}")
+    Folder(opened, [module], wheels).push(phone, notice)
+    answer = generate_on(phone, module, job.prompt, job.remaining, cores)
     for token in answer.tokens:
         if not job.done:
             job.accept(token)
@@ -64,9 +68,11 @@ def android(
     write_generated(result.text + "\n")
     if result.context_full:
         notice("The context is full, so the text ends here. A larger --context at export gives room.")
-    rate = "too short to time" if answer.decode_rate is None else f"{answer.decode_rate:.1f} tokens/s"
-    notice(
-        f"load and prefill: {len(job.prompt)} tokens, {answer.first_token_seconds:.2f} s; "
-        f"decode: {len(answer.tokens) - 1} tokens, {rate}",
-        "dim",
-    )
+    prefill = _rate(len(job.prompt), answer.prefill_seconds)
+    decode = _rate(len(answer.tokens) - 1, answer.decode_seconds)
+    notice(f"load: {answer.load_seconds:.2f} s; prefill: {prefill}; decode: {decode}", "dim")
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    rate = f"{tokens / seconds:.1f} tokens/s" if tokens and seconds > 0 else "too short to time"
+    return f"{tokens} tokens, {rate}"

@@ -34,15 +34,6 @@ def llvm_features(names: Iterable[str]) -> frozenset[str]:
     return frozenset(_LLVM_NAMES.get(name, name) for name in names)
 
 
-def parse_cpu_features(cpuinfo: str) -> frozenset[str]:  # until its users have switched
-    cores = [
-        llvm_features(names.split())
-        for key, _, names in (line.partition(":") for line in cpuinfo.splitlines())
-        if key.strip() in ("flags", "Features")
-    ]
-    return frozenset.intersection(*cores) if cores else frozenset()
-
-
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """Under LLVM's names."""

@@ -15,7 +15,9 @@ PHONE = json.loads((ROOT / "phone.json").read_text())
 
 
 def local(text):
-    return text.replace("/data/local/tmp", f"{ROOT}/tmp").replace("/proc/cpuinfo", f"{ROOT}/cpuinfo")
+    for path in ("/data/local/tmp", "/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu"):
+        text = text.replace(path, f"{ROOT}/{Path(path).name}")
+    return text
 
 
 def free_bytes():
@@ -38,11 +40,18 @@ def push(*sources, destination):
 
 
 def shell(command):
-    (ROOT / "cpuinfo").write_text("".join(f"processor\t: 0\n{line}\n\n" for line in PHONE["cores"]))
+    (ROOT / "cpuinfo").write_text("".join(f"processor\t: {n}\n{x}\n\n" for n, x in enumerate(PHONE["cores"])))
+    (ROOT / "meminfo").write_text(f"MemFree: 1 kB\nMemAvailable: {PHONE['memory'] >> 10} kB\n")
+    for name, values in PHONE.get("speeds", {}).items():
+        for core, value in enumerate(values):
+            (path := ROOT / f"cpu/cpu{core}/{name}").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{value}\n")
+    with (ROOT / "commands.log").open("a") as log:
+        print(command, file=log)
     free = PHONE.get("claimed_free", free_bytes()) // 1024
     table = f"Filesystem 1K-blocks Used Available Use% Mounted on\n/dev/block/dm-5 1 1 {free} 50% /data"
     android = f"getprop() {{ echo {PHONE['abi']}; }}; df() {{ echo '{table}'; }}; "
-    sys.exit(subprocess.run(["sh", "-c", android + local(command)]).returncode)
+    sys.exit(subprocess.run(["sh", "-c", f"{android}{local(command)}; exit $?"]).returncode)
 
 
 match sys.argv[1:]:

@@ -187,13 +187,3 @@ def _bundle_files(folder: Path) -> set[str]:
         named |= {MANIFEST_FILE, *(name + suffix for name in TARGET_NAMES for suffix in (".mlir", ".vmfb"))}
         named |= {path.name for pattern in _USUAL_FILES for path in folder.glob(pattern)}
     return named
-
-
-staged_bundle = atomic_bundle  # until its users have switched
-
-
-@contextmanager
-def staging_folder(parent: Path) -> Iterator[Path]:  # until its users have switched
-    with _partial(parent) as partial:
-        partial.mkdir()
-        yield partial

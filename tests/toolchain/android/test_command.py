@@ -14,6 +14,8 @@ from kilnlm.cli.android import android
 from kilnlm_runtime.errors import BundleError, ContextFullError, DeviceError, UsageError
 from kilnlm_runtime.tokenizer import Tokenizer
 from kilnlm_toolchain.android import runner
+from kilnlm_toolchain.android.adb import Phone
+from kilnlm_toolchain.android.cores import choose_cores
 from tests.support.emulation import CPUS, Emulated
 from tests.support.needs import require_program
 
@@ -35,6 +37,7 @@ class StandIn:
         abi, architecture = ("x86_64", "x86_64") if "x86" in target else ("arm64-v8a", "aarch64")
         qemu = f"{require_program(f'qemu-{architecture}')} -cpu {CPUS[target]}"
         phone = {"devices": {"A1": "device"}, "abi": abi, "cores": CORES[target], "capacity": 1 << 30}
+        phone["memory"] = 1 << 30
         (self.folder / "phone.json").write_text(json.dumps(phone | {"qemu": qemu} | changes))
 
     def take_pushed(self):
@@ -74,7 +77,6 @@ def test_the_phone_runs_its_best_tier_and_prints_text_and_a_rate(every_format, p
         "HELLO",
         "-n",
         "24",
-        "--threads=2",
     ]
     done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0, done.stderr
@@ -82,7 +84,8 @@ def test_the_phone_runs_its_best_tier_and_prints_text_and_a_rate(every_format, p
     expected = Emulated(every_format, target, tmp_path).generate(tokenizer.encode("HELLO"), 24)
     assert done.stdout.decode() == tokenizer.decode(expected) + "\n"
     assert f"Running {target} on A1" in done.stderr.decode()
-    assert re.search(rb"decode: \d+ tokens, ([\d.]+ tokens/s|too short to time)", done.stderr)
+    rates = rb"load: \S+ s; prefill: 5 tokens, \S+ tokens/s; decode: \d+ tokens, (\S+ tokens/s|too short)"
+    assert re.search(rates, done.stderr)
     assert [path.name for path in phone.files.glob("*.vmfb")] == [f"{target}.vmfb"]
 
 
@@ -107,6 +110,7 @@ def test_only_what_the_phone_lacks_is_pushed_again(bundle, phone):
         ({}, {"target": "android-arm64-i8mm"}, "needs i8mm.*--target android-arm64"),
         ({}, {"target": "android-x86-64"}, "needs x86_64"),
         ({"capacity": 1 << 20}, {}, "storage is full.*1.0 MiB is free"),
+        ({"memory": 64 << 20}, {}, r"needs 1\d\d MiB of memory, and A1 has 64 MiB"),
     ],
 )
 def test_a_phone_that_will_not_do_is_refused_before_any_push(bundle, phone, changes, options, message):
@@ -117,22 +121,60 @@ def test_a_phone_that_will_not_do_is_refused_before_any_push(bundle, phone, chan
 
 
 def test_a_push_that_fills_the_disk_is_an_error_and_is_repaired_next_time(bundle, phone, capsys):
-    two = {"A1": "offline", "B2": "device"}
+    serial = "adb-B2 (2)._adb-tls-connect._tcp"
+    two = {"A1": "offline", serial: "device"}
     android(bundle, "HI", max_tokens=1)
     expected, size = capsys.readouterr().out, sum(path.stat().st_size for path in phone.files.iterdir())
     shutil.rmtree(phone.files)
     phone.describe(devices=two, capacity=size - 500_000, claimed_free=1 << 30)
     with pytest.raises(DeviceError, match="storage is full"):
-        android(bundle, "HI", serial="B2")
+        android(bundle, "HI", serial=serial)
     phone.describe(devices=two)
-    android(bundle, "HI", max_tokens=1, serial="B2")
+    android(bundle, "HI", max_tokens=1, serial=serial)
     assert capsys.readouterr().out == expected
 
 
-def test_a_runner_that_crashes_is_an_error(bundle, phone):
-    phone.describe("android-arm64", cores=CORES["android-arm64-i8mm"])
-    with pytest.raises(DeviceError, match="could not run the model"):
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"cores": CORES["android-arm64-i8mm"]}, "lacks an instruction"),
+        ({"qemu": "sh -c 'kill -9 $$'"}, "ran out of memory"),
+        ({"qemu": "false"}, "could not run the model"),
+        ({"qemu": "true"}, "gave no tokens"),
+    ],
+)
+def test_a_runner_that_fails_is_an_error_that_names_the_cause(bundle, phone, changes, cause):
+    phone.describe("android-arm64", **changes)
+    with pytest.raises(DeviceError, match=cause):
         android(bundle, "HI")
+
+
+@pytest.mark.parametrize(
+    ("speeds", "count", "chosen"),
+    [
+        ({"cpu_capacity": [280] * 3 + [811] * 4 + [1024]}, None, [3, 4, 5, 6, 7]),
+        ({"cpu_capacity": [280] * 3 + [811] * 4 + [1024]}, 2, [3, 7]),
+        ({"cpu_capacity": [765] * 6 + [1024] * 2}, None, list(range(8))),
+        ({"cpufreq/cpuinfo_max_freq": [2400000] * 4 + [1800000] * 4}, None, [0, 1, 2, 3]),
+        ({"cpufreq/cpuinfo_max_freq": [1800000] * 8}, None, list(range(8))),
+        ({}, None, list(range(8))),
+    ],
+)
+def test_the_little_cores_are_left_out(phone, speeds, count, chosen):
+    phone.describe(cores=[BASELINE] * 8, speeds=speeds)
+    assert choose_cores(Phone(), count) == chosen
+    with pytest.raises(UsageError, match="has 8 cores"):
+        choose_cores(Phone(), 9)
+
+
+def test_a_chat_runs_on_the_fast_core(every_format, phone, tmp_path, capsys):
+    phone.describe(speeds={"cpu_capacity": [200, 1024]})
+    android(every_format.path, "HI", as_chat=True, max_tokens=6)
+    tokenizer = Tokenizer.load(every_format.path, every_format.manifest.tokenizer)
+    prompt = tokenizer.encode_chat([{"role": "user", "content": "HI"}])
+    expected = Emulated(every_format, "android-arm64-dotprod", tmp_path).generate(prompt, 6)
+    assert capsys.readouterr().out == tokenizer.decode(expected) + "\n"
+    assert "--task_topology_cpu_ids=1 " in (phone.folder / "commands.log").read_text()
 
 
 def test_no_adb(bundle, monkeypatch, tmp_path):

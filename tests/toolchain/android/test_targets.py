@@ -10,7 +10,7 @@ from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
-from tests.support.emulation import ANDROID_TARGETS, CPUS, Emulated
+from tests.support.emulation import ANDROID_TARGETS, Emulated
 from tests.support.tiny_models import write_tiny
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 270).tolist()  # more than one chunk
@@ -38,15 +38,11 @@ def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_p
         Emulated(every_format, target, tmp_path),
         open_model(every_format.path.with_name("a.gguf")),
     )
-    plan, host = every_format.module(target).plan, every_format.engine("cpu")
-    state = f"{2 * plan.scratch_bytes + plan.slot_bytes}xi8"  # enough for two threads
-    for count in (1, 37):  # a GEMV, and a GEMM with an odd row
-        rows, expected = (
-            sequence_rows(TOKENS[:count]),
-            Reference(model.config, model.source).logits(TOKENS[:count]),
-        )
-        logits = emulated.call("logits", np.array(rows).T, 0, state, outputs=2, dtype=np.float32)
-        found, hosts = (compare_logits(expected, x.reshape(count, -1)) for x in (logits, host.logits(rows)))
+    host = every_format.engine("cpu")
+    for tokens in (TOKENS[:1], TOKENS[:37]):  # a GEMV, and a GEMM with an odd row
+        expected = Reference(model.config, model.source).logits(tokens)
+        found = compare_logits(expected, emulated.logits(tokens))
+        hosts = compare_logits(expected, host.logits(sequence_rows(tokens)))
         assert found.kl < 1.5 * hosts.kl
 
 
@@ -55,8 +51,8 @@ def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_p
 def test_the_files_that_llama_quantize_makes(tmp_path, quantization):
     floats = write_tiny(tmp_path / "f32.gguf", context=300, width=256, ffn_width=256, tied=True)
     gguf = llama_cpp.quantize(floats, tmp_path / "a.gguf", quantization)
-    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", *CPUS], seq=24))
-    for target in CPUS:
+    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", *ANDROID_TARGETS], seq=24))
+    for target in ANDROID_TARGETS:
         assert_agrees_with_the_host(bundle, Emulated(bundle, target, tmp_path / target), near_tie=0.15)
 
 

@@ -1,16 +1,19 @@
 """One attached phone, through the `adb` program."""
 
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kilnlm_runtime import host
-from kilnlm_runtime.errors import DeviceError
+from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
 
 _ARCHITECTURES = {"arm64-v8a": "aarch64", "x86_64": "x86_64"}
 _SHOWN_CHARACTERS = 600
+# As a shell reports SIGILL, and the SIGKILL of a system that is short of memory.
+_ILLEGAL_INSTRUCTION, _KILLED = 132, 137
 
 
 class Phone:
@@ -31,8 +34,10 @@ class Phone:
             )
         return _ARCHITECTURES[name]
 
-    def features(self) -> frozenset[str]:
-        return host.parse_cpu_features(self.shell("cat /proc/cpuinfo", "read the phone's CPU features"))
+    def available_memory(self) -> int | None:
+        """None if the phone does not say."""
+        listing = self.shell("cat /proc/meminfo || true", "read the phone's free memory")
+        return int(found[1]) << 10 if (found := re.search(r"MemAvailable:\s*(\d+)", listing)) else None
 
     def free_bytes(self, folder: str) -> int | None:
         """None if `df` does not say."""
@@ -42,26 +47,50 @@ class Phone:
     def shell(self, command: str, purpose: str) -> str:
         return self._run(purpose, "-s", self.serial, "shell", command)
 
+    def timed_shell(self, command: str, purpose: str) -> dict[str, float]:
+        """Each line of output, with the seconds until it came."""
+        started, lines = time.perf_counter(), self._lines(purpose, "-s", self.serial, "shell", command)
+        return {line.strip(): time.perf_counter() - started for line in lines}
+
     def push(self, files: Sequence[Path], folder: str) -> None:
         self._run("copy files to the phone", "-s", self.serial, "push", *map(str, files), f"{folder}/")
 
     def _run(self, purpose: str, *arguments: str) -> str:
-        result = subprocess.run(
+        return "".join(self._lines(purpose, *arguments))
+
+    def _lines(self, purpose: str, *arguments: str) -> Iterator[str]:
+        """As they come, errors included."""
+        with subprocess.Popen(
             [self._adb, *arguments],
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
             errors="replace",
+        ) as process:
+            said = ""
+            for line in process.stdout or ():
+                said += line
+                yield line
+        if process.returncode:
+            raise _failure(purpose, process.returncode, said)
+
+
+def _failure(purpose: str, status: int, said: str) -> DeviceError:
+    if "No space left" in said:
+        return disk_full("a file did not fit")
+    if status == _KILLED or "RESOURCE_EXHAUSTED" in said:
+        return DeviceMemoryError(
+            "The phone ran out of memory. Close other apps, or use a smaller model or quantisation."
         )
-        if result.returncode == 0:
-            return result.stdout
-        said = (result.stderr.strip() or result.stdout.strip())[:_SHOWN_CHARACTERS]
-        if "No space left" in result.stderr + result.stdout:
-            raise disk_full("a file did not fit")
-        raise DeviceError(
-            f"adb could not {purpose} (status {result.returncode}): {said or 'it gave no reason'}\n"
-            "Check that the phone is still attached, and that it has memory for the model."
+    if status == _ILLEGAL_INSTRUCTION or "Illegal instruction" in said:
+        return DeviceError(
+            "The phone's CPU lacks an instruction that the module uses. Try --target android-arm64."
         )
+    reason = said.strip()[-_SHOWN_CHARACTERS:] or "it gave no reason"
+    return DeviceError(
+        f"adb could not {purpose} (status {status}): {reason}\nCheck that the phone is still attached."
+    )
 
 
 def disk_full(detail: str) -> DeviceError:

@@ -9,6 +9,7 @@ from pathlib import Path
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import DeviceError, UsageError
 from kilnlm_runtime.manifest import Module
+from kilnlm_toolchain.android import cores
 from kilnlm_toolchain.android.adb import Phone, disk_full
 from kilnlm_toolchain.android.runner import Contents, loader_name, runner_files
 from kilnlm_toolchain.atomic import atomic_folder
@@ -28,7 +29,7 @@ def android_modules(bundle: Bundle, target: str | None = None) -> dict[str, Modu
 
 
 def best_target(modules: dict[str, Module], phone: Phone) -> str:
-    architecture, features = phone.architecture(), phone.features()
+    architecture, features = phone.architecture(), cores.features(phone)
     reasons = []
     for name, module in modules.items():
         lacking = set(module.features) - features if module.architecture == architecture else None

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kilnlm_runtime.engine import Engine, Row, sequence_rows
-from kilnlm_toolchain.llama_cpp_peer import LlamaCpp
-
-LlamaRunner = LlamaCpp  # until its user has switched
 
 
 class Runner(Protocol):
