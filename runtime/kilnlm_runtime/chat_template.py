@@ -2,86 +2,82 @@
 
 import datetime
 import json
-import os
-import threading
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
+from jinja2.sandbox import SecurityError
 
-from kilnlm_runtime.conversation import Message, for_template
+from kilnlm_runtime.conversation import Message, with_parsed_arguments
 from kilnlm_runtime.errors import PromptError
+from kilnlm_runtime.template_sandbox import MAX_CHARACTERS, Sandbox
 
-MAX_CHARACTERS = 1 << 25
-MAX_STEPS = 1_000_000  # calls made, and numbers taken from `range`
+MAX_NESTING = 64
 
 
 class ChatTemplate:
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
-        self._sandbox, self._lock = _Sandbox(), threading.Lock()
+        extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
+        self._sandbox = Sandbox(
+            {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions
+        )
+        self._sandbox.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **constants}
         try:
-            self._template = self._sandbox.from_string(source)
+            self._template = self._sandbox.metered_template(source)
         except Exception as error:  # a syntax error, or nesting too deep for Python
             raise _broken(error) from None
 
-    def prompt(
+    def render(
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any],
         continue_final_message: bool = False,
         escape: Callable[[str], str] = str,
+        check: Callable[[], None] = lambda: None,
     ) -> str:
-        """With `continue_final_message`, the text stops where the last message's content does."""
-        if not continue_final_message:
-            return self._prompt(messages, variables, escape)
-        last, mark = for_template(messages[-1:])[0], os.urandom(8).hex()
-        marked = [*messages[:-1], {**messages[-1], "content": f"{last['content']}{mark} "}]
-        text = self._prompt(marked, {**variables, "add_generation_prompt": False}, escape)
-        before, found, after = text.rpartition(mark)
-        if not found:
-            raise PromptError(
-                "The chat template leaves out the last message's content, so it cannot be continued. "
-                "Leave out `continue_final_message`."
-            )
-        return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
+        """`escape` is applied to every string that comes from the caller. `check` may raise, to cancel."""
+        mark = str(secrets.randbits(64))
+        if continue_final_message:
+            messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
+            variables = {**variables, "add_generation_prompt": False}
 
-    def _prompt(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], escape: Callable[[str], str]
-    ) -> str:
+        def attempt(messages: Sequence[Message]) -> str:
+            return self._render(_map_strings({**variables, "messages": messages}, escape), check)
+
         try:
-            return self.render(for_template(messages), variables, escape)
+            text = attempt([with_parsed_arguments(message) for message in messages])
         except PromptError as error:
             if not isinstance(error.__context__, TypeError) or not any("tool_calls" in m for m in messages):
                 raise
-        # Most templates take a call's arguments as an object, but some join them to other text.
-        return self.render(for_template(messages, parse_arguments=False), variables, escape)
+            text = attempt(messages)  # most templates take a call's arguments as an object, but some as text
+        return _up_to(mark, text) if continue_final_message else text
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        variables: Mapping[str, Any],
-        escape: Callable[[str], str] = str,
-    ) -> str:
-        """`escape` is applied to every string that comes from the caller."""
-        given = _map_strings({**variables, "messages": messages}, escape)
-        pieces, size = [], 0
-        with self._lock:
-            self._sandbox.steps = 0
+    def _render(self, variables: Mapping[str, Any], check: Callable[[], None]) -> str:
+        cancellations = []
+
+        def watched_check() -> None:
             try:
-                for piece in self._template.generate(self._defaults | given):
-                    pieces.append(piece)
-                    size += len(piece)
-                    if size > MAX_CHARACTERS:
-                        raise SecurityError("its output is too long")
-            except PromptError:
+                check()
+            except Exception as error:
+                cancellations.append(error)
                 raise
-            except Exception as error:  # a template can raise whatever an expression can
-                raise _broken(error) from None
+
+        self._sandbox.budget.renew(watched_check)
+        pieces, size = [], 0
+        try:
+            for piece in self._template.generate({**self._defaults, **variables}):
+                pieces.append(piece)
+                size += len(piece)
+                if size > MAX_CHARACTERS:
+                    raise SecurityError("its output is too long")
+        except Exception as error:  # a template can raise whatever an expression can
+            if isinstance(error, PromptError) or error in cancellations:
+                raise
+            raise _broken(error) from None
         return "".join(pieces)
 
 
@@ -95,39 +91,14 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def __init__(self) -> None:
-        extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self.steps = 0
-        self.filters["tojson"] = _to_json
-        self.globals.update(raise_exception=_refuse, strftime_now=_format_now, range=self._range)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._spend(1)
-        return super().call(context, function, *args, **kwargs)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "**":
-            too_large = abs(right) > 64 or abs(left) > 1 << 64
-        else:
-            pairs = ((left, right), (right, left))
-            too_large = any(isinstance(a, Sequence) and len(a) * b > MAX_CHARACTERS for a, b in pairs)
-        if too_large:
-            raise SecurityError(f"the result of `{operator}` is too large")
-        return super().call_binop(context, operator, left, right)
-
-    def _range(self, *bounds: int) -> range:
-        numbers = safe_range(*bounds)
-        self._spend(len(numbers))
-        return numbers
-
-    def _spend(self, steps: int) -> None:
-        self.steps += steps
-        if self.steps > MAX_STEPS:
-            raise SecurityError("it runs for too long")
+def _up_to(mark: str, text: str) -> str:
+    before, found, after = text.rpartition(mark)
+    if not found:
+        raise PromptError(
+            "The chat template leaves out the last message's content, so it cannot be continued. "
+            "Leave out `continue_final_message`."
+        )
+    return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -150,11 +121,18 @@ def _broken(error: Exception) -> PromptError:
     )
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
     if isinstance(value, str):
         return change(value)
+    if depth > MAX_NESTING:
+        raise PromptError(
+            f"A message, a tool or a template variable is nested more than {MAX_NESTING} deep. Flatten it."
+        )
     if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+        return {
+            _map_strings(key, change, depth + 1): _map_strings(item, change, depth + 1)
+            for key, item in value.items()
+        }
     if isinstance(value, Sequence):
-        return [_map_strings(item, change) for item in value]
+        return [_map_strings(item, change, depth + 1) for item in value]
     return value

@@ -1,58 +1,36 @@
-"""Text to token ids and back, with the ids that llama.cpp gives."""
+"""Text to token ids and back: llama.cpp's ids for a GGUF file, and transformers' for a checkpoint."""
 
 import codecs
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from kilnlm_runtime.conversation import Message, check_messages
-from kilnlm_runtime.encoders import ByteLevelEncoder, Encoder, SentencePieceEncoder
+from kilnlm_runtime.added_tokens import Disguise, TokenFinder
+from kilnlm_runtime.conversation import Message, check_messages, for_template
+from kilnlm_runtime.encoders import (
+    byte_level_spelling,
+    sentencepiece_spelling,
+)
 from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError
+from kilnlm_runtime.pipelines import Check, CheckpointPipeline, GGUFPipeline
+from kilnlm_runtime.tokenizer_format import (
+    SCORES_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    Definition,
+    TokenizerSettings,
+)
 
 if TYPE_CHECKING:
     from kilnlm_runtime.chat_template import ChatTemplate
 
 __all__ = ["Decoder", "Message", "Tokenizer", "TokenizerSettings", "check_messages"]
 
-TOKENIZER_FILE = "tokenizer.json"
-TEMPLATE_FILE = "chat_template.jinja"
-SCORES_FILE = "token_scores.json"  # SentencePiece only
-
-Id = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class TokenizerSettings(msgspec.Struct, frozen=True):
-    """What tokenizer.json cannot hold."""
-
-    sentencepiece: bool
-    add_bos: bool
-    space_prefix: bool
-    bos: Id | None
-    eos: Id | None
-    unknown: Id | None
-    end_tokens: tuple[Id, ...]
-    unused: tuple[tuple[Id, Id], ...]  # half-open ranges of ids that print as nothing
-    sampling_defaults: dict[str, int | float] = {}
-
-
-class _AddedToken(msgspec.Struct):
-    id: Id
-    content: Annotated[str, msgspec.Meta(min_length=1)]
-    special: bool
-    rstrip: bool
-
-
-class _Model(msgspec.Struct):
-    vocab: dict[str, Id]
-
-
-class _Definition(msgspec.Struct):
-    added_tokens: list[_AddedToken]
-    model: _Model
+_SLICE = 1 << 14  # characters that are counted at a time
+_TOKENS_PER_CUT = 64  # far more than cutting a text adds to its count
 
 
 class Tokenizer:
@@ -63,17 +41,22 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, str], settings: TokenizerSettings) -> None:
         self._files, self._settings = dict(files), settings
-        definition = msgspec.json.decode(files[TOKENIZER_FILE], type=_Definition)
-        vocabulary = definition.model.vocab
-        self._pieces = sorted(vocabulary, key=vocabulary.__getitem__)
+        definition = msgspec.json.decode(files[TOKENIZER_FILE], type=Definition)
         self._added = {token.id: token for token in definition.added_tokens}
-        longest_first = sorted(definition.added_tokens, key=lambda token: -len(token.content.encode()))
-        self._control = [token for token in longest_first if token.special]
-        self._user_defined = [token for token in longest_first if not token.special]
-        self._spellings: dict[int, bytes] = {}
-        self._encoder = self._build_encoder(vocabulary)
-        if max([*self._added, *settings.end_tokens, settings.bos or 0, settings.eos or 0]) >= len(self):
+        self._pieces = {token: piece for piece, token in definition.model.vocab.items()}
+        self._pieces |= {token.id: token.content for token in definition.added_tokens}
+        self._size = max(max(self._pieces) + 1, *(stop for _, stop in settings.unused), 0)
+        if max([*settings.end_tokens, *settings.appended, settings.bos or 0, settings.eos or 0]) >= len(self):
             raise ValueError("a special token is outside the vocabulary")
+        self._control = TokenFinder(token for token in definition.added_tokens if token.special)
+        self._is_byte_level, self._prepended = not definition.model.byte_fallback, definition.prepended
+        self._spellings: dict[int, bytes] = {}
+        self._templates: dict[str, ChatTemplate] = {}
+        self._pipeline: CheckpointPipeline | GGUFPipeline
+        if settings.from_checkpoint:
+            self._pipeline = CheckpointPipeline(files[TOKENIZER_FILE], definition, self._control)
+        else:
+            self._pipeline = GGUFPipeline(files, definition, self._control, settings)
 
     @classmethod
     def load(cls, folder: str | Path, settings: Mapping[str, Any]) -> Self:
@@ -93,7 +76,7 @@ class Tokenizer:
         return msgspec.to_builtins(self._settings)
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return self._size
 
     @property
     def bos(self) -> int | None:
@@ -105,9 +88,15 @@ class Tokenizer:
         return self._settings.end_tokens
 
     @property
+    def suffix(self) -> tuple[int, ...]:
+        """The ids that the model expects after a text to embed, and that `encode` leaves out."""
+        return () if self._settings.from_checkpoint else self._settings.appended
+
+    @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The options that the model's makers recommend, such as `temperature`. Often there are none."""
-        return dict(self._settings.sampling_defaults)
+        bias = dict.fromkeys(self._settings.suppressed, -100.0)
+        return {**self._settings.sampling_defaults, **({"logit_bias": bias} if bias else {})}
 
     @property
     def chat_template(self) -> str | None:
@@ -116,13 +105,15 @@ class Tokenizer:
 
     @chat_template.setter
     def chat_template(self, source: str) -> None:
-        self._files[TEMPLATE_FILE] = source
-        self.__dict__.pop("_template", None)
+        if not isinstance(source, str) or not source.strip():
+            raise PromptError("The chat template is empty, or not text. Give a template's Jinja source.")
+        self._files[TEMPLATE_FILE], self._templates = source, {}
+        self._settings = msgspec.structs.replace(self._settings, tool_template=None)
 
     @functools.cached_property
     def longest_token(self) -> int:
         """No token covers more characters than this."""
-        return max(map(len, self._pieces))
+        return max(map(len, self._pieces.values()))
 
     def encode(
         self,
@@ -131,13 +122,23 @@ class Tokenizer:
         special: bool = True,
         *,
         limit: int | None = None,
-        check: Callable[[], None] = lambda: None,
+        check: Check = lambda: None,
     ) -> list[int]:
-        """`add_bos=None` follows the model. With `special=False`, control tokens in the text stay text."""
-        tokens = self._encode(text, self._control if special else [])
-        wanted = self._settings.add_bos if add_bos is None else add_bos
-        check()
-        return _within(limit, [self.bos, *tokens] if wanted and self.bos is not None else tokens)
+        """`add_bos=None` follows the model. With `special=False`, control tokens in the text stay text.
+
+        More than `limit` tokens raise `ContextFullError`, early. `check` is called often, and may raise.
+        """
+        if not isinstance(text, str):
+            raise PromptError(f"Text must be a str, not {type(text).__name__}. Decode or convert it first.")
+        self._refuse_characters(len(text), limit)
+        _refuse_early(limit, text, lambda text: self._pipeline.encode(text, special, None, check))
+        tokens = self._pipeline.encode(text, special, None, check)
+        if (self._settings.add_bos if add_bos is None else add_bos) and self.bos is not None:
+            tokens.insert(0, self.bos)
+        if add_bos is None and self._settings.from_checkpoint:
+            tokens += self._settings.appended
+        _refuse_above(limit, len(tokens))
+        return tokens
 
     def encode_chat(
         self,
@@ -146,34 +147,29 @@ class Tokenizer:
         *,
         continue_final_message: bool = False,
         limit: int | None = None,
-        check: Callable[[], None] = lambda: None,
+        check: Check = lambda: None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn. Control tokens inside a message stay text.
+        """The prompt for the assistant's next turn. Control tokens in any string that is given stay text.
 
-        `variables` go to the template: `enable_thinking`, say, or `add_generation_prompt`.
+        `variables` go to the template: `tools`, say, or `enable_thinking`, or `add_generation_prompt`.
         """
-        mark, hidden = os.urandom(8).hex(), {}
-
-        def hide(text: str) -> str:
-            for token in self._control:
-                if token.content in text:
-                    stand_in = f"{mark}{token.id}{mark}"
-                    hidden[stand_in] = token.content
-                    text = text.replace(token.content, stand_in)
-            return text
-
-        def reveal(text: str) -> str:
-            for stand_in, content in hidden.items():
-                text = text.replace(stand_in, content)
-            return text
-
-        check_messages(messages)
-        text = self._template.prompt(messages, variables or {}, continue_final_message, hide)
-        tokens = self._encode(text, self._control, reveal)
-        check()
-        if self._settings.add_bos and self.bos is not None and tokens[:1] != [self.bos]:
+        if isinstance(messages, list | tuple):
+            _refuse_above(limit, len(messages))  # each takes a token at least
+        messages, variables, disguise = for_template(messages), variables or {}, Disguise(self._control)
+        self._refuse_characters(sum(len(message["content"]) for message in messages), limit)
+        template = self._template(bool(variables.get("tools")))
+        text = template.render(messages, variables, continue_final_message, disguise.hide, check)
+        reveal = disguise.reveal if disguise.hidden else None
+        # Stand-ins are long, and a slice may cut one, so the early count is of the text that they stand for.
+        _refuse_early(
+            limit, disguise.reveal(text), lambda text: self._pipeline.encode(text, True, None, check)
+        )
+        tokens = self._pipeline.encode(text, True, reveal, check)
+        starts = self._settings.add_bos and not self._settings.from_checkpoint
+        if starts and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
-        return _within(limit, tokens)
+        _refuse_above(limit, len(tokens))
+        return tokens
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The inverse of `encode`. With `special=True`, control tokens are printed too."""
@@ -187,45 +183,47 @@ class Tokenizer:
 
     def token_bytes(self, token: int, special: bool = False) -> bytes:
         """One token's text, which may be only part of a UTF-8 character."""
-        if added := self._added.get(token):
-            return added.content.encode() if special or not added.special else b""
+        if not special and (added := self._added.get(token)) and added.special:
+            return b""
         if token not in self._spellings:
             if not 0 <= token < len(self):
                 raise PromptError(f"Token id {token} is out of range. Use ids from 0 to {len(self) - 1}.")
-            unused = any(start <= token < stop for start, stop in self._settings.unused)
-            self._spellings[token] = b"" if unused else self._encoder.spelling(self._pieces[token])
+            self._spellings[token] = self._spelling(token)
         return self._spellings[token]
 
-    def _build_encoder(self, vocabulary: Mapping[str, int]) -> Encoder:
-        settings = self._settings
-        if not settings.sentencepiece:
-            return ByteLevelEncoder(self._files[TOKENIZER_FILE])
-        scores = msgspec.json.decode(self._files[SCORES_FILE], type=list[float])
-        if len(scores) != len(vocabulary):
-            raise ValueError(f"{len(scores)} scores for {len(vocabulary)} tokens")
-        control = {token.content for token in self._control}
-        return SentencePieceEncoder(vocabulary, scores, control, settings.unknown, settings.space_prefix)
+    def _spelling(self, token: int) -> bytes:
+        if any(start <= token < stop for start, stop in self._settings.unused):
+            return b""
+        piece, added = self._pieces.get(token, ""), self._added.get(token)
+        spell = byte_level_spelling if self._is_byte_level else sentencepiece_spelling
+        if added is None:
+            return spell(piece)
+        if not self._settings.from_checkpoint:
+            return piece.encode() if added.special or self._is_byte_level else spell(piece)
+        # A checkpoint's added token may be spelt like a piece, as `Ġword` is, or be plain, as `café` is.
+        spelling = spell(self._prepended * added.normalized + piece)
+        return spelling if spelling.decode(errors="ignore").encode() == spelling else piece.encode()
 
-    @functools.cached_property
-    def _template(self) -> "ChatTemplate":
+    def _template(self, has_tools: bool) -> "ChatTemplate":
         from kilnlm_runtime.chat_template import ChatTemplate  # spares plain prompts the import of Jinja
 
-        if self.chat_template is None:
+        source = (has_tools and self._settings.tool_template) or self.chat_template
+        if source is None:
             raise PromptError(
                 "This model has no chat template. Give it a plain prompt, or supply a template "
                 "(--chat-template, or `tokenizer.chat_template`)."
             )
-        ids = {"bos_token": self.bos, "eos_token": self._settings.eos}
-        names = {name: "" if token is None else self._pieces[token] for name, token in ids.items()}
-        return ChatTemplate(self.chat_template, names)
+        if source not in self._templates:
+            ids = {"bos_token": self.bos, "eos_token": self._settings.eos}
+            names = {
+                name: "" if token is None else self._pieces.get(token, "") for name, token in ids.items()
+            }
+            self._templates[source] = ChatTemplate(source, names | self._settings.named_tokens)
+        return self._templates[source]
 
-    def _encode(self, text: str, control: list[_AddedToken], reveal: Callable[[str], str] = str) -> list[int]:
-        _check_text(text)
-        tokens = []
-        for part in _split(text, control):
-            for piece in [part] if isinstance(part, int) else _split(reveal(part), self._user_defined):
-                tokens.extend([piece] if isinstance(piece, int) else self._encoder.encode(piece))
-        return tokens
+    def _refuse_characters(self, count: int, limit: int | None) -> None:
+        if limit is not None and count > limit:
+            _refuse_above(limit, count // self.longest_token)
 
 
 class Decoder:
@@ -245,34 +243,15 @@ class Decoder:
         return self._utf8.decode(b"", final=True)
 
 
-def _within(limit: int | None, tokens: list[int]) -> list[int]:
-    if limit is not None and len(tokens) > limit:
+def _refuse_above(limit: int | None, count: int) -> None:
+    if limit is not None and count > limit:
         raise ContextFullError(f"The text is longer than {limit} tokens. Shorten it.")
-    return tokens
 
 
-def _split(text: str, tokens: list[_AddedToken]) -> list[str | int]:
-    """Cuts out each of `tokens` in turn, and leaves its id."""
-    parts: list[str | int] = [text] if text else []
-    for token in [token for token in tokens if token.content in text]:
-        earlier, parts = parts, []
-        for part in earlier:
-            if isinstance(part, int):
-                parts.append(part)
-                continue
-            first, *rest = part.split(token.content)
-            parts.append(first)
-            for following in rest:
-                parts += [token.id, following.lstrip(" \t\n\v\f\r") if token.rstrip else following]
-    return [part for part in parts if part != ""]
-
-
-def _check_text(text: object) -> None:
-    if not isinstance(text, str):
-        raise PromptError(f"Text must be a str, not {type(text).__name__}. Decode or convert it first.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise PromptError(
-            "The text holds a lone surrogate, or bytes that are not UTF-8. Remove them."
-        ) from None
+def _refuse_early(limit: int | None, text: str, encode: Callable[[str], list[int]]) -> None:
+    """Counts a long text slice by slice, so that the work ends soon after the limit is passed."""
+    if limit is not None and len(text) > max(limit, 2 * _SLICE):
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(encode(text[start : start + _SLICE])) - _TOKENS_PER_CUT
+            _refuse_above(limit, count)

@@ -1,19 +1,23 @@
 import functools
 import itertools
 import random
+import unicodedata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tokenizers
 
 from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS
-from kilnlm_exporter.tokenizer.vocabulary import vocabulary_problems
+from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS, recognised_name
+from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf, vocabulary_problems
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
-from tests.support import llama_cpp
+from tests.support import llama_cpp, llama_cpp_source
+from tests.support.checkpoint_tokenizers import PATTERNS
 from tests.support.vocabularies import BYTES, awkward_text, load, small_tokenizer, write_vocabulary
 
 PUBLIC = ["deepseek-coder", "gpt-2", "llama-spm", "phi-3", "starcoder"]
+LARGE = ["deepseek-llm", "falcon", "gemma-4", "llama-bpe", "qwen35"]
 MARKERS = [
     "<s>",
     "</s>",
@@ -34,9 +38,10 @@ def public(request, shared):
 
 
 def recorded_cases(path):
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    texts = texts if texts[-1] else texts[:-1]  # not every file ends with the separator
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) == 46
+    assert len(texts) >= 46
     return [(text, [int(word) for word in line.split()]) for text, line in zip(texts, lines, strict=True)]
 
 
@@ -73,10 +78,71 @@ def every_pair():
     return {"model": "gpt2", "tokens": tokens, "merges": [*map(" ".join, pairs)]}
 
 
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+@pytest.mark.filterwarnings("ignore:The file names no pre-tokenizer")
+@pytest.mark.parametrize("name", [name for name in PRE_TOKENIZERS if name != "pixtral"])
 def test_each_pre_tokenizer_cuts_as_llama_cpp_does(name, every_pair, tmp_path):
     path, text = write_vocabulary(tmp_path / "v.gguf", pre=name, **every_pair), awkward_text(name)
+    if name in (
+        "tekken",
+        "gpt-4o",
+    ):  # older releases of llama.cpp cut a word at a mark, and pixtral as Llama 3
+        text = "".join(letter for letter in text if not unicodedata.category(letter).startswith("M"))
     assert load(path).encode(text) == llama_cpp.tokenize(path, text)
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("tekken",) * 2, ("pixtral", "tekken"), ("gpt-4o",) * 2])
+def test_marks_stay_in_their_words_as_the_makers_have_it(name, pattern, every_pair, tmp_path):
+    text = "नमस्ते दुनिया สวัสดีครับ cafe\u0301's camelCase 12345 it's"
+    ours = load(write_vocabulary(tmp_path / "v.gguf", pre=name, add_bos_token=False, **every_pair))
+    theirs = tokenizers.Tokenizer.from_str(ours.files()["tokenizer.json"])
+    theirs.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PATTERNS[pattern]), "isolated")
+    assert ours.encode(text) == theirs.encode(text).ids
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_the_vocabularies_of_llama_cpps_source(name):
+    path = llama_cpp_source.vocabulary(name)
+    tokenizer = load(path)
+    for text, ids in recorded_cases(path):
+        assert tokenizer.encode(text, add_bos=False, special=False) == ids
+        assert tokenizer.decode(ids) == text
+    runs = "".join(f"a{space * count}" for space in "\n \t" for count in range(1, 70))
+    text = runs + awkward_text(name, extra=["<|turn>", "<|channel>", "<|im_start|>", "<|eot_id|>"])
+    assert tokenizer.encode(text) == llama_cpp.tokenize(path, text)
+    ends = [tokenizer.decode([token], special=True) for token in tokenizer.end_tokens]
+    assert "</s>" not in ends and tokenizer.decode(tokenizer.encode("a</s>")) == "a</s>"
+    assert name != "gemma-4" or set(ends) == {"<eos>", "<turn|>", "<|tool_response>"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-bpe",
+        "qwen2",
+        "gpt-2",
+        "mpt",
+        "falcon",
+        "starcoder",
+        "refact",
+        "command-r",
+        "deepseek-coder",
+        "deepseek-llm",
+    ],
+)
+def test_each_fingerprint_is_its_vocabularys(name):
+    assert (
+        recognised_name(GGUFFile(llama_cpp_source.vocabulary(name)).metadata["tokenizer.ggml.tokens"]) == name
+    )
+
+
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_llama_3_is_recognised_without_its_pre_tokenizers_name(pre):
+    path = llama_cpp_source.vocabulary("llama-bpe")
+    metadata = {key: value for key, value in GGUFFile(path).metadata.items() if key != "tokenizer.ggml.pre"}
+    metadata |= {"tokenizer.ggml.pre": pre} if pre else {}
+    tokenizer = tokenizer_from_gguf(SimpleNamespace(metadata=metadata))
+    for text, ids in recorded_cases(path):
+        assert tokenizer.encode(text, special=False) == [128000, *ids]
 
 
 def test_an_absent_pre_tokenizer_warns_and_takes_the_default(every_pair, tmp_path):
@@ -122,6 +188,51 @@ def test_end_tokens_are_the_declared_ones_and_known_markers(tmp_path):
     tokenizer = small_tokenizer(tmp_path, control, ["<|im_end|>"], eot_token_id=259, eom_token_id=260)
     assert tokenizer.end_tokens == (258, 259, 260, 262)
     assert tokenizer.decode([97, 262]) == "a"  # a marker that the file labels as text is still not printed
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "keys", "ends"),
+    [
+        ("</s>", 1, {}, False),
+        ("</s>", 4, {}, False),  # an HTML tag, as in Gemma 3
+        ("</s>", 3, {}, True),
+        ("</s>", 1, {"eot_token_id": 260}, True),
+        ("<|im_end|>", 1, {}, False),
+        ("<|im_end|>", 1, {"template": "{{ messages[0].content }}<|im_end|>"}, True),
+        ("<PRE>", 1, {}, False),
+    ],
+)
+def test_an_ordinary_piece_ends_an_answer_only_if_the_file_says_so(tmp_path, text, kind, keys, ends):
+    types = [1] * 257 + [3, 3, 4, kind]
+    tokenizer = small_tokenizer(tmp_path, ["<bos>", "<stop>"], ["<s>", text], token_type=types, **keys)
+    assert tokenizer.end_tokens == (258, 260)[: 1 + ends]
+    assert tokenizer.decode([260]) == ("" if ends else text)
+
+
+def test_the_default_end_id_is_not_taken_for_an_ordinary_piece(tmp_path):
+    assert small_tokenizer(tmp_path, eos_token_id=None).end_tokens == (258,)
+
+
+def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
+    tokenizer = small_tokenizer(tmp_path, ["<|startoftext|>", "<|return|>", "<|end|>", "<|call|>"])
+    assert tokenizer.end_tokens == (258, 260)
+
+
+def test_a_template_knows_the_files_other_tokens(tmp_path):
+    keys = {"padding_token_id": 259, "unknown_token_id": 260, "add_eos_token": True}
+    template = "{{ pad_token }}{{ unk_token }}"
+    tokenizer = small_tokenizer(tmp_path, ["<s>", "</s>", "<pad>", "<unk>"], template=template, **keys)
+    assert tokenizer.encode_chat([{"role": "user", "content": ""}]) == [259, 260]
+    assert (tokenizer.encode("a"), tokenizer.suffix) == ([97], (258,))
+
+
+def test_a_user_defined_sentencepiece_token_prints_its_space(tmp_path):
+    keys = {
+        "model": "llama",
+        "tokens": ["<unk>", "<s>", "</s>", "hi", "▁zebra"],
+        "token_type": [2, 3, 3, 1, 4],
+    }
+    assert load(write_vocabulary(tmp_path / "v.gguf", **keys)).decode([3, 4]) == "hi zebra"
 
 
 @pytest.mark.parametrize(

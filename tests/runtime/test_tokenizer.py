@@ -1,10 +1,13 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilnlm_runtime.errors import BundleError, PromptError
+from kilnlm_runtime.encoders import LibraryEncoder
+from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError
 from kilnlm_runtime.tokenizer import Tokenizer
-from tests.support.vocabularies import small_tokenizer
+from tests.support.vocabularies import load, small_tokenizer
 
 BOS, EOS, THINK = 257, 258, 259
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -131,3 +134,45 @@ def test_sampling_defaults_come_from_the_file_and_stay_in_the_settings(tmp_path)
     assert Tokenizer.load(tmp_path, settings).sampling_defaults == {"temperature": 0.6, "top_k": 20}
     del settings["sampling_defaults"]
     assert Tokenizer.load(tmp_path, settings).sampling_defaults == {}
+
+
+@pytest.mark.parametrize("size", [5, 50_000])
+def test_the_limit_is_exact(tokenizer, size):
+    text, messages = "ab" * size, [{"role": "u", "content": "ab" * size}]
+    assert len(tokenizer.encode(text, limit=size)) == size
+    assert len(tokenizer.encode_chat(messages, limit=size + 3)) == size + 3
+    with pytest.raises(ContextFullError):
+        tokenizer.encode(text, limit=size - 1)
+    with pytest.raises(ContextFullError):
+        tokenizer.encode_chat(messages, limit=size + 2)
+
+
+def test_work_stops_soon_after_the_limit(tokenizer, monkeypatch):
+    seen, encode = [], LibraryEncoder.encode
+    monkeypatch.setattr(
+        LibraryEncoder, "encode", lambda self, text: seen.append(len(text)) or encode(self, text)
+    )
+    with pytest.raises(ContextFullError):
+        tokenizer.encode("x" * 200_000, limit=40_000)
+    assert 40_000 < sum(seen) < 60_000
+    seen.clear()
+    for messages in ([{"role": "user", "content": ""}] * 60_000, [{"role": "user", "content": "x" * 10**6}]):
+        with pytest.raises(ContextFullError):
+            tokenizer.encode_chat(messages, limit=40_000)
+    assert not seen
+
+
+def test_one_long_sentencepiece_word_can_be_cancelled(shared):
+    tokenizer, calls = load(shared / "data/stories260K.gguf"), itertools.count()
+
+    def check():
+        if next(calls) == 3:
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        tokenizer.encode("l" * 100_000, check=check)
+
+
+def test_an_empty_template_is_refused(tmp_path):
+    with pytest.raises(PromptError, match="template is empty"):
+        small_tokenizer(tmp_path).chat_template = " \n"

@@ -1,11 +1,9 @@
 """Turns any MODEL that a user may name into a local GGUF file."""
 
-import hashlib
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
-from kilnlm_exporter.cache import cache_folder
+from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
 from kilnlm_exporter.convert import hub
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_runtime.bundle import Bundle
@@ -39,7 +37,9 @@ def _converted(model: str | Path, progress: bool) -> Path:
     folder = checkpoint_folder(model).resolve()
     files = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".safetensors"))
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
-    key = hashlib.sha256(repr((version("kilnlm"), stamps)).encode()).hexdigest()[:24]
     name = (hub.repository_name(model) or folder.name).rpartition("/")[2]
-    path = cache_folder() / "converted" / key / f"{name}.gguf"
-    return path if path.exists() else convert(model, path, progress=progress)
+    path = cache_folder() / "converted" / cache_key(stamps) / f"{name}.gguf"
+    if is_new := not path.exists():
+        convert(model, path, progress=progress)
+    mark_used(path.parent, is_new)
+    return path

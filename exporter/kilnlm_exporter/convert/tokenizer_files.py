@@ -1,40 +1,23 @@
-"""A checkpoint's tokenizer files, as GGUF metadata."""
+"""A checkpoint's tokenizer files as GGUF metadata: whole for kilnlm, and approximated for llama.cpp."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+import msgspec
 from gguf import TokenType
 
+from kilnlm_exporter.convert import tokenizer_stages as stages
 from kilnlm_exporter.convert.checkpoint import read_json
+from kilnlm_exporter.convert.generation_config import listed_ids, read_generation_config, sampling_metadata
+from kilnlm_exporter.convert.tokenizer_definition import CheckpointTokenizer, load_tokenizer
 from kilnlm_exporter.gguf.header import quoted
+from kilnlm_exporter.tokenizer.checkpoint_keys import DEFINITION_KEY, EXTRAS_KEY, Extras
+from kilnlm_runtime.encoders import BYTE_TOKEN, SPACE_MARK, LibraryEncoder
 from kilnlm_runtime.errors import ModelFileError
 
 Json = dict[str, Any]
 
-# llama.cpp has a name for each way of cutting text into words. These are the steps that stand for each.
-_CONTRACTIONS, _LEAD, _SPACES = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-    r"[^\r\n\p{L}\p{N}]?",
-    r"\s*[\r\n]+|\s+(?!\S)|\s+",
-)
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LLAMA3 = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
-_PRE_NAMES = {
-    ("GPT-2 words",): "gpt-2",
-    ("single digits", "GPT-2 words"): "smollm",
-    (_LLAMA3, "bytes", "whole words"): "llama-bpe",
-    (_LLAMA3, "bytes"): "smaug-bpe",
-    (_LLAMA3.replace("{1,3}", ""), "bytes"): "qwen2",
-    (_TEKKEN, "bytes", "whole words"): "tekken",
-}
-_SPACE_MARK = "▁"
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE_MARK}
-_PREPEND_MARK = {"type": "Prepend", "prepend": _SPACE_MARK}
+_IDLE_MERGE = f"{SPACE_MARK} {SPACE_MARK}"  # llama.cpp needs a merge, and no byte is spelt like this
 
 
 def tokenizer_metadata(folder: Path, vocab: int, problems: list[str]) -> Json:
@@ -43,135 +26,114 @@ def tokenizer_metadata(folder: Path, vocab: int, problems: list[str]) -> Json:
         problems.append("it has no tokenizer.json, which `AutoTokenizer.save_pretrained` writes")
         return {}
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # the library has no class of its own
+        return _metadata(folder, definition, vocab, problems)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelFileError(
-            f"Cannot read {folder / 'tokenizer.json'}: {error}. Download it again."
+            f"Cannot read the tokenizer files in {folder}: {error!r:.300}. Download them again."
         ) from error
-    if not isinstance(tokenizer.model, tokenizers.models.BPE):
-        problems.append(f"its tokenizer is {type(tokenizer.model).__name__}, not BPE")
+
+
+def _metadata(folder: Path, definition: Json, vocab: int, problems: list[str]) -> Json:
+    model = definition["model"]
+    if "merges" not in model:
+        problems.append(f"its tokenizer is {quoted(model.get('type'))}, not BPE")
         return {}
-    ids = tokenizer.get_vocab()
-    if (needed := max(ids.values(), default=0) + 1) > vocab:
+    if (needed := max(model["vocab"].values()) + 1) > vocab:
         problems.append(f"its tokenizer has {needed} tokens, but vocab_size is {vocab}")
         return {}
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            problems.append(f"its tokenizer has a {key}")
+    if read_json(folder, "tokenizer_config.json").get("split_special_tokens"):
+        problems.append("its tokenizer reads control tokens as text (split_special_tokens)")
 
-    model = definition["model"]
-    tokens, types = _tokens(ids, definition.get("added_tokens", []), vocab, bool(model.get("byte_fallback")))
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    values = {"tokens": tokens, "token_type": types}
-    if model.get("byte_fallback"):
-        values |= _sentencepiece(definition, tokens, merges, problems)
-        if model.get("unk_token") in ids:
-            types[ids[model["unk_token"]]] = int(TokenType.UNKNOWN)
-    else:
-        values |= _byte_level(definition, merges, problems)
-    settings = read_json(folder, "tokenizer_config.json")
-    values |= _special_tokens(folder, settings, tokenizer, vocab)
-    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | _chat_template(
-        folder, settings
-    )
+    tokenizer, generation = load_tokenizer(folder, definition, vocab), read_generation_config(folder)
+    opening, closing = stages.surrounding_tokens(tokenizer.definition, problems)
+    if not all(0 <= token < vocab for token in opening + closing):
+        problems.append(f"its tokenizer adds the ids {quoted(opening + closing)}, but vocab_size is {vocab}")
 
+    def declared(role: str) -> list[int]:
+        named = tokenizer.ids.get(tokenizer.named.get(f"{role}_token", ""))
+        listed = listed_ids(generation, f"{role}_token_id", vocab)
+        return list(dict.fromkeys(listed if named is None else [named, *listed]))
 
-def _tokens(
-    ids: dict[str, int], added: list[Json], vocab: int, has_bytes: bool
-) -> tuple[list[str], list[int]]:
-    tokens, types = [f"[PAD{index}]" for index in range(vocab)], [TokenType.UNUSED] * vocab
-    for text, index in ids.items():
-        is_byte = has_bytes and re.fullmatch("<0x[0-9A-F]{2}>", text)
-        tokens[index], types[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
-    for token in added:
-        types[ids[token["content"]]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-    return tokens, [int(type) for type in types]
-
-
-def _steps(part: Json | None) -> list[Json]:
-    """A normaliser or a pre-tokenizer, as a flat list."""
-    if part and part["type"] == "Sequence":
-        return [
-            step
-            for inner in part.get("normalizers") or part.get("pretokenizers", [])
-            for step in _steps(inner)
-        ]
-    return [part] if part else []
-
-
-def _sentencepiece(definition: Json, tokens: list[str], merges: list[list[str]], problems: list[str]) -> Json:
-    space_prefix = False
-    for step in _steps(definition.get("normalizer")) + _steps(definition.get("pre_tokenizer")):
-        if step["type"] == "Metaspace" and step["replacement"] == _SPACE_MARK and not step.get("split", True):
-            space_prefix |= step.get("prepend_scheme") != "never"
-        elif step == _PREPEND_MARK:
-            space_prefix = True
-        elif step != _MARK_SPACES:
-            problems.append(f"its tokenizer has the step {quoted(step)}, which GGUF cannot express")
-    # SentencePiece merges the pair whose result scores highest, so a score is minus a merge's rank.
-    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": space_prefix}
-
-
-def _byte_level(definition: Json, merges: list[list[str]], problems: list[str]) -> Json:
-    steps = [_describe(step) for step in _steps(definition.get("pre_tokenizer"))]
-    if definition["model"].get("ignore_merges"):
-        steps.append("whole words")
-    if tuple(steps) not in _PRE_NAMES:
-        problems.append(f"its pre-tokenizer is not a known one: {', '.join(map(quoted, steps)) or 'none'}")
-    for step in _steps(definition.get("normalizer")):
-        if step["type"] != "NFC":  # which leaves nearly all text as it is; llama.cpp drops it too
-            problems.append(
-                f"its tokenizer has the normaliser {quoted(step['type'])}, which GGUF cannot express"
-            )
+    ends = declared("eos")
+    values = _vocabulary(folder, tokenizer, vocab, problems) | {"add_bos_token": bool(opening)}
+    roles = {"bos": opening + declared("bos"), "unknown": declared("unk"), "padding": declared("pad")}
+    roles |= {"eos": ends, "eot": ends[1:], "eom": ends[2:]}
+    values |= {f"{role}_token_id": found[0] for role, found in roles.items() if found}
+    strips = stages.strips_space(tokenizer.definition, problems)
+    extras = Extras(strips, tuple(closing), tuple(ends[3:]), tokenizer.named)
+    source = msgspec.json.encode(tokenizer.definition).decode()
+    if not problems:
+        _check_loads(source)
     return {
-        "model": "gpt2",
-        "pre": _PRE_NAMES.get(tuple(steps)),
-        "merges": [" ".join(pair) for pair in merges],
+        **{f"tokenizer.ggml.{key}": value for key, value in values.items()},
+        **_chat_templates(folder),
+        **sampling_metadata(generation, vocab),
+        DEFINITION_KEY: source,
+        EXTRAS_KEY: msgspec.json.encode(extras).decode(),
     }
 
 
-def _describe(step: Json) -> str:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "GPT-2 words" if step.get("use_regex", True) else "bytes"
-        case {"type": "Digits", "individual_digits": True}:
-            return "single digits"
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return pattern
-    return str(step)
+def _check_loads(source: str) -> None:
+    try:
+        LibraryEncoder(source)
+    except Exception as error:  # the library has no class of its own
+        raise ValueError(error) from error
 
 
-def _special_tokens(folder: Path, settings: Json, tokenizer: tokenizers.Tokenizer, vocab: int) -> Json:
-    configs = [read_json(folder, name) for name in ("generation_config.json", "config.json")]
-    named = read_json(folder, "special_tokens_map.json") | settings
-
-    def candidates(role: str) -> list[int]:
-        token = named.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        found = [tokenizer.token_to_id(text)] if isinstance(text, str) else []
-        for listed in (config.get(f"{role}_token_id") for config in configs):
-            found += listed if isinstance(listed, list) else [listed]
-        return list(dict.fromkeys(index for index in found if type(index) is int and 0 <= index < vocab))
-
-    values: Json = {}
-    # A model may have several end tokens. GGUF has three keys that end a text.
-    roles = {"bos": ["bos"], "eos": ["eos", "eot", "eom"], "unk": ["unknown"], "pad": ["padding"]}
-    for role, keys in roles.items():
-        values |= {f"{key}_token_id": index for key, index in zip(keys, candidates(role), strict=False)}
-    adds_bos = tokenizer.encode("").ids[:1] == [values.get("bos_token_id")]
-    return values | {"add_bos_token": adds_bos or bool(settings.get("add_bos_token"))}
+def _vocabulary(folder: Path, tokenizer: CheckpointTokenizer, vocab: int, problems: list[str]) -> Json:
+    model = tokenizer.definition["model"]
+    tokens, types = _tokens(tokenizer, vocab)
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    values: Json = {"tokens": tokens, "token_type": types}
+    listed = {"merges": [" ".join(pair) for pair in merges] or [_IDLE_MERGE]}
+    if not model.get("byte_fallback"):
+        name = stages.pre_tokenizer_name(tokenizer.definition, problems)
+        return values | listed | {"model": "gpt2", "pre": name}
+    values |= {"add_space_prefix": stages.adds_space_prefix(tokenizer.definition, problems)}
+    if str(read_json(folder, "config.json").get("model_type")).startswith("gemma4") and merges:
+        return values | listed | {"model": "gemma4"}
+    # SentencePiece merges the pair whose result scores highest, so a score is minus a merge's rank.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    return values | {"model": "llama", "pre": "default", "scores": scores}
 
 
-def _chat_template(folder: Path, settings: Json) -> Json:
-    path, template = folder / "chat_template.jinja", settings.get("chat_template")
-    if path.exists():
-        template = path.read_text("utf-8", "replace")
-    elif isinstance(template, list):
-        template = next(
-            (
-                each.get("template")
-                for each in template
-                if isinstance(each, dict) and each.get("name") == "default"
-            ),
-            None,
+def _tokens(tokenizer: CheckpointTokenizer, vocab: int) -> tuple[list[str], list[int]]:
+    model = tokenizer.definition["model"]
+    tokens, types = [f"[PAD{index}]" for index in range(vocab)], [TokenType.UNUSED] * vocab
+    for text, index in tokenizer.ids.items():
+        is_byte = model.get("byte_fallback") and BYTE_TOKEN.fullmatch(text)
+        tokens[index], types[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for token in tokenizer.definition["added_tokens"]:
+        # Gemma adds its runs of spaces, which llama.cpp would print as they are spelt if user-defined.
+        is_piece = model.get("byte_fallback") and SPACE_MARK in token["content"]
+        if types[token["id"]] != TokenType.BYTE and (token["special"] or not is_piece):
+            types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+    if model.get("byte_fallback") and model.get("unk_token") in tokenizer.ids:
+        types[tokenizer.ids[model["unk_token"]]] = TokenType.UNKNOWN
+    return tokens, [int(type) for type in types]
+
+
+def _chat_templates(folder: Path) -> Json:
+    paths = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    templates: Json = {
+        name: path.read_text("utf-8", "replace") for name, path in paths.items() if path.is_file()
+    }
+    if not templates:
+        settings = read_json(folder, "chat_template.json") | read_json(folder, "tokenizer_config.json")
+        given = settings.get("chat_template")
+        templates = (
+            {t["name"]: t["template"] for t in given} if isinstance(given, list) else {"default": given}
         )
-    return {"tokenizer.chat_template": template} if isinstance(template, str) else {}
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return {
+        key: templates[name]
+        for name, key in keys.items()
+        if isinstance(templates.get(name), str) and templates[name]
+    }

@@ -1,39 +1,34 @@
 """Writes a vocabulary in the format of Hugging Face's `tokenizers`."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import msgspec
 
 from kilnlm_exporter.tokenizer.pre_tokenizers import PreTokenizer
-from kilnlm_runtime.encoders import BYTE_ALPHABET, SPACE_MARK
-
-Stage = dict[str, Any]
-
-
-class AddedToken(NamedTuple):
-    id: int
-    content: str
-    special: bool
-    rstrip: bool
+from kilnlm_runtime.added_tokens import AddedToken
+from kilnlm_runtime.encoders import BYTE_ALPHABET, SPACE_MARK, Stage, removal_stages, split_stage
 
 
 def byte_level_stages(ids: Mapping[str, int], merges: Iterable[str], rule: PreTokenizer) -> Stage:
-    # `tokenizers` lets the last of a repeated merge win, and rejects one that names no token.
-    pairs = (merge.partition(" ") for merge in dict.fromkeys(merges))
-    known = [
-        (left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids
-    ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    steps = [*(_split(pattern, "Isolated") for pattern in rule.patterns), to_bytes]
-    # A byte that has no token is dropped, but nothing may merge across the gap.
-    if missing := "".join(rf"\x{{{ord(letter):X}}}" for letter in BYTE_ALPHABET if letter not in ids):
-        steps.append(_split(f"[{missing}]", "Removed"))
+    missing = [byte for letter, byte in BYTE_ALPHABET.items() if letter not in ids]
+    steps = [*map(split_stage, rule.patterns), *removal_stages(missing), to_bytes]
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": to_bytes,
-        "model": {"type": "BPE", "ignore_merges": rule.whole_words, "vocab": ids, "merges": known},
+        "model": {
+            "type": "BPE",
+            "ignore_merges": rule.whole_words,
+            "vocab": ids,
+            "merges": _known(ids, merges),
+        },
     }
+
+
+def gemma4_stages(ids: Mapping[str, int], merges: Iterable[str], unknown: str | None) -> Stage:
+    """SentencePiece's spelling, with a list of merges."""
+    stages = _marked_stages(ids, _known(ids, merges), unknown, space_prefix=False)
+    return stages | {"pre_tokenizer": split_stage(r"\n+")}
 
 
 def sentencepiece_stages(
@@ -52,10 +47,22 @@ def sentencepiece_stages(
         if piece[:cut] in ids and piece[cut:] in ids
     )
     merges = [(piece[:-minus_cut], piece[-minus_cut:]) for _, minus_cut, piece in ranked]
+    return _marked_stages(ids, merges, unknown, space_prefix)
+
+
+def _known(ids: Mapping[str, int], merges: Iterable[str]) -> list[tuple[str, str]]:
+    """`tokenizers` lets the last of a repeated merge win, and rejects one that names no token."""
+    pairs = (merge.partition(" ") for merge in dict.fromkeys(merges))
+    return [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+def _marked_stages(
+    ids: Mapping[str, int], merges: list[tuple[str, str]], unknown: str | None, space_prefix: bool
+) -> Stage:
     normalizers = [_replace(" ", SPACE_MARK)]
     decoders = [_replace(SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if space_prefix:
-        normalizers.append({"type": "Prepend", "prepend": SPACE_MARK})
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
@@ -66,18 +73,13 @@ def sentencepiece_stages(
 
 def tokenizer_json(stages: Stage, added: Iterable[AddedToken], bos: tuple[int, str] | None) -> str:
     """`bos` is the id and the text of the token that starts every plain prompt, if one does."""
-    as_written = {"single_word": False, "lstrip": False, "normalized": False}
     definition = {
         "version": "1.0",
-        "added_tokens": [token._asdict() | as_written for token in added],
+        "added_tokens": list(added),
         "post_processor": _prepend(*bos) if bos else None,
         **stages,
     }
     return msgspec.json.encode(definition).decode()
-
-
-def _split(pattern: str, behavior: str) -> Stage:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": False}
 
 
 def _replace(old: str, new: str) -> Stage:

@@ -5,7 +5,7 @@ import math
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -13,43 +13,34 @@ from gguf import TokenType
 
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import array_length
-from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from kilnlm_exporter.tokenizer import token_roles
+from kilnlm_exporter.tokenizer.checkpoint_keys import DEFINITION_KEY, EXTRAS_KEY, Extras
+from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS, recognised_name
 from kilnlm_exporter.tokenizer.sampling_defaults import sampling_defaults
 from kilnlm_exporter.tokenizer.tokenizer_json import (
-    AddedToken,
     byte_level_stages,
+    gemma4_stages,
     sentencepiece_stages,
     tokenizer_json,
 )
+from kilnlm_runtime.added_tokens import AddedToken
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
-from kilnlm_runtime.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer, TokenizerSettings
+from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer_format import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TokenizerSettings
 
 _PREFIX = "tokenizer.ggml."
-_SENTENCEPIECE, _BYTE_LEVEL = "llama", "gpt2"
-_DEFAULT_IDS = {_SENTENCEPIECE: {"unknown": 0, "bos": 1, "eos": 2}, _BYTE_LEVEL: {"bos": 11, "eos": 11}}
-
-# Files often declare one end token and are trained to give another, or label these as ordinary text.
-_END_MARKERS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "<EOT>"),
-    *(
-        "_<EOT>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-        "</s>",
-        "<eos>",
-    ),
-    *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
-)
-_INFILL_MARKERS = (
-    *(
-        form.format(part)
-        for form in ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")
-        for part in ("prefix", "middle", "suffix")
-    ),
-    *(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),
-    *(f"{space}<{part}>" for space in ("", "\u2581") for part in ("PRE", "MID", "SUF")),
-)
+_SENTENCEPIECE, _BYTE_LEVEL, _GEMMA4 = "llama", "gpt2", "gemma4"
+_DEFAULT_IDS = {
+    _SENTENCEPIECE: {"unknown": 0, "bos": 1, "eos": 2},
+    _BYTE_LEVEL: {"bos": 11, "eos": 11},
+    _GEMMA4: {},
+}
+_TEMPLATE_NAMES = {
+    "unk_token": "unknown",
+    "pad_token": "padding",
+    "sep_token": "seperator",
+    "mask_token": "mask",
+}
 
 
 def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
@@ -58,7 +49,7 @@ def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
     if model is None:
         return [f"it has no tokenizer ({_PREFIX}model is missing)"]
     if not isinstance(model, str) or model not in _DEFAULT_IDS:
-        return [f"the tokenizer {model!r} is not supported (SentencePiece and byte-level BPE are)"]
+        return [f"the tokenizer {model!r} is not supported (those of {', '.join(_DEFAULT_IDS)} are)"]
     problems = []
     count = _length(metadata, "tokens")
     if not count:
@@ -70,8 +61,8 @@ def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
         name = metadata.get(_PREFIX + "pre", "")
         if not isinstance(name, str) or (name and name not in PRE_TOKENIZERS):
             problems.append(f"the pre-tokenizer {name!r} is not supported")
-        if _length(metadata, "merges") is None:
-            problems.append(f"the BPE merges are missing ({_PREFIX}merges)")
+    if model != _SENTENCEPIECE and _length(metadata, "merges") is None:
+        problems.append(f"the BPE merges are missing ({_PREFIX}merges)")
     return problems
 
 
@@ -82,8 +73,9 @@ def tokenizer_from_gguf(file: GGUFFile) -> Tokenizer:
             "Use a model of a supported family."
         )
     try:
-        return _Vocabulary(file.metadata).tokenizer()
-    except (TypeError, ValueError) as error:
+        vocabulary = _Vocabulary(file.metadata)
+        return vocabulary.checkpoints_own() if EXTRAS_KEY in file.metadata else vocabulary.rebuilt()
+    except Exception as error:  # `tokenizers` raises no narrower type
         raise ModelFileError(
             f"The vocabulary of {file.paths[0]} is damaged: {error}. Download or convert the model again."
         ) from None
@@ -102,40 +94,81 @@ class _Vocabulary:
         if len(self.ids) < len(self.pieces):
             raise ValueError(f"the token {Counter(self.pieces).most_common(1)[0][0]!r} appears twice")
         self.types = [int(kind) for kind in self.column("token_type", TokenType.NORMAL)]
-        for token in self.find(_END_MARKERS + _INFILL_MARKERS):
-            if self.types[token] != TokenType.USER_DEFINED or self.pieces[token] in _END_MARKERS:
-                self.types[token] = TokenType.CONTROL
+        self.template = self.text("tokenizer.chat_template")
 
-    def tokenizer(self) -> Tokenizer:
+    def rebuilt(self) -> Tokenizer:
+        declared = self.declared_end_tokens()
+        markers = token_roles.end_markers(self.ids, self.types, declared, self.template or "")
+        for token in markers + token_roles.infill_markers(self.ids, self.types):
+            self.types[token] = TokenType.CONTROL
+        eos = self.special_id("eos")  # the format's default, if none is declared
+        usual = (
+            [eos]
+            if eos is not None and (self.types[eos] != TokenType.NORMAL or self.pieces[eos] == "</s>")
+            else []
+        )
+
         files, sentencepiece = {}, self.model == _SENTENCEPIECE
         space_prefix = sentencepiece and bool(self.get("add_space_prefix", True))
-        bos, unknown, added = self.special_id("bos"), self.special_id("unknown"), self.added_tokens()
+        bos, added, named = self.special_id("bos"), self.added_tokens(), self.named_tokens()
         if sentencepiece:
             scores = self.scores()
             files[SCORES_FILE] = msgspec.json.encode(scores).decode()
-            unknown_text = None if unknown is None else self.pieces[unknown]
-            stages = sentencepiece_stages(self.ids, scores, {t.id for t in added}, unknown_text, space_prefix)
-            usual_bos = True
+            unmerged = {token.id for token in added}
+            stages = sentencepiece_stages(self.ids, scores, unmerged, named.get("unk_token"), space_prefix)
+            add_bos = bool(self.get("add_bos_token", True))
+        elif self.model == _GEMMA4:
+            stages = gemma4_stages(self.ids, self.texts("merges"), named.get("unk_token"))
+            add_bos = True  # early files say otherwise, and the model is lost without it
         else:
             rule = PRE_TOKENIZERS[self.pre_tokenizer()]
-            stages, usual_bos = byte_level_stages(self.ids, self.texts("merges"), rule), rule.add_bos
-        add_bos = bool(self.get("add_bos_token", usual_bos))
+            stages = byte_level_stages(self.ids, self.texts("merges"), rule)
+            add_bos = bool(self.get("add_bos_token", rule.add_bos))
         start = (bos, self.pieces[bos]) if add_bos and bos is not None else None
         files[TOKENIZER_FILE] = tokenizer_json(stages, added, start)
-        if (template := self.metadata.get("tokenizer.chat_template")) and isinstance(template, str):
-            files[TEMPLATE_FILE] = template
-        settings = TokenizerSettings(
+        return self.tokenizer(
+            files,
+            [*usual, *declared, *markers],
             sentencepiece=sentencepiece,
             add_bos=add_bos,
             space_prefix=space_prefix,
             bos=bos,
-            eos=self.special_id("eos"),
-            unknown=unknown,
-            end_tokens=self.end_tokens(),
-            unused=self.unused_ranges(),
-            sampling_defaults=sampling_defaults(self.metadata),
+            eos=eos,
+            appended=(eos,) if self.get("add_eos_token") and eos is not None else (),
+            named_tokens=named,
         )
-        return Tokenizer(files, settings)
+
+    def checkpoints_own(self) -> Tokenizer:
+        extras = msgspec.json.decode(self.metadata[EXTRAS_KEY], type=Extras)
+        return self.tokenizer(
+            {TOKENIZER_FILE: self.metadata[DEFINITION_KEY]},
+            [*self.declared_end_tokens(), *extras.more_end_tokens],
+            from_checkpoint=True,
+            sentencepiece=False,
+            add_bos=bool(self.get("add_bos_token")),
+            space_prefix=extras.strips_space,
+            bos=self.declared_id("bos"),
+            eos=self.declared_id("eos"),
+            appended=extras.appended,
+            named_tokens={"bos_token": "", "eos_token": ""} | extras.named_tokens,
+        )
+
+    def tokenizer(self, files: dict[str, str], end_tokens: list[int], **particulars: Any) -> Tokenizer:
+        suppressed = map(operator.index, self.get("suppress_tokens", ()))
+        settings = TokenizerSettings(
+            unknown=self.special_id("unknown"),
+            end_tokens=tuple(dict.fromkeys(end_tokens)),
+            unused=self.unused_ranges(),
+            tool_template=self.text("tokenizer.chat_template.tool_use"),
+            sampling_defaults=sampling_defaults(self.metadata),
+            suppressed=tuple(token for token in suppressed if 0 <= token < len(self.pieces)),
+            **particulars,
+        )
+        return Tokenizer(files | ({TEMPLATE_FILE: self.template} if self.template else {}), settings)
+
+    def text(self, key: str) -> str | None:
+        value = self.metadata.get(key)
+        return value if isinstance(value, str) and value.strip() else None
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(_PREFIX + key, default)
@@ -149,9 +182,6 @@ class _Vocabulary:
     def column(self, key: str, default: float) -> list[Any]:
         return list(itertools.islice(self.get(key, itertools.repeat(default)), len(self.pieces)))
 
-    def find(self, texts: Sequence[str]) -> list[int]:
-        return [self.ids[text] for text in texts if text in self.ids]
-
     def scores(self) -> list[float]:
         scores = [float(score) for score in self.column("scores", 0)]
         if any(map(math.isnan, scores)):
@@ -159,24 +189,33 @@ class _Vocabulary:
         return [max(-1e300, min(score, 1e300)) for score in scores]  # JSON has no infinity
 
     def pre_tokenizer(self) -> str:
-        if not self.get("pre"):
-            warnings.warn(
-                f"The file names no pre-tokenizer ({_PREFIX}pre), so a general one is used, and the "
-                "model's answers may be worse than they should be. Convert the model again.",
-                stacklevel=1,
-            )
-        return self.get("pre") or "default"
+        if self.get("pre") not in (None, "", "default"):
+            return self.get("pre")
+        if name := recognised_name(self.pieces):
+            return name
+        warnings.warn(
+            f"The file names no pre-tokenizer ({_PREFIX}pre), and its vocabulary is not a known one. "
+            "A general one is used, so answers may be worse than they should be. Convert the model again.",
+            stacklevel=1,
+        )
+        return "default"
+
+    def declared_id(self, name: str) -> int | None:
+        """Converters write -1 or 4294967295 for a token that the model does not have."""
+        token = operator.index(self.get(f"{name}_token_id", -1))
+        return token if 0 <= token < len(self.pieces) else None
 
     def special_id(self, name: str) -> int | None:
-        """Converters write -1 or 4294967295 for a token that the model does not have."""
-        for token in (self.get(f"{name}_token_id"), _DEFAULT_IDS[self.model].get(name)):
-            if token is not None and 0 <= operator.index(token) < len(self.pieces):
-                return int(token)
-        return None
+        candidates = self.declared_id(name), _DEFAULT_IDS[self.model].get(name)
+        return next((token for token in candidates if token is not None and token < len(self.pieces)), None)
 
-    def end_tokens(self) -> tuple[int, ...]:
-        declared = map(self.special_id, ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-        return tuple(dict.fromkeys(t for t in (*declared, *self.find(_END_MARKERS)) if t is not None))
+    def declared_end_tokens(self) -> list[int]:
+        declared = map(self.declared_id, ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+        return [token for token in declared if token is not None]
+
+    def named_tokens(self) -> dict[str, str]:
+        ids = {name: self.special_id(key) for name, key in _TEMPLATE_NAMES.items()}
+        return {name: self.pieces[token] for name, token in ids.items() if token is not None}
 
     def added_tokens(self) -> list[AddedToken]:
         # Phi-3's markers swallow the white space after them, which only the model's name tells.
