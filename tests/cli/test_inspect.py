@@ -18,16 +18,18 @@ def shown(capsys, path, as_json=False):
 
 
 def test_a_gguf(tmp_path, capsys):
-    path = write_tiny(tmp_path / "a.gguf", "qwen3", type="Q8_0", types={"output": "MXFP4"})
+    path = write_tiny(tmp_path / "a.gguf", "qwen3", type="Q8_0", types={"output": "NVFP4"})
     report = shown(capsys, path, as_json=True)
     assert (report["architecture"], report["exportable"]) == ("qwen3", True)
     assert report["types"]["Q8_0"]["tensors"] == 15
-    assert [report["types"][type]["stored_as"]["cpu"] for type in ("Q8_0", "MXFP4")] == ["Q8_0", "F16"]
+    assert [report["types"][type]["stored_as"]["cpu"] for type in ("Q8_0", "NVFP4")] == ["Q8_0", "F16"]
     assert "cpu: widened to F16" in shown(capsys, path) and "will work" in shown(capsys, path)
 
 
 def test_the_memory_estimate_is_near_what_an_export_takes(tmp_path, capsys):
-    gguf = write_tiny(tmp_path / "a.gguf", **CASES["qwen3"])  # heads of 32, which need no padding
+    gguf = write_tiny(
+        tmp_path / "a.gguf", **CASES["gemma3, partly rotated"], context=2000
+    )  # windows, padded heads
     estimate = shown(capsys, gguf, as_json=True)["memory"]["cpu"]
     actual = shown(capsys, kilnlm.export(gguf, tmp_path / "bundle"), as_json=True)["targets"]["cpu"]["memory"]
     assert estimate["cache"] == actual["cache"]

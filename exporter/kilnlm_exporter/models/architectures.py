@@ -44,7 +44,6 @@ class Blueprint:
     config: ModelConfig
     family: Family
     survey: Survey
-    ops: tuple[step.Op, ...]  # as if every weight were F32
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ def read_blueprint(
     recorder, survey = Recorder(), Survey(names)
     family.forward(Run(recorder, survey, vocab))
     config = _summary(name, family, recorder.ops, pooling, used)
-    return Blueprint(config, family, survey, tuple(recorder.ops))
+    return Blueprint(config, family, survey)
 
 
 def _summary(

@@ -6,7 +6,6 @@ import msgspec
 
 from kilnlm_toolchain.step import Gate, Pairing
 
-DEFAULT_CONTEXT = 4096  # of an export, unless the model's is smaller
 Pooling = Literal["mean", "cls", "last"]
 
 

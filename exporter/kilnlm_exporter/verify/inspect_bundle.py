@@ -66,7 +66,6 @@ def _inspect_target(bundle: Bundle, name: str) -> TargetReport:
     except DeviceError as error:
         obstacle = str(error).rpartition(f"Target {name}: ")[2]
     plan = module.plan
-    memory = Memory(
-        manifest.model.context, manifest.files[module.archive].size, plan.slot_bytes, plan.scratch_bytes
-    )
+    context, weights = manifest.model.context, manifest.files[module.archive].size
+    memory = Memory(context, weights, plan.state.bytes(context), plan.scratch_bytes)
     return TargetReport(module.features, obstacle, type_uses(step.tensors), step.cache_type, memory, plan)

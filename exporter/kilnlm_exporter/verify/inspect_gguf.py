@@ -1,7 +1,7 @@
 """What `kilnlm inspect` reports on a GGUF file. To be quick, it imports neither torch nor IREE."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,16 @@ import msgspec
 from kilnlm_exporter.build.precision import default_cache_type, stored_source, stored_type
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
-from kilnlm_exporter.models.config import DEFAULT_CONTEXT
 from kilnlm_exporter.models.problems import can_dequantize
+from kilnlm_toolchain.backend import SLOT_CONTEXT
+from kilnlm_toolchain.caches import CPU_PAGING, Paging
 from kilnlm_toolchain.cpu import formats as cpu_formats
 from kilnlm_toolchain.cuda import formats as cuda_formats
 from kilnlm_toolchain.tensors import Weight
 
 # The backends' NATIVE_TYPES, without the time that importing their kernels takes.
 _NATIVE_TYPES = {"cpu": cpu_formats.FORMATS.keys(), "cuda": cuda_formats.FORMATS.keys()}
+_PAGING = {"cpu": CPU_PAGING, "cuda": Paging(1)}
 
 
 class TypeUse(msgspec.Struct):
@@ -60,7 +62,6 @@ def inspect_gguf(path: Path) -> GGUFReport:
             types[tensor.type].stored_as = {
                 device: stored_type(tensor, kept) for device, kept in _NATIVE_TYPES.items()
             }
-    usable = blueprint and not problems
     tokenizer = [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")]
     return GGUFReport(
         name=model_name(file),
@@ -73,22 +74,18 @@ def inspect_gguf(path: Path) -> GGUFReport:
         chat_template="tokenizer.chat_template" in file.metadata,
         config=msgspec.to_builtins(blueprint.config) if blueprint else None,
         types=types,
-        memory={
-            device: _memory(file, blueprint, kept)
-            for device, kept in _NATIVE_TYPES.items()
-            if blueprint and usable
-        },
+        memory={device: _memory(file, blueprint, device) for device in _PAGING if blueprint and not problems},
         exportable=not problems,
         problems=problems,
     )
 
 
-def _memory(file: GGUFFile, blueprint: Blueprint, native_types: Collection[str]) -> Memory:
-    config, source = blueprint.config, blueprint.survey.source(file)
-    context = min(config.context, DEFAULT_CONTEXT)
-    entries = context * 2 * sum(layer.kv_heads * layer.head_size for layer in config.layers)
-    weights = sum(tensor.size for tensor in stored_source(source, native_types).tensors.values())
-    return Memory(context, weights, entries * (2 if default_cache_type(source.tensors) == "f16" else 4))
+def _memory(file: GGUFFile, blueprint: Blueprint, device: str) -> Memory:
+    config, context = blueprint.config, min(blueprint.config.context, SLOT_CONTEXT)
+    tensors = stored_source(blueprint.survey.source(file), _NATIVE_TYPES[device]).tensors
+    state = _PAGING[device].state(config.layers, default_cache_type(tensors))
+    sizes = (cpu_formats.packed_bytes(each) if device == "cpu" else each.size for each in tensors.values())
+    return Memory(context, sum(sizes), state.bytes(context))
 
 
 def type_uses(tensors: Iterable[Weight]) -> dict[str, TypeUse]:

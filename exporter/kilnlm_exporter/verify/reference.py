@@ -1,6 +1,6 @@
 """The float reference: the plain torch model over dequantised weights, held one op's worth at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ class Reference:
 
     By default nothing is rounded. Given `rounding`, the cache has that type, and a matrix's input is rounded
     as fast kernels may round it: to its float type, or to 8 bits in each of its blocks. That shows how much
-    error a correct module can have on this model.
+    error a correct module can have on this model. `round_input` gives a backend's own way, by type.
     """
 
     def __init__(
@@ -37,7 +37,9 @@ class Reference:
         source: WeightSource,
         dtype: torch.dtype = torch.float32,
         rounding: CacheType | None = None,
+        round_input: Callable[[torch.Tensor, str], torch.Tensor] | None = None,
     ) -> None:
+        self._round_input = round_input or (_round_for if rounding else lambda x, _: x)
         self._config, self._source, self._dtype, self._rounding = config, source, dtype, rounding
         # A matrix stays a description until one of the three ops below needs its values.
         weights: dict[str, Any] = {
@@ -53,7 +55,9 @@ class Reference:
     def residuals(self, tokens: Sequence[int]) -> list[np.ndarray]:
         return self.trace(tokens).residuals
 
-    def trace(self, tokens: Sequence[int]) -> Trace:
+    def trace(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> Trace:
+        """Of the positions `rows` alone, if they are given."""
+        kept = slice(None) if rows is None else [int(row) for row in rows]
         ids, positions = torch.tensor([int(token) for token in tokens]), torch.arange(len(tokens))
         caches = new_caches(
             self._config, 1, len(tokens), torch.float16 if self._rounding == "f16" else self._dtype
@@ -62,7 +66,7 @@ class Reference:
             self._model.family,
             self._model.start(ids, torch.zeros_like(positions), positions, caches),
         )
-        parts, stream = zip(*family.stream(run), strict=True)
+        parts, stream = zip(*((part, x[kept]) for part, x in family.stream(run)), strict=True)
         return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts))
 
     def _embed(self, tokens: torch.Tensor, table: Weight, scale: float) -> torch.Tensor:
@@ -92,9 +96,8 @@ class Reference:
         return torch.tensor(values, dtype=self._dtype)
 
     def _rounded(self, x: torch.Tensor, matrices: list[Weight]) -> torch.Tensor:
-        if self._rounding:
-            for type in sorted({matrix.type for matrix in matrices}):
-                x = _round_for(x, type)
+        for type in sorted({matrix.type for matrix in matrices}):
+            x = self._round_input(x, type)
         return x
 
 

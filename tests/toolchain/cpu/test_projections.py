@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 
 from kilnlm_runtime.engine import sequence_rows
+from kilnlm_toolchain.cpu.codebooks import CODEBOOKS
 from kilnlm_toolchain.cpu.formats import FORMATS
 from kilnlm_toolchain.cpu.weights import WeightLayout
 from kilnlm_toolchain.schedule import Rule, Schedule
 from kilnlm_toolchain.step import Attend, outputs
+from kilnlm_toolchain.tensors import dequantize
+from scripts.seeded import random_rows
+from tests.support.model_cases import KERNEL_TYPES
 from tests.toolchain.cpu.float64 import FLOATS, Builder, Compiled, row_errors
 
 VOCAB = 259
@@ -28,9 +32,10 @@ def start(width):
 
 def every_format():
     builder = start(512)
-    for type, back in zip(FORMATS, itertools.cycle(FLOATS)):
-        builder.add(*builder.project(builder.stream, [(77, type)], bias=True), back)
+    for type in KERNEL_TYPES:  # first, as the projections make the stream so large that it would hide a row
         builder.add(builder.embed(type))
+    for type, back in zip(KERNEL_TYPES, itertools.cycle(FLOATS)):
+        builder.add(*builder.project(builder.stream, [(77, type)], bias=True), back)
     return builder.finish(context=len(TOKENS))
 
 
@@ -89,9 +94,20 @@ def test_norms_biases_gates_and_mixed_formats(fused, rows, threads):
     check_each_piece(fused, rows, threads)
 
 
+@pytest.mark.parametrize("book", CODEBOOKS, ids=lambda book: book.name)
+def test_a_codebook_type_widens_without_loss(book):
+    raw = random_rows(book.name, 9, 512, 0.1, np.random.default_rng(0))
+    blocks = book.widen(raw).reshape(-1, 138)
+    steps = np.stack([blocks[:, 2:10] & 15, blocks[:, 2:10] >> 4], -1)
+    pairs = blocks[:, 10:].reshape(-1, 8, 16)
+    levels = np.array(book.table)[np.stack([pairs & 15, pairs >> 4], -2)] - book.zero
+    scales = blocks[:, :2].copy().view(np.float16).astype(float)[..., None] * book.unit * (2 * steps + 1)
+    assert np.array_equal((scales[..., None] * levels).reshape(9, 512), dequantize(raw, book.name))
+
+
 def test_packing_adds_only_padding():
     builder = Builder(64, 256)
-    for type in FORMATS:
+    for type in FORMATS.keys() - {book.name for book in CODEBOOKS}:
         builder.project(builder.stream, [(64, type)])
     step = builder.finish(context=8)
     assert 0 <= WeightLayout(step).size - sum(tensor.size for tensor in step.tensors) <= 64

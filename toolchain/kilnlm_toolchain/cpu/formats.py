@@ -6,8 +6,9 @@ blocks of columns. `weights.py` says where the strips lie.
     strip: [block][field][unit of the field][row of the strip][2 or 4 bytes]
 
 That is GGML's own bytes, transposed so that one vector load takes the same unit from neighbouring rows.
-Quants of 5 and 6 bits are also regrouped, as odd_bits.py describes.
+Quants of 3, 5 and 6 bits are also regrouped, as odd_bits.py describes.
 It loses nothing, adds nothing but padding, and is the same for every CPU and schedule.
+Only the types in codebooks.py are first rewritten as larger blocks.
 """
 
 import itertools
@@ -17,8 +18,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kilnlm_toolchain.cpu import odd_bits
+from kilnlm_toolchain.cpu.codebooks import CODEBOOKS, Codebook
 from kilnlm_toolchain.cpu.isa import Isa
-from kilnlm_toolchain.cpu.values import F32, I16, I32, Value, select
+from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, select
 from kilnlm_toolchain.tensors import Weight
 
 PANEL, STRIP = 32, 16  # rows
@@ -27,6 +29,7 @@ WORDS = SLICE // 4
 
 _LOW_1, _LOW_2, _LOW_4 = 0x01010101, 0x03030303, 0x0F0F0F0F
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,10 @@ class Field:
 
 @dataclass(frozen=True)
 class Factors:
-    """A slice's weights are `scale * (quant - zero) + offset`. With two scales, each covers half."""
+    """A slice's weights are `scale * (quant - zero) + offset`. Of two scales or offsets, each covers half."""
 
     scales: Sequence[Value]
-    offset: Value | None = None
+    offsets: Sequence[Value] = ()
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,11 @@ class Block:
     def word(self, name: str, index: Value | int = 0) -> Value:
         return self._unit(name, index).load(I32[self.isa.lanes])
 
+    def small(self, name: str) -> Value:
+        """A field of one or two bytes, unsigned."""
+        (unit,) = (field.unit for field in self.format.fields if field.name == name)
+        return self._unit(name, 0).load((I8 if unit == 1 else I16)[self.isa.lanes]).to(I32, signed=False)
+
     def half(self, name: str, index: Value | int = 0) -> Value:
         return self.isa.widen_halves(self._unit(name, index).load(I16[self.isa.lanes]))
 
@@ -136,6 +144,10 @@ class QuantFormat(Format):
     word: Callable[[Block, Value, int], Value]  # the quants of four of the slice's columns, a byte each
     factors: Callable[[Block, Value], Factors]
     scales: int = 1  # in a slice
+    rewrite: Callable[[np.ndarray], np.ndarray] | None = None  # from GGML's rows to rows of these fields
+
+    def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
+        return super().pack(self.rewrite(raw) if self.rewrite else raw, columns)
 
     @property
     def slices(self) -> int:
@@ -150,9 +162,9 @@ def _bf16(block: Block, unit: Value) -> list[Value]:
     return [(pair << 16).bits_as(F32), (pair & 0xFFFF0000).bits_as(F32)]
 
 
-def _nibbles(block: Block, _: Value, word: int) -> Value:
-    """Byte j holds columns j and j + 16."""
-    return block.word("low", word % 4) >> word // 4 * 4 & _LOW_4
+def _nibbles(block: Block, index: Value, word: int) -> Value:
+    """Byte j of a slice holds its columns j and j + 16."""
+    return block.word("low", index * 4 + word % 4) >> word // 4 * 4 & _LOW_4
 
 
 def _odd_word(bits: int) -> Callable[[Block, Value, int], Value]:
@@ -166,8 +178,18 @@ def _q8_0(block: Block, _: Value, word: int) -> Value:
     return block.word("values", word) ^ _LOW_1 << 7
 
 
-def _iq4_nl(block: Block, index: Value, word: int) -> Value:
-    return block.isa.look_up([level + 128 for level in _IQ4_LEVELS], _nibbles(block, index, word))
+def _looked_up(levels: Sequence[int], zero: int = 0) -> Callable[[Block, Value, int], Value]:
+    table = [level + zero for level in levels]
+    return lambda block, index, word: block.isa.look_up(table, _nibbles(block, index, word))
+
+
+def _q2_k(block: Block, index: Value, word: int) -> Value:
+    """Each 32 bytes hold four slices, from the low bits up."""
+    return block.word("quants", index // 4 * WORDS + word) >> (index % 4 * 2).to(I32) & _LOW_2
+
+
+def _q3_k(block: Block, index: Value, word: int) -> Value:
+    return odd_bits.unpack_threes(lambda at: block.word("quants", index * 3 + at), word)
 
 
 def _q4_k(block: Block, index: Value, word: int) -> Value:
@@ -180,7 +202,7 @@ def _scale(block: Block, _: Value) -> Factors:
 
 
 def _scale_and_minimum(block: Block, _: Value) -> Factors:
-    return Factors([block.half("scale")], block.half("minimum"))
+    return Factors([block.half("scale")], [block.half("minimum")])
 
 
 def _k_factors(block: Block, index: Value) -> Factors:
@@ -192,13 +214,61 @@ def _k_factors(block: Block, index: Value) -> Factors:
         return (four >> (index % 4 * 8).to(I32) & 63).to(F32)
 
     offset = block.half("minimum") * -1 * six_bits(minimums, rest >> 4)
-    return Factors([block.half("scale") * six_bits(scales, rest)], offset)
+    return Factors([block.half("scale") * six_bits(scales, rest)], [offset])
 
 
 def _q6_k_factors(block: Block, index: Value) -> Factors:
     packed, scale = block.word("scales", index // 2), block.half("scale")
     signed = [(packed << (24 - 8 * i - index % 2 * 16).to(I32)).signed_shift(24) for i in range(2)]
     return Factors([scale * byte.to(F32) for byte in signed])
+
+
+def _q2_k_factors(block: Block, index: Value) -> Factors:
+    """A byte for each half of a slice: the scale in its low nibble, and the minimum in its high."""
+    packed = block.word("scales", index // 2) >> (index % 2 * 16).to(I32)
+    scale, minimum = block.half("scale"), block.half("minimum") * -1
+    nibbles = [(packed >> shift & 15).to(F32) for shift in range(0, 16, 4)]
+    return Factors([scale * each for each in nibbles[::2]], [minimum * each for each in nibbles[1::2]])
+
+
+def _q3_k_factors(block: Block, index: Value) -> Factors:
+    """Sixteen 6-bit scales: their low nibbles in two words, and their top bits in a third."""
+    low = block.word("scales", index // 2 % 2) >> (index // 4 * 4).to(I32) & _LOW_4
+    four = low | (block.word("scales", 2) >> (index // 2 * 2).to(I32) & _LOW_2) << 4
+    pair = (four >> (index % 2 * 16 + shift).to(I32) & 63 for shift in (0, 8))
+    return Factors([block.half("scale") * (each - 32).to(F32) for each in pair])
+
+
+def _iq4_xs_factors(block: Block, index: Value) -> Factors:
+    low = block.word("low_scales") >> (index * 4).to(I32) & 15
+    high = block.small("high_scales") >> (index * 2).to(I32) & 3
+    return Factors([block.half("scale") * ((low | high << 4) - 32).to(F32)])
+
+
+def _power_of_two(block: Block, _: Value) -> Factors:
+    """Halved, as the levels are doubled."""
+    return Factors([(block.small("exponent") << 23).bits_as(F32) * 0.5])
+
+
+def _codebook_format(book: Codebook) -> QuantFormat:
+    def factors(block: Block, index: Value) -> Factors:
+        steps, scale = (
+            block.word("steps", index // 4) >> (index % 4 * 8).to(I32),
+            block.half("scale") * book.unit,
+        )
+        return Factors([scale * ((steps >> 4 * half & 15) * 2 + 1).to(F32) for half in range(book.scales)])
+
+    fields, bits = (_SCALE, Field("steps", 8), Field("low", 128)), (2 * book.zero).bit_length()
+    return QuantFormat(
+        book.name, 256, fields, bits, book.zero, _looked_up(book.table), factors, book.scales, book.widen
+    )
+
+
+def _pack_q3_k(units: np.ndarray) -> list[np.ndarray]:
+    """32 bytes with bit s for slice s, then pairs of bits as in Q2_K."""
+    high, low = units[:WORDS], units[WORDS:].reshape(2, WORDS, *units.shape[1:])
+    slices = (low[index // 4] >> index % 4 * 2 & _LOW_2 | (high >> index & _LOW_1) << 2 for index in range(8))
+    return [word for words in slices for word in odd_bits.pack_threes(list(words))]
 
 
 def _pack_q5(units: np.ndarray) -> list[np.ndarray]:
@@ -232,6 +302,10 @@ _LOW, _FIVES = Field("low", 16), Field("quants", 20, repack=_pack_q5)
 _K_HEAD = (_SCALE, _MINIMUM, Field("scales", 12))
 _Q5_K_FIELDS = (*_K_HEAD, Field("quants", 160, repack=_pack_q5_k))
 _Q6_K_FIELDS = (Field("quants", 192, repack=_pack_q6_k), Field("scales", 16), _SCALE)
+_Q2_K_FIELDS = (Field("scales", 16), Field("quants", 64), _SCALE, _MINIMUM)
+_Q3_K_FIELDS = (Field("quants", 96, repack=_pack_q3_k), Field("scales", 12), _SCALE)
+_IQ4_XS_FIELDS = (_SCALE, Field("high_scales", 2, unit=2), Field("low_scales", 4), Field("low", 128))
+_iq4, _fp4 = _looked_up(_IQ4_LEVELS, 128), _looked_up(_FP4_LEVELS, 12)
 
 FORMATS: dict[str, FloatFormat | QuantFormat] = {
     format.name: format
@@ -242,14 +316,19 @@ FORMATS: dict[str, FloatFormat | QuantFormat] = {
         FloatFormat("F16", 32, (Field("values", 64, unit=2),), lambda b, unit: [b.half("values", unit)]),
         FloatFormat("BF16", 32, (Field("values", 64),), _bf16),
         QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
-        QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4_nl, _scale),
+        QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4, _scale),
+        QuantFormat("IQ4_XS", 256, _IQ4_XS_FIELDS, 8, 128, _iq4, _iq4_xs_factors),
+        QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 12, _fp4, _power_of_two),
         QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
         QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
         QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),
         QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
+        QuantFormat("Q2_K", 256, _Q2_K_FIELDS, 2, 0, _q2_k, _q2_k_factors, scales=2),
+        QuantFormat("Q3_K", 256, _Q3_K_FIELDS, 3, 4, _q3_k, _q3_k_factors, scales=2),
         QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _k_factors),
         QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
         QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
+        *map(_codebook_format, CODEBOOKS),
     )
 }
 
@@ -261,3 +340,8 @@ def panel_count(matrix: Weight) -> int:
 def strip_bytes(matrix: Weight) -> int:
     format = FORMATS[matrix.type]
     return format.blocks(matrix.columns) * format.block_bytes
+
+
+def packed_bytes(tensor: Weight) -> int:
+    """Without the rows that fill its last panel."""
+    return tensor.rows * strip_bytes(tensor) // STRIP

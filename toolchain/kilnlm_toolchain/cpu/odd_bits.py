@@ -1,8 +1,8 @@
-"""Quants of 5 and 6 bits, stored so that they take few instructions to unpack.
+"""Quants of 3, 5 and 6 bits, stored so that they take few instructions to unpack.
 
-A word holds four quants, one in each byte. The first words of a group lie in the low bits of the stored
-words, and need only a mask. The rest are spread over the top bits. Each of those is the XOR of some shifted
-stored words, under one mask: packing cancels whatever else the shifts bring in.
+A word holds four quants, one in each byte. With 5 or 6 bits, the first words of a group lie in the low
+bits of the stored words, and need only a mask. The rest are spread over the top bits. Each of those is the
+XOR of some shifted stored words, under one mask: packing cancels whatever else the shifts bring in.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,3 +48,16 @@ def pack(bits: int, words: Sequence[np.ndarray]) -> list[np.ndarray]:
                 stored[index] = stored[index] | (wrong & settled * EACH_BYTE) << shift
         result += stored
     return result
+
+
+def unpack_threes(stored: Callable[[int], Any], word: int) -> Any:
+    """Each of three stored words holds two words of 3-bit quants. The last two lie in the top bits."""
+    if word < 6:
+        return stored(word % 3) >> word // 3 * 3 & 7 * EACH_BYTE
+    return stored(word - 6) >> 6 & 3 * EACH_BYTE | stored(2) >> word - 2 & 4 * EACH_BYTE
+
+
+def pack_threes(words: Sequence[np.ndarray]) -> list[np.ndarray]:
+    tops = [(word & 3 * EACH_BYTE) << 6 for word in words[6:]]
+    tops.append((words[6] & 4 * EACH_BYTE) << 4 | (words[7] & 4 * EACH_BYTE) << 5)
+    return [words[index] | words[3 + index] << 3 | top for index, top in enumerate(tops)]

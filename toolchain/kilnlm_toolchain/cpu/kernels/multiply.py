@@ -48,7 +48,9 @@ def _scaled(dots: Sequence[Value], factors: Factors, row: QuantizedSlice, sum: V
     for dot, scale in zip(dots[1:], factors.scales[1:], strict=True):
         scaled = multiply_add(dot.to(F32), scale, scaled)
     sum = multiply_add(scaled, row.scale, sum)
-    return sum if factors.offset is None else multiply_add(factors.offset, row.sum, sum)
+    for offset, total in zip(factors.offsets, row.sums(len(factors.offsets)), strict=True):
+        sum = multiply_add(offset, total, sum)
+    return sum
 
 
 class _Unpacked:

@@ -28,9 +28,12 @@ class QuantizedSlice:
     def scale(self) -> Value:
         return (self.place + _SCALE).load(F32)
 
-    @property
-    def sum(self) -> Value:
-        return (self.place + _SUM).load(F32)
+    def sums(self, count: int) -> list[Value]:
+        """Of the values, in so many parts: none, one or two."""
+        if count < 2:
+            return [(self.place + _SUM).load(F32) for _ in range(count)]
+        first = (self.place + _NEGATED_FIRST_HALF).load(I32).to(F32) * self.scale * -1
+        return [first, (self.place + _SUM).load(F32) - first]
 
     def parts(self, count: int) -> list[Bytes]:
         """The bytes whole, or in two halves."""

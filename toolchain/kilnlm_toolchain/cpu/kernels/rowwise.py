@@ -44,10 +44,11 @@ def _expand_floats(format: FloatFormat, block: Block, target: Value, factor: Val
 def _expand_quantized(format: QuantFormat, block: Block, target: Value, factor: Value) -> None:
     for part in loop(0, format.slices):
         factors = format.factors(block, part)
-        offset = 0 if factors.offset is None else factors.offset.lane(0)
+        offsets = [offset.lane(0) for offset in factors.offsets] or [constant(0, F32)]
         for index, word in enumerate(format.words(block, part)):
             quants = word.bits_as(I8).shuffle(range(4)).to(I32, signed=False) - format.zero
             scale = factors.scales[index * format.scales // WORDS].lane(0)
+            offset = offsets[index * len(offsets) // WORDS]
             (target + 4 * (part * SLICE + 4 * index)).store(
                 multiply_add(quants.to(F32), scale, offset) * factor
             )
