@@ -116,7 +116,7 @@ def export(
             msgspec.to_builtins(config),
             max_context=longest,
             fixed_context=context is not None,
-            pooling=config.pooling,
+            pooling=config.pooling or "last",
         )
         manifest = Manifest(
             FORMAT_VERSION,
