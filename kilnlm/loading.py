@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.replacement import read_whole
 from kilnlm_runtime.tokenizer import Tokenizer
 
 
@@ -11,7 +12,7 @@ def load_tokenizer(gguf_or_bundle: str | os.PathLike[str]) -> Tokenizer:
     """The tokenizer of a bundle or of a GGUF file, which may hold a vocabulary only."""
     path = Path(gguf_or_bundle)
     if path.is_dir():
-        return Tokenizer.load(path, Bundle(path).manifest.tokenizer)
+        return read_whole(path, lambda: Tokenizer.load(path, Bundle(path).manifest.tokenizer))
     from kilnlm_exporter.gguf.file import GGUFFile
     from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 

@@ -1,14 +1,26 @@
 """Run a bundle. Nothing here imports torch or the IREE compiler."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kilnlm_runtime.model import Model
 
 
-def load(bundle: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> "Model":
-    """Load a bundle. By default it runs on the best target that this machine can, with a thread a core."""
-    from kilnlm_runtime.model import Model  # here, so that `--help` is quick
+def load(
+    bundle: str | os.PathLike[str],
+    target: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
+) -> "Model":
+    """Load a bundle. By default it runs on the best target that this machine can, with a thread a core.
 
-    return Model(bundle, target, threads)
+    `context` limits a prompt and its answer. By default it is the model's trained one, or the export's.
+    `draft` is the bundle of a smaller model with the same vocabulary, which guesses tokens ahead.
+    """
+    from kilnlm_runtime.model import Model  # here, so that `--help` is quick
+    from kilnlm_runtime.replacement import read_whole
+
+    return read_whole(Path(bundle), lambda: Model(bundle, target, threads, context, draft))

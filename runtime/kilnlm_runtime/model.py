@@ -1,6 +1,7 @@
 """A loaded bundle: what `kilnlm.load` returns. `docs/python.md` lists the options that its methods take."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -8,13 +9,16 @@ import numpy as np
 
 from kilnlm_runtime.batcher import LONG_RUN, SHORT_RUN, Batcher
 from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.conversation import Message
+from kilnlm_runtime.engine import Engine
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.job import Job
 from kilnlm_runtime.manifest import Graph
-from kilnlm_runtime.options import Options, checked_options
+from kilnlm_runtime.options import Options, checked_chat_options, checked_options
+from kilnlm_runtime.prompt_rows import Embedding
 from kilnlm_runtime.prompts import JobMaker, Prompt, token_ids
-from kilnlm_runtime.results import Result
-from kilnlm_runtime.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Message, Tokenizer
+from kilnlm_runtime.results import Part, Result
+from kilnlm_runtime.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
 
 
 class Stream(Iterator[str]):
@@ -22,17 +26,30 @@ class Stream(Iterator[str]):
 
     def __init__(self, job: Job, advance: Callable[[], None]) -> None:
         self._job, self._advance = job, advance
+        self._ready: deque[Part] = deque()
 
     def __next__(self) -> str:
-        while True:
+        while part := self._next_part():
+            if part.kind == "text":
+                return part.text
+        raise StopIteration
+
+    def parts(self) -> Iterator[Part]:
+        """In place of the text alone: the reasoning, the text and the tool calls, as they come."""
+        return iter(self._next_part, None)
+
+    def _next_part(self) -> Part | None:
+        while not self._ready:
             done = self._job.done  # read first, since another thread's step may end the job at any time
-            if text := self._job.take_text():
-                return text
+            self._ready += self._job.take_parts()
+            if self._ready:
+                break
             if done:
                 if self._job.error:
                     raise self._job.error
-                raise StopIteration
+                return None
             self._advance()
+        return self._ready.popleft()
 
     @property
     def result(self) -> Result | None:
@@ -55,15 +72,29 @@ class Model:
     """Threads may share one. Their calls take turns."""
 
     def __init__(
-        self, bundle: Bundle | str | os.PathLike[str], target: str | None = None, threads: int | None = None
+        self,
+        bundle: Bundle | str | os.PathLike[str],
+        target: str | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         self.bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-        manifest = self.bundle.manifest
-        self.engine = self.bundle.engine(target, threads)
-        self.bundle.check_hashes(TOKENIZER_FILE, *manifest.files.keys() & {SCORES_FILE, TEMPLATE_FILE})
-        self.tokenizer = Tokenizer.load(self.bundle.path, manifest.tokenizer)
-        self._jobs = JobMaker(manifest, self.tokenizer)
-        self._batcher = Batcher(self.engine)
+        self.engine = self.bundle.engine(target, threads, context)
+        self.tokenizer = _checked_tokenizer(self.bundle)
+        self.jobs = JobMaker(self.bundle.manifest, self.tokenizer, self.engine.context)
+        drafts = [] if draft is None else [self._draft_engine(Bundle(draft), threads)]
+        self.batcher = Batcher(self.engine, *drafts)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer."""
+        return self.engine.context
+
+    @property
+    def width(self) -> int:
+        """Of an embedding."""
+        return self.bundle.manifest.model.config["width"]
 
     def generate(
         self,
@@ -86,7 +117,7 @@ class Model:
     ) -> Stream:
         """As `generate`, but the text comes in pieces."""
         options |= {"max_tokens": max_tokens, "mode": mode, "ignore_eos": ignore_eos}
-        return self._stream(self._jobs.for_prompt(prompt, checked_options(options)))
+        return self._stream(self.jobs.for_prompt(prompt, checked_options(options)))
 
     def generate_batch(
         self,
@@ -96,12 +127,11 @@ class Model:
         ignore_eos: bool = False,
         **options: Any,
     ) -> list[Result]:
-        """As `generate` for each prompt, with up to eight of them in every step."""
+        """As `generate` for each prompt, with many of them in every step."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise UsageError("`generate_batch` takes a list of prompts. For one prompt, call `generate`.")
         options |= {"max_tokens": max_tokens, "mode": mode, "ignore_eos": ignore_eos}
-        checked = checked_options(options)
-        return self._run([self._jobs.for_prompt(prompt, checked) for prompt in prompts])
+        return self._run(self.jobs.for_prompts(prompts, checked_options(options)))
 
     def chat(self, messages: Sequence[Message], max_tokens: int | None = None, **options: Any) -> Result:
         """The assistant's next turn. Only the part of the conversation that is new gets prefilled."""
@@ -113,15 +143,34 @@ class Model:
         """As `chat`, but the text comes in pieces."""
         return self._stream(self._turn(messages, max_tokens, options))
 
+    def embed(self, texts: Iterable[Prompt]) -> np.ndarray:
+        """Float32 [len(texts), width], each of unit length."""
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise UsageError("`embed` takes a list of texts. Put one text in a list.")
+        jobs = self.jobs.for_embeddings(texts)
+        self._run(jobs)
+        vectors = [job.rows.vector() for job in jobs if isinstance(job.rows, Embedding)]
+        return np.array(vectors, np.float32).reshape(len(jobs), self.width)
+
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """Float32 [len(tokens), vocab], from the compiled module."""
-        self._jobs.mode(Options(mode="kv"))
-        return self._batcher.logits(token_ids(tokens))
+        self.jobs.mode(Options(mode="kv"))
+        return self.batcher.logits(token_ids(tokens))
+
+    def _draft_engine(self, draft: Bundle, threads: int | None) -> Engine:
+        own, theirs = self.tokenizer, _checked_tokenizer(draft)
+        alike = (draft.manifest.model.vocab, len(theirs)) == (self.engine.vocab, len(own))
+        if not alike or any(own.token_bytes(t) != theirs.token_bytes(t) for t in range(len(own))):
+            raise UsageError(
+                f"The draft {draft.path} has another vocabulary than the model. Use a smaller model of the "
+                "same family, or leave the draft out."
+            )
+        if "kv" not in draft.manifest.graphs:
+            raise UsageError(f"The draft {draft.path} has no kv graph. Export it again with --graph kv.")
+        return draft.engine(None, threads, min(self.context, draft.manifest.model.max_context))
 
     def _turn(self, messages: Sequence[Message], max_tokens: int | None, options: dict[str, Any]) -> Job:
-        variables = options.pop("template_variables", None) or {}
-        checked = checked_options({"reuse_prefix": True, **options, "max_tokens": max_tokens})
-        return self._jobs.for_chat(messages, checked, variables)
+        return self.jobs.for_turn(messages, *checked_chat_options(options | {"max_tokens": max_tokens}))[0]
 
     def _run(self, jobs: list[Job]) -> list[Result]:
         try:
@@ -141,13 +190,18 @@ class Model:
         return Stream(job, lambda: self._advance(job, SHORT_RUN))
 
     def _start(self, jobs: list[Job]) -> None:
-        cached = [job for job in jobs if self._jobs.mode(job.options) == "kv"]
-        self._batcher.reserve(len(cached))
+        cached = [job for job in jobs if self.jobs.mode(job.options) == "kv"]
+        self.batcher.reserve(len(cached))
         for job in cached:
-            self._batcher.add(job)
+            self.batcher.add(job)
 
     def _advance(self, job: Job, seconds: float) -> None:
-        if self._jobs.mode(job.options) == "kv":
-            self._batcher.step(seconds)
+        if self.jobs.mode(job.options) == "kv":
+            self.batcher.step(seconds)
         else:
-            self._batcher.redecode(job)
+            self.batcher.redecode(job)
+
+
+def _checked_tokenizer(bundle: Bundle) -> Tokenizer:
+    bundle.check_hashes(TOKENIZER_FILE, *bundle.manifest.files.keys() & {SCORES_FILE, TEMPLATE_FILE})
+    return Tokenizer.load(bundle.path, bundle.manifest.tokenizer)

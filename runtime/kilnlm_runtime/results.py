@@ -1,9 +1,18 @@
 """What a generation gives back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+PartKind = Literal["reasoning", "text", "call", "arguments"]
+
+
+class Part(NamedTuple):
+    """A piece of an answer. A call's text is its tool's name, and pieces of its arguments follow it."""
+
+    kind: PartKind
+    text: str
+    id: str = ""  # of a call
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +34,8 @@ class Timings:
     decode_tokens: int = 0
     decode_seconds: float = 0.0
     first_token_seconds: float = 0.0  # since the call, so with tokenizing and any wait for a slot
+    drafted_tokens: int = 0  # guessed ahead of the model
+    accepted_tokens: int = 0  # of those, the ones that it confirmed
 
     @property
     def prefill_rate(self) -> float:
@@ -45,3 +56,12 @@ class Result:
     prompt_tokens: list[int]
     logprobs: list[TokenLogprob] | None  # one for each of `tokens`, if they were asked for
     context_full: bool  # it was the context, not `max_tokens`, that ended the answer
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+    prompt_logprobs: list[TokenLogprob] | None = None  # for the prompt's tokens but the first, if asked for
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the conversation's next message."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}

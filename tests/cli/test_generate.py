@@ -7,13 +7,16 @@ import subprocess
 import sys
 
 import pytest
+from rich.console import Console
 
 from kilnlm.cli import main
 from kilnlm_runtime.batcher import Batcher
+from kilnlm_runtime.cli import terminal
 from kilnlm_runtime.cli.terminal import printable
 from kilnlm_runtime.cli.text_input import read_text
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.model import Model
+from kilnlm_runtime.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def test_a_model_is_exported_once_and_reused(run, tiny_gguf, tiny_bundle, privat
     assert written[0].items() <= written[1].items()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     text = "Café 🦙\n\n  第二\n"
@@ -73,7 +76,9 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     assert read_text(tmp_path / "prompt") == text
 
 
-@pytest.mark.parametrize("data", ["café au lait".encode("cp1252"), b"a long text with a \0", b"\xff\xfea"])
+@pytest.mark.parametrize(
+    "data", ["café au lait".encode("cp1252"), "no mark".encode("utf-16-le"), b"\xff\xfea"]
+)
 def test_a_file_that_is_not_text_is_refused(tmp_path, data):
     (tmp_path / "prompt").write_bytes(data)
     with pytest.raises(PromptError, match="Save it as UTF-8"):
@@ -98,6 +103,10 @@ def test_prompts_from_a_file_and_from_stdin(run, tiny_bundle, tmp_path):
         (["A", "--top-p", "2"], "top_p"),
         (["A", "--mode", "fast"], "mode"),
         (["A", "--target", "cuda"], "no target"),
+        (["A", "--regex", "("], "regex"),
+        (["A", "--grammar", "missing"], "Cannot read missing"),
+        (["A", "--context", "257"], "at most 256"),
+        (["A" * 20, "--context", "20"], "larger --context, up to 256"),
         (["A", "-f", "file"], "two prompts"),
         (["-f", "missing\x1b[2J"], r"Cannot read missing\x1b[2J"),
     ],
@@ -108,6 +117,38 @@ def test_a_failure_is_a_message_on_stderr(run, tiny_bundle, arguments, cause):
     assert out == ""
     assert err.startswith("error: ")
     assert cause in err
+
+
+def test_constraints_come_from_files(run, tiny_bundle, tmp_path):
+    (tmp_path / "schema").write_bytes('{"const": {"é": 1}}\r\n'.encode("utf-8-sig"))
+    (tmp_path / "grammar").write_bytes('# GBNF\r\nroot ::= "a" "é"\r\n'.encode("utf-16"))
+    assert run("generate", tiny_bundle, "A", "--json-schema", tmp_path / "schema")[1] == '{"é": 1}\n'
+    assert run("generate", tiny_bundle, "A", "--grammar", tmp_path / "grammar", "--chat")[1] == "aé\n"
+
+
+@pytest.mark.parametrize("arguments", [["generate"], ["generate", "--ids"], ["chat"]], ids=" ".join)
+def test_input_that_cannot_fit_is_not_read_to_its_end(run, tiny_bundle, arguments):
+    status, _, err = run(
+        *arguments, tiny_bundle, stdin=b"1 " * 100_000 + b"\xff"
+    )  # reading it all would fail
+    assert (status, "maximum context length is 256" in err) == (1, True)
+
+
+@pytest.mark.parametrize("command", ["chat", "serve"])
+@pytest.mark.parametrize("template", ["", "\ufeff\n", "{{ message }}"], ids=ascii)
+def test_a_template_that_drops_the_message_is_refused(run, tiny_bundle, tmp_path, command, template):
+    (tmp_path / "template").write_text(template, "utf-8")
+    port = ["--port", 0] * (command == "serve")
+    status, _, err = run(command, tiny_bundle, "--chat-template", tmp_path / "template", *port)
+    assert (status, "template" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--cors", "localhost:3000"], ["--ray-address", "127.0.0.1:1"]], ids=" ".join
+)
+def test_serve_names_a_flag_that_cannot_work(run, tiny_bundle, flags):
+    status, _, err = run("serve", tiny_bundle, *flags)
+    assert (status, flags[0] in err) == (2, True)
 
 
 def test_serve_names_a_port_that_is_taken(run, tiny_bundle):
@@ -169,6 +210,38 @@ def test_chat_keeps_the_conversation_until_reset(run, tiny_bundle, conversations
     assert (status, out) == (0, "AAA\n" * 3)
     assert conversations == [["S", "ONE"], ["S", "ONE", "AAA", "TWO"], ["S", "THREE"]]
     assert "cached" in err
+
+
+def test_chat_saves_and_loads_and_sends_no_command(run, tiny_bundle, conversations, tmp_path):
+    saved, other = tmp_path / "a chat.json", tmp_path / "notes"
+    lines = f"É\n/save {saved}\n/reset\n/help\n/sve x\n/load '{saved}'\n/usr/bin?\n/save {saved}\n//save\n"
+    status, _, err = run("chat", tiny_bundle, "-n", 1, stdin=lines.encode())
+    assert (status, "/sve is not a command" in err, "/load FILE" in err) == (0, True, True)
+    assert conversations[-1] == ["É", "A", "/usr/bin?", "A", "/save"]
+    assert [message["content"] for message in json.loads(saved.read_bytes())] == conversations[-1][:4]
+    other.write_text("[1]")
+    for line in (f"/save {other}", f"/load {other}", f"/save {other}/x", "/load"):
+        assert run("chat", tiny_bundle, stdin=line.encode())[0] == 1
+    assert (other.read_text(), len(list(tmp_path.iterdir()))) == ("[1]", 2)
+
+
+@pytest.mark.usefixtures("conversations")
+def test_reasoning_is_dimmed_and_stays_off_stdout(run, tiny_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        terminal, "console", Console(stderr=True, force_terminal=True, color_system="standard")
+    )
+    (tmp_path / "template").write_text("{# </think> #}{{ messages[-1].content }}<think>")
+    _, out, err = run("chat", tiny_bundle, "-n", 1, "--chat-template", tmp_path / "template", stdin=b"ONE")
+    assert (out, "\x1b[2mA\x1b[0m" in err) == ("\n", True)
+
+
+def test_chat_samples_as_the_file_says_unless_told_otherwise(run, tiny_bundle, model, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "sampling_defaults", {"temperature": 3.0, "top_k": 20})
+    for flags, temperature in (([], 3.0), (["--temperature", 0], 0)):
+        expected = model.chat(
+            [{"role": "user", "content": "A"}], 9, seed=1, temperature=temperature, top_k=20
+        )
+        assert run("chat", tiny_bundle, "-n", 9, "--seed", 1, *flags, stdin=b"A")[1] == expected.text + "\n"
 
 
 @pytest.mark.usefixtures("ctrl_c_at_third_step")

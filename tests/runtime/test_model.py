@@ -1,6 +1,8 @@
+import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -8,15 +10,18 @@ import numpy as np
 import pytest
 
 import kilnlm
+import kilnlm_runtime
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import BundleError, ContextFullError, NumericalError, PromptError, UsageError
 from kilnlm_runtime.model import Model
+from kilnlm_runtime.options import checked_options
+from tests.support.needs import require_program
 from tests.support.tiny_models import TEXT, write_tiny
 
 END, CONTEXT, SEQ = 257, 256, 64
-NEAR_TIE = 0.02  # the cache is f16, and the reference is f32
+ERROR = 1e-4  # in a log-probability. The largest measured is 1.4e-5, as an F32 model's cache is f32
 PROMPTS = [TEXT[start : start + size] for start, size in enumerate([1, 40, 7, 2, 33, 19, 5, 56, 12, 3, 26])]
 QUESTION = [{"role": "user", "content": TEXT[:30]}]
 
@@ -27,12 +32,15 @@ def model(tiny_bundle):
 
 
 @pytest.fixture(scope="module")
-def reference(tiny_gguf):
+def reference_logits(tiny_gguf):
     source = open_model(tiny_gguf)
-    logits = Reference(source.config, source.source).logits
+    return Reference(source.config, source.source).logits
 
+
+@pytest.fixture(scope="module")
+def reference(reference_logits):
     def before_each_token(result):
-        return logits(result.prompt_tokens + result.tokens[:-1])[len(result.prompt_tokens) - 1 :]
+        return reference_logits(result.prompt_tokens + result.tokens[:-1])[len(result.prompt_tokens) - 1 :]
 
     return before_each_token
 
@@ -41,7 +49,7 @@ def reference(tiny_gguf):
 def assert_greedy(reference):
     def check(result):
         logits = reference(result)
-        assert (logits.max(1) - logits[np.arange(len(logits)), result.tokens]).max() < NEAR_TIE
+        assert (logits.max(1) - logits[np.arange(len(logits)), result.tokens]).max() < ERROR
 
     return check
 
@@ -52,12 +60,10 @@ def changed_bundle(folder, **changes):
     return bundle
 
 
-def count_rows(model, monkeypatch, method):
-    """A list that gets the number of rows in each call to one of the engine's methods."""
-    sizes, original = [], getattr(model.engine, method)
-    monkeypatch.setattr(
-        model.engine, method, lambda rows, *a, **k: sizes.append(len(rows)) or original(rows, *a, **k)
-    )
+def count_rows(model, monkeypatch):
+    """A list that gets the number of rows in each call that chooses tokens."""
+    sizes, choose = [], model.engine.choose
+    monkeypatch.setattr(model.engine, "choose", lambda rows, *a: sizes.append(len(rows)) or choose(rows, *a))
     return sizes
 
 
@@ -72,13 +78,19 @@ def test_greedy_tokens_follow_the_reference(model, assert_greedy, mode):
     assert min(timings.prefill_rate, timings.decode_rate, timings.first_token_seconds) > 0
 
 
+def test_the_tolerance_tells_a_slightly_wrong_model(model, tmp_path):
+    wrong = open_model(write_tiny(tmp_path / "wrong.gguf", keys={"rope.freq_base": 1001.0}))
+    tokens = list(TEXT.encode())
+    assert np.abs(model.logits(tokens) - Reference(wrong.config, wrong.source).logits(tokens)).max() > ERROR
+
+
 def test_ids_and_text_give_the_same(model):
     assert model.generate(np.array(list(b"HELLO"))).tokens == model.generate("HELLO").tokens
 
 
 def test_greedy_decoding_takes_many_steps_in_a_call(model, monkeypatch):
-    calls = count_rows(model, monkeypatch, "decode")
-    model.generate("A", max_tokens=200, ignore_eos=True)
+    calls = count_rows(model, monkeypatch)
+    model.generate("A", max_tokens=200, ignore_eos=True, speculate=False)
     assert 0 < len(calls) < 50
 
 
@@ -136,6 +148,71 @@ def test_sentencepiece_spaces_and_bos(tmp_path):
     assert model.chat([{"role": "user", "content": "1"}], **options).text == "7 7"
 
 
+def test_stop_token_ids(model):
+    free = model.generate("HELLO", 20, ignore_eos=True).tokens
+    result = model.generate("HELLO", 20, ignore_eos=True, stop_token_ids=[free[9]])
+    assert (result.tokens, result.finish_reason) == (free[: free.index(free[9])], "stop")
+    with pytest.raises(UsageError, match="stop_token_ids"):
+        model.generate("A", stop_token_ids=[300])
+
+
+def test_a_stop_string_that_is_a_control_token(model):
+    result = model.generate("A", logit_bias={256: 100}, stop="<|im_start|>")
+    assert (result.text, result.tokens, result.finish_reason) == ("", [256], "stop")
+
+
+@pytest.mark.parametrize("seed", [-1, 2**32 - 1])
+def test_llama_cpps_any_seed_is_random(model, seed):
+    first, second = model.generate_batch(["A", "A"], 30, ignore_eos=True, temperature=5, seed=seed)
+    assert first.tokens != second.tokens
+
+
+def test_waiting_jobs_share_what_their_options_take(model):
+    stops = [f"{number:03}" * 85 for number in range(64)]
+    options = {"stop": stops, "logit_bias": dict.fromkeys(range(300), 1), "regex": "[a-z]{500}"}
+    model.generate("A", 1, **options)
+    tracemalloc.start()
+    jobs = model.jobs.for_prompts(["A"] * 1000, checked_options(options))
+    size = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size < 2000 * len(jobs)
+
+
+def test_the_context_is_chosen_at_load(tiny_bundle, model):
+    assert kilnlm.load is kilnlm_runtime.load
+    short = kilnlm.load(tiny_bundle, "cpu", 1, 40)
+    assert len(short.generate("A", None, ignore_eos=True).tokens) == 39
+    with pytest.raises(ContextFullError, match=f"context length is 40 tokens.*--context, up to {CONTEXT}"):
+        short.generate("A" * 40)
+    with pytest.raises(ContextFullError, match=r"Shorten it\.$"):  # nothing would give more room
+        model.generate("A" * CONTEXT)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_the_prompts_log_probabilities(model, reference_logits, max_tokens):
+    prompt = list(TEXT.encode() * 4)[: CONTEXT - max_tokens]
+    result = model.generate(prompt, max_tokens, ignore_eos=True, prompt_logprobs=1)
+    logits = reference_logits(prompt[:-1])
+    expected = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[range(len(logits)), prompt[1:]]
+    assert [entry.logprob for entry in result.prompt_logprobs] == pytest.approx(expected, abs=ERROR)
+    assert len(result.tokens) == max_tokens
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean", "cls"])
+def test_embeddings_follow_the_files_pooling_as_llama_cpp_does(tiny_bundle, tiny_gguf, pooling):
+    texts = [TEXT[:3], (TEXT * 4)[:CONTEXT], TEXT]
+    options = ["-t", "1", "-c", "1024", "--pooling", pooling, "--embd-output-format", "array"]
+    command = [require_program("llama-embedding"), "-m", tiny_gguf, *options, "-p", "\n".join(texts)]
+    expected = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    summary = msgspec.structs.replace(Bundle(tiny_bundle).manifest.model, pooling=pooling)
+    model = Model(changed_bundle(tiny_bundle, model=summary), threads=1)
+    found = model.embed(texts)
+    assert (found.dtype, model.embed([]).shape) == (np.float32, (0, 64))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    with pytest.raises(ContextFullError):
+        model.embed(["A" * (CONTEXT + 1)])
+
+
 def test_zero_tokens(model):
     result = model.generate("A", max_tokens=0)
     assert (result.text, result.tokens, result.finish_reason) == ("", [], "length")
@@ -168,11 +245,11 @@ def test_sampling_repeats_with_a_seed_alone_and_in_a_batch(model):
     assert first != model.generate("A", seed=2, **options).tokens
 
 
-def test_a_batch_decodes_eight_at_once(model, assert_greedy, monkeypatch):
-    calls = count_rows(model, monkeypatch, "decode")
-    results = model.generate_batch(PROMPTS, max_tokens=25, ignore_eos=True)
-    assert max(calls) == 8
-    for prompt, result in zip(PROMPTS, results, strict=True):
+def test_a_batch_decodes_64_at_once(model, assert_greedy, monkeypatch):
+    calls, prompts = count_rows(model, monkeypatch), (PROMPTS * 6)[:64]
+    results = model.generate_batch(prompts, max_tokens=25, ignore_eos=True, speculate=False)
+    assert 64 in calls
+    for prompt, result in zip(prompts, results, strict=True):
         assert (result.prompt_tokens, len(result.tokens)) == (model.tokenizer.encode(prompt), 25)
         assert_greedy(result)
     assert model.generate_batch([]) == []
@@ -184,21 +261,21 @@ def test_a_batch_decodes_eight_at_once(model, assert_greedy, monkeypatch):
 def test_logits_in_a_batch_agree_with_logits_alone(model, reference, size):
     for result in model.generate_batch(PROMPTS[:size], max_tokens=6, logprobs=20, ignore_eos=True):
         alone = model.logits(result.prompt_tokens + result.tokens[:-1])[-6:]
-        for logits, tolerance in ((alone, 2e-3), (reference(result), NEAR_TIE)):
+        for logits in (alone, reference(result)):
             expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
             for row, entry in zip(expected, result.logprobs, strict=True):
                 tokens, values = zip(*entry.top, strict=True)
-                np.testing.assert_allclose(values, row[list(tokens)], atol=tolerance)
+                np.testing.assert_allclose(values, row[list(tokens)], atol=ERROR, rtol=0)
 
 
 def test_a_later_turn_prefills_only_what_is_new(model, assert_greedy, monkeypatch):
     options = {"max_tokens": 8, "logit_bias": {65: 100}}  # an answer that tokenizes as it was generated
     first = model.chat(QUESTION, **options)
     messages = [*QUESTION, {"role": "assistant", "content": first.text}, {"role": "user", "content": "WHY?"}]
-    rows = count_rows(model, monkeypatch, "prefill")
-    second = model.chat(messages, max_tokens=8, ignore_eos=True)
+    rows = count_rows(model, monkeypatch)
+    second = model.chat(messages, max_tokens=8, ignore_eos=True, speculate=False)
     assert second.timings.cached_tokens == len(first.prompt_tokens) + 7
-    assert sum(rows) == len(second.prompt_tokens) - second.timings.cached_tokens
+    assert rows[0] == len(second.prompt_tokens) - second.timings.cached_tokens
     assert_greedy(second)
 
 
@@ -223,7 +300,7 @@ def test_an_open_stream_survives_other_calls(model, assert_greedy):
     next(stream)
     model.logits([1, 2, 3])
     next(stream)
-    others = model.generate_batch(PROMPTS[:3], 5, ignore_eos=True)  # replaces the cache with a larger one
+    others = model.generate_batch(PROMPTS[:3], 5, ignore_eos=True)  # adds slots
     list(stream)
     for result in (stream.result, *others):
         assert_greedy(result)
@@ -231,19 +308,23 @@ def test_an_open_stream_survives_other_calls(model, assert_greedy):
 
 def test_a_dropped_stream_frees_its_slot(model, monkeypatch):
     next(model.stream("HELLO", 200, ignore_eos=True, logprobs=0))
-    sampled = count_rows(model, monkeypatch, "logits")
+    positions = set()
+    choose = model.engine.choose
+    monkeypatch.setattr(
+        model.engine, "choose", lambda rows, *a: positions.add(rows[0].position) or choose(rows, *a)
+    )
     assert len(model.generate("A", 3, ignore_eos=True).tokens) == 3
-    assert not sampled
+    assert max(positions) < 3
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), NumericalError("not finite")], ids=repr)
 def test_a_failed_step_leaves_the_model_usable(model, assert_greedy, monkeypatch, error):
-    def fail(*arguments, decode=model.engine.decode):
-        decode(*arguments)
+    def fail(*arguments, choose=model.engine.choose):
+        choose(*arguments)
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(model.engine, "decode", fail)
+        patch.setattr(model.engine, "choose", fail)
         with pytest.raises(type(error)):
             model.chat(QUESTION, 20, ignore_eos=True)
     assert_greedy(model.chat(QUESTION, 20, ignore_eos=True))

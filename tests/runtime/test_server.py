@@ -1,4 +1,7 @@
+import json
 import random
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -81,7 +84,7 @@ def test_chat_follows_the_schema_and_reuses_its_prefix(server, model):
         for entry, wanted in zip(choice.logprobs.content, expected.logprobs, strict=True):
             assert bytes(entry.bytes) == model.tokenizer.token_bytes(wanted.token, special=True)
             assert [top.logprob for top in entry.top_logprobs] == pytest.approx(
-                [v for _, v in wanted.top], abs=2e-3
+                [v for _, v in wanted.top], abs=1e-4
             )
     assert reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
 
@@ -104,7 +107,7 @@ def test_sampling_options_reach_the_sampler(server, model):
     (choice,) = server.client.completions.create(model="tiny", prompt="A", **options).choices
     expected = model.generate("A", temperature=1.0, **options)
     assert choice.text == expected.text
-    assert choice.logprobs.token_logprobs == pytest.approx([e.logprob for e in expected.logprobs], abs=2e-3)
+    assert choice.logprobs.token_logprobs == pytest.approx([e.logprob for e in expected.logprobs], abs=1e-4)
     (choice,) = server.client.completions.create(model="tiny", prompt="A", logit_bias={"257": 100}).choices
     assert (choice.text, choice.finish_reason) == ("", "stop")
 
@@ -133,9 +136,14 @@ def test_concurrent_clients_each_get_their_own_answer(server, model):
 @pytest.mark.parametrize(
     "option",
     [
-        {"n": 2},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"n": 0},
+        {"tools": [{"type": "function", "function": {}}]},
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+        {"response_format": {"type": "json_schema"}},
+        {"regex": "("},
+        {"reasoning_effort": "huge"},
+        {"chat_template_kwargs": {"a": json.loads("[" * 500 + "]" * 500)}},
         {"mirostat": 2},
         {"temperature": 3},
         {"top_p": "high"},
@@ -145,14 +153,14 @@ def test_concurrent_clients_each_get_their_own_answer(server, model):
         {"top_logprobs": 2},
         {"messages": []},
         {"messages": None},
-        {"messages": [{"role": "tool", "content": "x"}]},
+        {"messages": [{"role": "narrator", "content": "x"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
     ],
     ids=lambda option: next(iter(option)),
 )
 def test_a_bad_or_unsupported_option_is_named(server, option):
     with pytest.raises(openai.BadRequestError) as caught:
-        server.client.chat.completions.create(model="tiny", messages=MESSAGES, extra_body=option)
+        server.client.post("/chat/completions", cast_to=object, body={"messages": MESSAGES} | option)
     (name,) = option
     assert (caught.value.param, caught.value.type) == (name, "invalid_request_error")
     assert name in caught.value.body["message"]
@@ -172,8 +180,9 @@ MALFORMED = [
     (b'{"prompt": ""}', 400),
     (b'{"prompt": []}', 400),
     (b'{"prompt": [999]}', 400),
-    (b'{"prompt": ["a", "b"]}', 400),
-    (b'{"prompt": "a", "echo": true}', 400),
+    (b'{"prompt": ["a", 1]}', 400),
+    (b'{"prompt": ["a", ""]}', 400),
+    (b'{"prompt": "a", "suffix": "b"}', 400),
     (b'{"prompt": "a", "temperature": NaN}', 400),
     (b'{"prompt": ' + b"[" * 9000 + b"]" * 9000 + b"}", 400),
     (b" " * 20001, 413),
@@ -185,7 +194,7 @@ def test_every_failure_has_openais_error_shape(server):
     replies += [
         (server.http.post("/v1/completions", content=iter([b" " * 9000] * 3)), 413)
     ]  # no length given
-    replies += [(server.http.get("/v1/embeddings"), 404), (server.http.get("/v1/completions"), 405)]
+    replies += [(server.http.get("/v1/images"), 404), (server.http.get("/v1/completions"), 405)]
     for reply, status in replies:
         assert reply.status_code == status, reply.text
         assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
@@ -194,7 +203,11 @@ def test_every_failure_has_openais_error_shape(server):
 def test_the_api_key(slow):
     with pytest.raises(openai.AuthenticationError):
         slow.client.with_options(api_key="wrong").completions.create(prompt="A", **GREEDY)
-    assert slow.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401
+    for path in ("/v1/models", "/models", "/metrics"):
+        assert slow.http.get(path, headers={"Authorization": ""}).status_code == 401
+    assert (
+        slow.http.post("/tokenize", json={"content": "A"}, headers={"Authorization": ""}).status_code == 401
+    )
     assert slow.http.get("/health", headers={"Authorization": ""}).status_code == 200
     assert slow.client.models.list().data
 
@@ -219,6 +232,41 @@ def test_a_full_queue_answers_429_and_disconnecting_frees_it(slow, stream):
         slow.wait_for_load(running=2)
     slow.wait_for_load(running=0)
     assert slow.client.completions.create(prompt="A", max_tokens=1, **GREEDY).usage.completion_tokens == 1
+
+
+def test_tokenizing_is_in_the_queue_holds_nobody_up_and_ends_with_its_client(slow):
+    large = {"prompt": "SLOW" + "." * 20_000}
+    with slow.send(large), slow.send(large):
+        slow.wait_for_load(running=0, waiting=2)
+        assert slow.client.completions.create(prompt="A", max_tokens=1, timeout=10, **GREEDY).choices
+        with slow.send(large):
+            slow.wait_for_load(running=0, waiting=3)
+            with pytest.raises(openai.RateLimitError):
+                slow.client.completions.create(prompt="A", **GREEDY)
+    slow.wait_for_load(running=0)
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 256 tokens"):
+        slow.client.completions.create(prompt="." * 20_000, timeout=10, **GREEDY)
+
+
+def test_a_request_of_many_prompts_lets_others_in(slow):
+    with slow.send(ENDLESS | {"prompt": ["A"] * 500, "max_tokens": 2}):
+        slow.wait_for_load(running=1)
+        assert slow.client.completions.create(prompt="A", max_tokens=1, timeout=10, **GREEDY).choices
+    slow.wait_for_load(running=0)
+
+
+def test_sigterm_is_quick_and_quiet_whatever_clients_are_doing(tiny_bundle, tmp_path):
+    flood = {"prompt": "A" * 250, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0, "stream": True}
+    with (
+        serving(tiny_bundle, tmp_path, "--slots", "64", slowed=True) as server,
+        server.send(flood) as unread,
+        server.send(ENDLESS, cut=9),
+        server.send({"prompt": "SLOW"}),
+    ):
+        unread.recv(1, socket.MSG_PEEK)
+        time.sleep(3)  # for the socket's buffers to fill
+        server.process.terminate()
+        assert server.process.wait(15) == 0
 
 
 def test_sigterm_lets_a_short_answer_finish_and_ends_a_long_one(tiny_bundle, tmp_path):

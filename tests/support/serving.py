@@ -6,30 +6,39 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import httpx
 import openai
+import psutil
 
 # A tiny model ends any answer in milliseconds. This holds each step back, so that a test can act meanwhile.
+# It also takes 30 s to tokenize a text that starts with SLOW.
 _SLOWED = """
 import time, kilnlm.cli
 from kilnlm_runtime.batcher import Batcher
 step = Batcher.step
 Batcher.step = lambda self: (time.sleep(0.1), step(self, 0))
+from kilnlm_runtime.tokenizer import Tokenizer
+encode = Tokenizer.encode
+def slow_encode(self, text, *arguments, check=lambda: None, **options):
+    for _ in range(3000 * text.startswith("SLOW")):
+        check(), time.sleep(0.01)
+    return encode(self, text, *arguments, **options)
+Tokenizer.encode = slow_encode
 kilnlm.cli.main()
 """
 
 
 class ServerProcess:
-    def __init__(self, process, port, key):
-        self.process, self.port, self.key = process, port, key
+    def __init__(self, process, port, key, log):
+        self.process, self.port, self.key, self.log = process, port, key, log
         address = f"http://127.0.0.1:{port}"
+        self.url = f"{address}/v1"
         headers = {"Authorization": f"Bearer {key}"}
         self.http = httpx.Client(base_url=address, headers=headers, timeout=30, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(
-            base_url=f"{address}/v1", api_key=key, max_retries=0, timeout=30, http_client=direct
+            base_url=self.url, api_key=key, max_retries=0, timeout=30, http_client=direct
         )
 
     def send(self, body, cut=0):
@@ -52,8 +61,7 @@ class ServerProcess:
             time.sleep(0.01)
 
     def resident_mib(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+        return psutil.Process(self.process.pid).memory_info().rss / (1 << 20)
 
 
 @contextlib.contextmanager
@@ -65,17 +73,20 @@ def serving(bundle, folder, *options, key=None, slowed=False):
     with log.open("w") as file:
         process = subprocess.Popen([sys.executable, *start, "serve", bundle, *options], stderr=file)
     try:
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 120
         while "/v1\n" not in log.read_text():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.02)
         port = int(log.read_text().partition("http://127.0.0.1:")[2].partition("/")[0])
-        server = ServerProcess(process, port, key or "none")
+        server = ServerProcess(process, port, key or "none", log)
         with server.http, server.client:
             yield server
         process.terminate()
-        assert process.wait(20) == 0
+        assert process.wait(60) == 0
         assert "Traceback" not in log.read_text(), log.read_text()
     finally:
+        process.terminate()  # lets it end any processes of its own
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
         process.kill()
         process.wait()

@@ -1,21 +1,30 @@
 import contextlib
+import os
+import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kilnlm_runtime.cli import generation as shared
-from kilnlm_runtime.cli.terminal import notice, write_generated
+from kilnlm_runtime.cli.saved_chats import load_chat, save_chat
+from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.cli.text_input import STDIN, read_lines
 from kilnlm_runtime.errors import ContextFullError, PromptError
 
 if TYPE_CHECKING:
     from kilnlm_runtime.model import Model
 
-_HELP = (
-    "Ctrl-C stops an answer. /reset starts again, and /exit or Ctrl-D leaves. End a line with \\ to go on."
-)
+_GREETING = "Ctrl-C stops an answer, and Ctrl-D leaves. /help lists the commands."
+_HELP = """/help        this list
+/reset       start again
+/save FILE   write the conversation, as JSON
+/load FILE   go on from a saved conversation
+/exit        leave, as Ctrl-D does
+End a line with \\ to go on. Start it with // to send a message that starts with /."""
+_COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path, such as /usr/bin, is no command
 
 
 def chat(
@@ -24,47 +33,103 @@ def chat(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", help="For each answer.")] = None,
     stop: shared.Stop = None,
-    temperature: shared.Temperature = 0.0,
-    top_k: shared.TopK = 0,
-    top_p: shared.TopP = 1.0,
-    min_p: shared.MinP = 0.0,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    top_p: shared.TopP = None,
+    min_p: shared.MinP = None,
     seed: shared.Seed = None,
-    repetition_penalty: shared.RepetitionPenalty = 1.0,
-    presence_penalty: shared.PresencePenalty = 0.0,
-    frequency_penalty: shared.FrequencyPenalty = 0.0,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    presence_penalty: shared.PresencePenalty = None,
+    frequency_penalty: shared.FrequencyPenalty = None,
     chat_template: shared.Template = None,
+    context: shared.Context = None,
+    speculate: shared.Speculate = True,
+    draft: shared.Draft = None,
     target: shared.Target = None,
     threads: shared.Threads = None,
 ) -> None:
-    """Talk to a model. Each line of input is a turn."""
+    """Talk to a model. Each line of input is a turn. Sampling follows the model's file, or else is greedy."""
+    from kilnlm_runtime.options import Options
+
     options = shared.generation_options(locals())
-    model = shared.load_model(shared.find_bundle(command, source, target), target, threads, chat_template)
+    model = shared.recipe(locals()).load()
     opening = [] if system is None else [{"role": "system", "content": system}]
     model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # fail before any typing
-    interactive, messages = sys.stdin.isatty(), list(opening)
-    for line in _typed_turns() if interactive else read_lines(STDIN):
+    defaults = {
+        name: value for name, value in model.tokenizer.sampling_defaults.items() if name not in options
+    }
+    if listed := [f"{name} {value:g}" for name, value in defaults.items() if name != "logit_bias"]:
+        notice(f"The model's file sets {', '.join(listed)}.", "dim")
+    session, interactive = _Session(model, opening, defaults | options), sys.stdin.isatty()
+    most = model.jobs.most_characters(Options())
+    for line in _typed_turns() if interactive else read_lines(STDIN, most + 1):
         if line.strip() == "/exit":
             return
-        if line.strip() == "/reset":
-            messages = list(opening)
-            notice("The conversation starts again.")
+        try:
+            if len(line) > most:
+                raise model.jobs.too_long(Options())
+            session.take(line.removesuffix("\n"))
+        except PromptError as error:
+            if not interactive:
+                raise
+            advice = " Or type /reset to start again." if isinstance(error, ContextFullError) else ""
+            notice(f"{error}{advice}", "red")
+
+
+class _Session:
+    def __init__(self, model: "Model", opening: list[dict[str, Any]], options: dict[str, Any]) -> None:
+        self._model, self._opening, self._options = model, opening, options
+        self._messages = list(opening)
+
+    def take(self, line: str) -> None:
+        if command := _COMMAND.fullmatch(line.strip()):
+            self._obey(command[1], command[2])
         elif line.strip():
-            question = {"role": "user", "content": line.removesuffix("\n")}
-            try:
-                answer = _answer(model, [*messages, question], options)
-            except PromptError as error:
-                if not interactive:
-                    raise
-                advice = " Or type /reset to start again." if isinstance(error, ContextFullError) else ""
-                notice(f"{error}{advice}", "red")
-            else:
-                messages += [question, {"role": "assistant", "content": answer}]
+            question = {"role": "user", "content": line[1:] if re.match(r"//\w", line) else line}
+            self._messages += [question, self._answer([*self._messages, question])]
+
+    def _obey(self, name: str, argument: str | None) -> None:
+        if name in ("help", "?"):
+            notice(_HELP)
+        elif name == "reset":
+            self._messages = list(self._opening)
+            notice("The conversation starts again.")
+        elif name not in ("save", "load"):
+            notice(f"/{name} is not a command, and was not sent. /help lists them.", "yellow")
+        elif not argument:
+            raise PromptError(f"/{name} needs a file, as in /{name} chat.json")
+        elif name == "save":
+            save_chat(_path(argument), self._messages)
+            notice(f"Saved {len(self._messages)} messages.")
+        else:
+            self._messages = load_chat(_path(argument))
+            notice(f"Loaded {len(self._messages)} messages.")
+
+    def _answer(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        """Prints the answer as it comes. After Ctrl-C, the part that came so far is the answer."""
+        pieces: list[str] = []
+        with self._model.stream_chat(messages, **self._options) as stream:
+            with contextlib.suppress(KeyboardInterrupt):
+                shared.print_answer(stream, pieces)
+            result = stream.result
+        if result is None:
+            notice("Stopped.", "dim")
+            return {"role": "assistant", "content": "".join(pieces)}
+        if result.context_full:
+            notice("The context is full, so the answer ends here. Type /reset to start again.", "yellow")
+        shared.report_rates(result)
+        return result.message
+
+
+def _path(typed: str) -> Path:
+    """No shell has seen it, and a terminal puts quotes around a file that is dropped on it."""
+    return Path(os.path.expanduser(typed.strip("'\""))).absolute()  # noqa: PTH111  (it never raises)
 
 
 def _typed_turns() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` editing and history)
-    notice(_HELP, "dim")
+    notice(_GREETING, "dim")
     lines: list[str] = []
     while True:
         prompt = ". " if lines else "> "
@@ -82,21 +147,3 @@ def _typed_turns() -> Iterator[str]:
         if not lines[-1].endswith("\\"):
             yield "\n".join(line.removesuffix("\\") for line in lines)
             lines.clear()
-
-
-def _answer(model: "Model", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
-    """Prints the answer as it comes. After Ctrl-C, the part that came so far is the answer."""
-    pieces, result = [], None
-    with contextlib.suppress(KeyboardInterrupt), model.stream_chat(messages, **options) as stream:
-        for piece in stream:
-            pieces.append(piece)
-            write_generated(piece)
-        result = stream.result
-    write_generated("\n")
-    if result is None:
-        notice("Stopped.", "dim")
-    else:
-        if result.context_full:
-            notice("The context is full, so the answer ends here. Type /reset to start again.", "yellow")
-        shared.report_rates(result)
-    return "".join(pieces)

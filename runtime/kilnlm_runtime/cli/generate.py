@@ -3,14 +3,20 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kilnlm_runtime.cli import generation as shared
-from kilnlm_runtime.cli.terminal import notice, write_generated
-from kilnlm_runtime.cli.text_input import STDIN, read_text
+from kilnlm_runtime.cli.terminal import notice
+from kilnlm_runtime.cli.text_input import STDIN, read_document, read_text
 from kilnlm_runtime.errors import PromptError, UsageError
+
+if TYPE_CHECKING:
+    from kilnlm_runtime.model import Model
+    from kilnlm_runtime.options import Options
+
+_ID_CHARACTERS = 32  # room for an id and the white space around it
 
 
 def generate(
@@ -30,38 +36,52 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end tokens.")] = False,
     stop: shared.Stop = None,
-    temperature: shared.Temperature = 0.0,
-    top_k: shared.TopK = 0,
-    top_p: shared.TopP = 1.0,
-    min_p: shared.MinP = 0.0,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    top_p: shared.TopP = None,
+    min_p: shared.MinP = None,
     seed: shared.Seed = None,
-    repetition_penalty: shared.RepetitionPenalty = 1.0,
-    presence_penalty: shared.PresencePenalty = 0.0,
-    frequency_penalty: shared.FrequencyPenalty = 0.0,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    presence_penalty: shared.PresencePenalty = None,
+    frequency_penalty: shared.FrequencyPenalty = None,
     logprobs: Annotated[int | None, typer.Option(help="With --json: alternatives for each token.")] = None,
+    schema_file: Annotated[
+        Path | None, typer.Option("--json-schema", help="The answer fits this schema.")
+    ] = None,
+    regex: Annotated[str | None, typer.Option(help="The answer matches this regular expression.")] = None,
+    grammar_file: Annotated[
+        Path | None, typer.Option("--grammar", help="The answer fits this Lark or GBNF.")
+    ] = None,
+    context: shared.Context = None,
+    speculate: shared.Speculate = True,
+    draft: shared.Draft = None,
     target: shared.Target = None,
     threads: shared.Threads = None,
 ) -> None:
     """Continue a prompt."""
+    from kilnlm_runtime.options import checked_options
+
+    json_schema, grammar = (read_document(path) if path else None for path in (schema_file, grammar_file))
     options = shared.generation_options(locals())
+    checked = checked_options(options)
     if ids and as_chat:
         raise UsageError("A chat message is text. Leave out --ids or --chat.")
     if logprobs is not None and not as_json:
         raise UsageError("Log-probabilities appear only in the JSON result. Add --json.")
-    text = _prompt_text(prompt, prompt_file)
-    tokens = _parse_ids(text) if ids else None
-    model = shared.load_model(shared.find_bundle(command, source, target), target, threads)
+    _check_one_prompt(prompt, prompt_file)
+    model = shared.recipe(locals()).load()
+    if prompt is None or prompt == "-":
+        prompt = _read_prompt(prompt_file or STDIN, model, checked, ids)
+    if not prompt:
+        raise PromptError("The prompt is empty. Give some text.")
     if as_chat:
-        stream = model.stream_chat([{"role": "user", "content": text}], **options)
+        stream = model.stream_chat([{"role": "user", "content": prompt}], **options)
     else:
-        stream = model.stream(tokens or text, **options)
-    try:
-        for piece in stream:
-            if not as_json:
-                write_generated(piece)
-    finally:
-        if not as_json:
-            write_generated("\n")
+        stream = model.stream(_parse_ids(prompt) if ids else prompt, **options)
+    if as_json:
+        list(stream)
+    else:
+        shared.print_answer(stream, [])
     result = stream.result
     assert result
     if as_json:
@@ -70,23 +90,26 @@ def generate(
         record["timings"] |= rates
         print(json.dumps(record))
     if result.context_full:
-        notice(
-            "The context is full, so the text ends here. A larger --context or --seq at export gives room."
-        )
+        remedy = model.jobs.more_room(checked)
+        notice(f"The context is full, so the text ends here.{remedy and f' For more room, {remedy}.'}")
     shared.report_rates(result)
 
 
-def _prompt_text(prompt: str | None, prompt_file: Path | None) -> str:
+def _check_one_prompt(prompt: str | None, prompt_file: Path | None) -> None:
     if prompt is not None and prompt_file:
         raise UsageError("There are two prompts. Give PROMPT or --prompt-file, not both.")
     if prompt is None and not prompt_file and sys.stdin.isatty():
         raise UsageError("There is no prompt. Give PROMPT or --prompt-file, or pipe one in.")
-    if prompt is None or prompt == "-":
-        # Editors and `echo` end the last line. That newline is not meant as part of the prompt.
-        prompt = read_text(prompt_file or STDIN).removesuffix("\n")
-    if not prompt:
-        raise PromptError("The prompt is empty. Give some text.")
-    return prompt
+    if prompt_file and prompt_file != STDIN and not prompt_file.exists():  # before an export, which is slow
+        raise PromptError(f"Cannot read {prompt_file}: there is no such file. Check the path.")
+
+
+def _read_prompt(path: Path, model: "Model", options: "Options", ids: bool) -> str:
+    """Reads no more than can fit."""
+    most = model.jobs.most_characters(options, _ID_CHARACTERS if ids else None)
+    if len(text := read_text(path, most + 1)) > most:
+        raise model.jobs.too_long(options)
+    return text.removesuffix("\n")  # editors and `echo` end the last line, which is not meant as text
 
 
 def _parse_ids(text: str) -> list[int]:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kilnlm_runtime.cli.program import Exporter
-from kilnlm_runtime.cli.terminal import notice
-from kilnlm_runtime.cli.text_input import read_text
+from kilnlm_runtime.cli.terminal import notice, write_generated, write_reasoning
+from kilnlm_runtime.cli.text_input import read_document
 from kilnlm_runtime.errors import BundleError
+from kilnlm_runtime.recipe import Recipe
 
 if TYPE_CHECKING:
-    from kilnlm_runtime.model import Model
+    from kilnlm_runtime.model import Stream
     from kilnlm_runtime.results import Result
 
 Source = Annotated[
@@ -23,16 +24,28 @@ Source = Annotated[
 ]
 Target = Annotated[str | None, typer.Option(help="One of the bundle's targets. By default, the best here.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default, one for each core.")]
+Context = Annotated[
+    int | None,
+    typer.Option(min=1, help="The most tokens in a prompt and its answer. By default, the model's."),
+]
+Draft = Annotated[
+    Path | None, typer.Option(metavar="BUNDLE", help="A smaller model that guesses tokens ahead.")
+]
+Speculate = Annotated[bool, typer.Option(help="Guess tokens ahead, and check them in one step.")]
 Template = Annotated[Path | None, typer.Option(help="A Jinja file to use in place of the model's template.")]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
-TopK = Annotated[int, typer.Option(help="Sample among this many tokens. 0 is all.")]
-TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that hold this probability.")]
-MinP = Annotated[float, typer.Option(help="Drop tokens less likely than this share of the likeliest.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-RepetitionPenalty = Annotated[float, typer.Option(help="Divides the logits of tokens seen so far.")]
-PresencePenalty = Annotated[float, typer.Option(help="Taken once from the logit of each generated token.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens. 0 is all.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Sample among the likeliest tokens that hold this probability.")
+]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens less likely than this share of the likeliest.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable. -1 is random.")]
+RepetitionPenalty = Annotated[float | None, typer.Option(help="Divides the logits of tokens seen so far.")]
+PresencePenalty = Annotated[
+    float | None, typer.Option(help="Taken once from the logit of each generated token.")
+]
 FrequencyPenalty = Annotated[
-    float, typer.Option(help="Taken from a token's logit each time it is generated.")
+    float | None, typer.Option(help="Taken from a token's logit each time it is generated.")
 ]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")]
 
@@ -42,11 +55,20 @@ def generation_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     from kilnlm_runtime.options import Options, checked_options
 
     options = {name: value for name, value in parameters.items() if name in Options.__struct_fields__}
+    options = {name: value for name, value in options.items() if value is not None}
     checked_options(options)
     return options
 
 
-def find_bundle(command: typer.Context, source: str, target: str | None) -> Path:
+def recipe(parameters: Mapping[str, Any]) -> Recipe:
+    """From a command's parameters. If they name a model and not a bundle, this exports it."""
+    path, target = parameters.get("chat_template"), parameters["target"]
+    template = read_document(path) if path else None
+    bundle = _find_bundle(parameters["command"], parameters["source"], target)
+    return Recipe(bundle, target, parameters["threads"], parameters["context"], parameters["draft"], template)
+
+
+def _find_bundle(command: typer.Context, source: str, target: str | None) -> Path:
     # A folder is a bundle, sound or not, unless it is a Hugging Face checkpoint.
     if Path(source).is_dir() and not Path(source, "config.json").exists():
         return Path(source)
@@ -59,24 +81,30 @@ def find_bundle(command: typer.Context, source: str, target: str | None) -> Path
     return exporter(source, target)
 
 
-def load_model(
-    bundle: Path, target: str | None, threads: int | None, template: Path | None = None
-) -> "Model":
-    from kilnlm_runtime.model import Model
-
-    template_source = read_text(template) if template else None
-    model = Model(bundle, target, threads)
-    if template_source is not None:
-        model.tokenizer.chat_template = template_source
-    return model
+def print_answer(stream: "Stream", pieces: list[str]) -> None:
+    """Prints it as it comes, and keeps its text in `pieces`."""
+    reasoning = False
+    try:
+        for part in stream.parts():
+            if part.kind == "reasoning":
+                write_reasoning(part.text)
+            else:
+                write_reasoning("\n\n" if reasoning else "")
+                pieces.append(part.text)
+                write_generated(part.text)
+            reasoning = part.kind == "reasoning"
+    finally:
+        write_generated("\n")
 
 
 def report_rates(result: "Result") -> None:
     timings = result.timings
     cached = f" (+{timings.cached_tokens} cached)" if timings.cached_tokens else ""
+    drafted = f"; {timings.accepted_tokens} of {timings.drafted_tokens} drafted tokens accepted"
     notice(
         f"prefill: {timings.prompt_tokens - timings.cached_tokens} tokens{cached}, "
         f"{timings.prefill_rate:.1f} tokens/s; "
-        f"decode: {timings.decode_tokens} tokens, {timings.decode_rate:.1f} tokens/s",
+        f"decode: {timings.decode_tokens} tokens, {timings.decode_rate:.1f} tokens/s"
+        + (drafted if timings.drafted_tokens else ""),
         "dim",
     )

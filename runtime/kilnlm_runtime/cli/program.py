@@ -24,7 +24,10 @@ def run(
 ) -> None:
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # On Windows, a pipe would otherwise get a legacy code page.
+        sys.stdout.reconfigure(
+            encoding="utf-8" if sys.platform == "win32" else None, errors="backslashreplace"
+        )
     try:
         try:
             _build_app(summary, commands)(prog_name=name, obj=exporter)

@@ -1,12 +1,18 @@
+import contextlib
+import importlib.util
 import ipaddress
+import re
 from typing import Annotated
 
 import typer
 
-from kilnlm_runtime.abi import MAX_BATCH
+from kilnlm_runtime.abi import MAX_SLOTS
 from kilnlm_runtime.cli import generation as shared
 from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.errors import UsageError
+
+_SERVE = ("fastapi", "uvicorn", "prometheus_client")
+_EXTRAS = {"serve": _SERVE, "ray": (*_SERVE, "ray")}
 
 
 def serve(
@@ -15,31 +21,61 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="KILNLM_API_KEY", help="Require this key.")] = None,
-    slots: Annotated[int, typer.Option(min=1, max=MAX_BATCH, help="Requests that run at once.")] = MAX_BATCH,
+    slots: Annotated[int, typer.Option(min=1, max=MAX_SLOTS, help="Requests that run at once.")] = 8,
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait for a slot.")] = 32,
     max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 1 << 21,
+    cors: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let this site's pages call. May be repeated.")
+    ] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="Run this many copies, on Ray Serve.")] = None,
+    ray_address: Annotated[str | None, typer.Option(help="A Ray cluster. By default, a local one.")] = None,
     chat_template: shared.Template = None,
+    context: shared.Context = None,
+    speculate: shared.Speculate = True,
+    draft: shared.Draft = None,
     target: shared.Target = None,
     threads: shared.Threads = None,
 ) -> None:
-    """Answer OpenAI's completion and chat requests over HTTP."""
-    try:
-        from kilnlm_runtime.server.process import Server, bind
-    except ModuleNotFoundError as error:
-        raise UsageError(f"The server needs {error.name}. Install kilnlm's extra `serve`.") from None
+    """Answer OpenAI's requests over HTTP."""
+    if ray_address is not None and not replicas:
+        raise UsageError("--ray-address is where replicas run. Add --replicas N.")
+    _require("ray" if replicas else "serve")
     if api_key is not None and not api_key.strip():
         raise UsageError("The API key is empty. Give a key, or leave --api-key out.")
-    with bind(host, port) as listener:
-        server = Server(
-            shared.load_model(shared.find_bundle(command, source, target), target, threads, chat_template),
-            slots,
-            queue,
-            max_body,
-            api_key,
-        )
+    origins = list(map(_origin, cors or ()))
+
+    from kilnlm_runtime.server.process import Server, bind
+    from kilnlm_runtime.server.replicas import replicated
+    from kilnlm_runtime.server.service import LocalService
+
+    with bind(host, port) as listener, contextlib.ExitStack() as running:
+        recipe = shared.recipe(locals())
+        if replicas:
+            service = running.enter_context(
+                replicated(recipe, replicas, ray_address, slots, queue, speculate)
+            )
+        else:
+            service = LocalService(recipe.load(), slots, queue, speculate)
+        server = Server(service, max_body, api_key, origins)
         listener.listen()
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             notice("Anyone who can reach this address can use the model. Consider --api-key.", "yellow")
         notice(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         server.run([listener])
+
+
+def _require(extra: str) -> None:
+    for package in _EXTRAS[extra]:
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(f"The server needs {package}. Install kilnlm's extra `{extra}`.")
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it."""
+    origin = given.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*,\s]+", origin):
+        raise UsageError(
+            f"--cors takes an origin with no path, such as http://localhost:3000, or *: not {given!r}."
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)

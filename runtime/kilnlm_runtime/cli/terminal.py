@@ -25,3 +25,8 @@ def write_generated(text: str) -> None:
     """A file or a pipe gets the model's text exactly. A terminal must not take orders from it."""
     sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+def write_reasoning(text: str) -> None:
+    if text:
+        console.print(printable(text), style="dim", end="")

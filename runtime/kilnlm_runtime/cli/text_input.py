@@ -1,51 +1,68 @@
-"""Reads text from a file or stdin, however an editor or a shell saved it."""
+"""Reads text from a file or stdin: UTF-8, unless a byte-order mark says otherwise."""
 
-import codecs
 import io
 import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE, BOM_UTF32_LE
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from kilnlm_runtime.errors import PromptError
 
 STDIN = Path("-")
+_MOST_CHARACTERS = 1 << 24  # of a schema, a grammar, a template or a saved conversation
 # UTF-32 comes first, as its little-endian mark starts with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+_MARKS = {(BOM_UTF32_LE, BOM_UTF32_BE): "utf-32", (BOM_UTF16_LE, BOM_UTF16_BE): "utf-16"}
 
 
-def read_text(path: Path) -> str:
-    return "".join(read_lines(path))
+def read_text(path: Path, limit: int = -1) -> str:
+    """Up to `limit` characters, with no byte-order mark, and each line break as `\\n`."""
+    with _opened(path) as file:
+        return _checked(file.read(limit), path)
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Lines as they arrive, with no byte-order mark, and each line break as `\\n`."""
-    name = "standard input" if path == STDIN else str(path)
+def read_document(path: Path) -> str:
+    if len(text := read_text(path, _MOST_CHARACTERS + 1)) > _MOST_CHARACTERS:
+        raise PromptError(
+            f"There are over {_MOST_CHARACTERS} characters in {_name(path)}. Is it the right file?"
+        )
+    return text
+
+
+def read_lines(path: Path, limit: int) -> Iterator[str]:
+    """Lines as they arrive. One of more than `limit` characters comes in pieces."""
+    with _opened(path) as file:
+        while line := file.readline(limit):
+            yield _checked(line, path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
     try:
         file: Any = sys.stdin.buffer if path == STDIN else path.open("rb")
-        with io.TextIOWrapper(file, _encoding(file.peek())) as lines:
-            for line in lines:
-                if "\0" in line:
-                    raise PromptError(f"There are NUL bytes in {name}, so it is not text. Save it as UTF-8.")
-                yield line
+        encoding = next(
+            (name for marks, name in _MARKS.items() if file.peek().startswith(marks)), "utf-8-sig"
+        )
+        with io.TextIOWrapper(file, encoding) as text:
+            yield text
     except OSError as error:
-        raise PromptError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+        raise PromptError(f"Cannot read {_name(path)}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end]
         raise PromptError(
-            f"Cannot read {name} as {error.encoding}, near {near!r}. Save it as UTF-8."
+            f"Cannot read {_name(path)} as {error.encoding}, near {near!r}. Save it as UTF-8."
         ) from None
 
 
-def _encoding(data: bytes) -> str:
-    for encoding, marks in _MARKS.items():
-        if data.startswith(marks):
-            return encoding
-    # UTF-16 with no mark: the high byte of each ASCII character is zero, and plain text has no other zeros.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), len(data) // 16):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+def _checked(text: str, path: Path) -> str:
+    if "\0" in text:
+        raise PromptError(
+            f"There are NUL bytes in {_name(path)}: it is not text, or it is UTF-16 with no byte-order mark. "
+            "Save it as UTF-8."
+        )
+    return text
+
+
+def _name(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)

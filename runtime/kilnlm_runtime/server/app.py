@@ -3,54 +3,56 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kilnlm_runtime.errors import KilnError
-from kilnlm_runtime.job import Job
-from kilnlm_runtime.prompts import JobMaker
-from kilnlm_runtime.server.replies import ChatReply, CompletionReply, Json, Refusal, Reply, error_reply
-from kilnlm_runtime.server.requests import Order, read_chat, read_completion
-from kilnlm_runtime.server.worker import Ticket, Worker
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.server.monitor import CLIENT_GONE, Monitor
+from kilnlm_runtime.server.protocol import ROUTES
+from kilnlm_runtime.server.protocol.replies import Tally, event
+from kilnlm_runtime.server.protocol.requests import Json
+from kilnlm_runtime.server.refusals import Refusal, as_refusal
+from kilnlm_runtime.server.service import Output, Service, Whole
 
 BODY_SECONDS = 60  # a client that stalls while sending is dropped after this long
-_CLIENT_GONE = 499  # nobody reads it; it is what proxies log
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Api:
-    def __init__(
-        self,
-        name: str,
-        tokenizer: Tokenizer,
-        jobs: JobMaker,
-        worker: Worker,
-        api_key: str | None,
-        max_body: int,
-    ) -> None:
-        self._name, self._tokenizer, self._jobs, self._worker = name, tokenizer, jobs, worker
-        self._api_key, self._max_body = api_key, max_body
-        self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "kilnlm"}
-        self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+    def __init__(self, service: Service, api_key: str | None, max_body: int, origins: Sequence[str]) -> None:
+        self._service, self._api_key, self._max_body, self._origins = service, api_key, max_body, origins
+        self._card = {
+            "id": service.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "kilnlm",
+        }
+        self.monitor = Monitor()
 
-    def app(self) -> FastAPI:
-        guarded = APIRouter(prefix="/v1", dependencies=[Depends(self._authorise)])
-        guarded.get("/models")(self._models)
-        guarded.get("/models/{name:path}")(self._model)
-        guarded.post("/completions")(self._completions)
-        guarded.post("/chat/completions")(self._chat)
+    def app(self) -> ASGIApp:
         app = FastAPI(openapi_url=None)
-        app.get("/health")(self._health)
-        app.include_router(guarded)
-        for kind in (KilnError, HTTPException, ClientDisconnect, Exception):
+        for prefix in ("/v1", ""):  # llama.cpp's clients use both
+            app.get(f"{prefix}/health")(self._health)
+            guarded = APIRouter(prefix=prefix, dependencies=[Depends(self._authorise)])
+            guarded.get("/metrics")(self._metrics)
+            guarded.get("/models")(self._models)
+            guarded.get("/models/{name:path}")(self._model)
+            for route in ROUTES:
+                guarded.post(route)(self._answerer(route))
+            app.include_router(guarded)
+        for kind in (KilnError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
-        return app
+        shared = CORSMiddleware(app, self._origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+        return self.monitor.watch(shared if self._origins else app)
 
     async def _authorise(self, request: Request) -> None:
         if self._api_key is None:
@@ -64,42 +66,24 @@ class Api:
             )
 
     async def _health(self) -> Response:
-        load, slots = self._worker.load, self._worker.slots
-        return _json({"status": "ok", "running": min(load, slots), "waiting": max(load - slots, 0)})
+        return _json({"status": "ok", **(await self._service.load())._asdict()})
+
+    async def _metrics(self) -> Response:
+        return Response(self.monitor.metrics(await self._service.load()), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
         return _json({"object": "list", "data": [self._card]})
 
     async def _model(self, name: str) -> Response:
-        if name != self._name:
-            raise Refusal(404, "model_not_found", f"There is no such model. This server has {self._name!r}.")
+        if name != (own := self._service.name):
+            raise Refusal(404, "model_not_found", f"There is no such model. This server has {own!r}.")
         return _json(self._card)
 
-    async def _completions(self, request: Request) -> Response:
-        return await self._answer(request, read_completion, CompletionReply(self._name, self._tokenizer))
+    def _answerer(self, route: str) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return _Relay(self._service.answer(route, await self._body(request)))
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, read_chat, ChatReply(self._name, self._tokenizer))
-
-    async def _answer(
-        self, request: Request, read: Callable[[bytes, JobMaker], Order], reply: Reply
-    ) -> Response:
-        body = await self._body(request)
-        self._worker.check_room()  # before the work of tokenizing
-        order = await asyncio.to_thread(read, body, self._jobs)
-        ticket = self._worker.submit(order.job, order.stream)
-        watcher = asyncio.create_task(_cancel_on_disconnect(request, order.job))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        if order.stream:
-            events = _events(ticket, reply, order.include_usage)
-            return StreamingResponse(
-                events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-            )
-        await ticket.progress.get()
-        if order.job.cancelled:
-            raise ClientDisconnect
-        return _json(reply.whole(order.job.result()))
+        return answer
 
     async def _body(self, request: Request) -> bytes:
         limit = self._max_body
@@ -118,31 +102,41 @@ class Api:
         return bytes(body)
 
 
-async def _cancel_on_disconnect(request: Request, job: Job) -> None:
-    """ASGI also reports a disconnect once the response is complete, so this always ends."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    job.cancelled = True
+class _Relay(Response):
+    """Sends an answer, and cancels it at whatever stage if the client hangs up."""
 
+    def __init__(self, answer: AsyncGenerator[Output]) -> None:
+        super().__init__()
+        self._answer, self._streaming = answer, False
 
-async def _events(ticket: Ticket, reply: Reply, include_usage: bool) -> AsyncIterator[bytes]:
-    job, done = ticket.job, False
-    no_usage = {"usage": None} if include_usage else {}
-    for chunk in reply.opening_chunks():
-        yield _event(chunk | no_usage)
-    while not done:
-        text, logprobs, done = await ticket.progress.get()
-        if text or logprobs:
-            yield _event(reply.chunk(text, logprobs, None) | no_usage)
-    if job.error:
-        yield _event(error_reply(job.error)[1])
-    elif job.finish_reason:
-        usage = _event(reply.usage_chunk(job.result())) if include_usage else b""
-        yield _event(reply.chunk("", [], job.finish_reason) | no_usage) + usage + b"data: [DONE]\n\n"
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            relay = tasks.create_task(self._relay(scope, receive, send))
+            while (await receive())["type"] != "http.disconnect":  # it also comes once the reply is complete
+                pass
+            relay.cancel()
 
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ending = b""
+        try:
+            async with aclosing(self._answer) as outputs:
+                async for output in outputs:
+                    if isinstance(output, Tally):
+                        scope["state"]["tally"] = output
+                    elif isinstance(output, Whole):
+                        whole = Response(output.json, media_type="application/json")
+                    else:
+                        await self._stream(send, output, more=True)
+        except Exception as error:
+            refusal = scope["state"]["refusal"] = as_refusal(error)
+            whole, ending = _json(refusal.content(), refusal.status), event(refusal.content())
+        await (self._stream(send, ending, more=False) if self._streaming else whole(scope, receive, send))
 
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+    async def _stream(self, send: Send, events: bytes, more: bool) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": events, "more_body": more})
 
 
 def _json(content: Json, status: int = 200) -> Response:
@@ -151,10 +145,10 @@ def _json(content: Json, status: int = 200) -> Response:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=_CLIENT_GONE)
+        return Response(status_code=CLIENT_GONE)
     if isinstance(error, HTTPException):
         error = Refusal(
             error.status_code, None, f"{error.detail}: {request.method} {request.scope['path']!r}."
         )
-    status, content = error_reply(error)
-    return _json(content, status)
+    refusal = as_refusal(error)
+    return _json(refusal.content(), refusal.status)

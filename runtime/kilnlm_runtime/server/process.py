@@ -3,16 +3,13 @@
 import asyncio
 import signal
 import socket
+from collections.abc import Sequence
 
 import uvicorn
 
-from kilnlm_runtime.batcher import Batcher
 from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import Options
-from kilnlm_runtime.prompts import JobMaker
 from kilnlm_runtime.server.app import Api
-from kilnlm_runtime.server.worker import Worker
+from kilnlm_runtime.server.service import Service
 
 GRACE_SECONDS = 3  # after SIGTERM, for the requests in progress
 
@@ -35,28 +32,25 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Takes over the model's cache: nothing else may generate with that model."""
-
-    def __init__(self, model: Model, slots: int, queue: int, max_body: int, api_key: str | None) -> None:
-        manifest = model.bundle.manifest
-        jobs = JobMaker(manifest, model.tokenizer)
-        jobs.mode(Options(mode="kv"))  # refuses a bundle that has no cache
-        self._worker = Worker(Batcher(model.engine), slots, queue)
-        api = Api(manifest.model.name, model.tokenizer, jobs, self._worker, api_key, max_body)
-        config = uvicorn.Config(
-            api.app(), log_level="warning", lifespan="off", timeout_graceful_shutdown=GRACE_SECONDS + 2
-        )
-        super().__init__(config)
+    def __init__(self, service: Service, max_body: int, api_key: str | None, origins: Sequence[str]) -> None:
+        self._service, self._api = service, Api(service, api_key, max_body, origins)
+        super().__init__(uvicorn.Config(self._api.app(), log_level="warning", lifespan="off", ws="none"))
         # uvicorn raises a signal again once it has shut down, which would otherwise kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self.handle_exit)
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.start()
-        await super().startup(sockets)
-
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         closing = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([closing], timeout=GRACE_SECONDS)
-        await asyncio.to_thread(self._worker.stop)
+        await self._service.stop()
+        await self._requests_end()
+        # Those who neither send nor read are hung up on. uvicorn would cancel their tasks, and log each.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await self._requests_end()
         await closing
+        self._api.monitor.close()
+
+    async def _requests_end(self) -> None:
+        if tasks := self.server_state.tasks:
+            await asyncio.wait(tasks, timeout=1)

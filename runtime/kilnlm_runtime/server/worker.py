@@ -3,55 +3,81 @@
 import asyncio
 import logging
 import threading
+from collections import deque
 from typing import NamedTuple
 
 from kilnlm_runtime.batcher import Batcher
 from kilnlm_runtime.job import Job
-from kilnlm_runtime.results import TokenLogprob
-from kilnlm_runtime.server.replies import Refusal
+from kilnlm_runtime.results import Part, TokenLogprob
+from kilnlm_runtime.server.refusals import Refusal, shutting_down
 
 _log = logging.getLogger(__name__)
 
 
 class Progress(NamedTuple):
-    text: str
+    choice: int  # which of the request's jobs
+    parts: list[Part]
     logprobs: list[TokenLogprob]
     done: bool
 
 
 class Ticket:
-    """Made in the event loop, which then reads `progress`."""
+    """One request's jobs. Made in the event loop, which then reads `progress`."""
 
-    def __init__(self, job: Job, streaming: bool) -> None:
-        self.job, self._streaming = job, streaming
+    def __init__(self, jobs: list[Job], streaming: bool) -> None:
+        self.jobs, self._streaming = jobs, streaming
         self.progress: asyncio.Queue[Progress] = asyncio.Queue()
-        self._loop, self._reported = asyncio.get_running_loop(), 0
+        self._loop = asyncio.get_running_loop()
+        self._unstarted = deque(range(len(jobs)))
+        self._reported: dict[int, int] = {}  # for each job in the batcher, how many log-probabilities
 
-    def report(self, done: bool) -> None:
-        if self._streaming or done:
-            news = Progress(self.job.take_text(), self.job.logprobs[self._reported :], done)
-            self._reported += len(news.logprobs)
-            if any(news):
-                self._loop.call_soon_threadsafe(self.progress.put_nowait, news)
+    def cancel(self) -> None:
+        for job in self.jobs:
+            job.cancelled = True
+
+    def advance(self, batcher: Batcher, most: int) -> bool:
+        """Keeps up to `most` jobs in the batcher, so that others get a turn. Returns whether any is left."""
+        for index, reported in list(self._reported.items()):
+            job = self.jobs[index]
+            if done := job.done:
+                del self._reported[index]
+                batcher.withdraw(job)
+            if self._streaming:
+                news = Progress(index, job.take_parts(), job.logprobs[reported:], done)
+                if not done:
+                    self._reported[index] += len(news.logprobs)
+                if done or news.parts or news.logprobs:
+                    self._send(news)
+            elif done:
+                self._send(Progress(index, [], [], done))
+        while self._unstarted and len(self._reported) < most:
+            index = self._unstarted.popleft()
+            if self.jobs[index].done:
+                self._send(Progress(index, [], [], True))
+            else:
+                self._reported[index] = 0
+                batcher.add(self.jobs[index])
+        return bool(self._reported)
+
+    def _send(self, news: Progress) -> None:
+        if not self.jobs[news.choice].cancelled:
+            self._loop.call_soon_threadsafe(self.progress.put_nowait, news)
 
 
 class Worker:
-    def __init__(self, batcher: Batcher, slots: int, queue: int) -> None:
+    def __init__(self, batcher: Batcher, slots: int) -> None:
         batcher.reserve(slots)
-        self.slots, self._capacity = slots, slots + queue
-        self._batcher = batcher
+        self.slots, self._batcher = slots, batcher
         self._tickets: list[Ticket] = []
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="kilnlm-model", daemon=True)
+        self._thread.start()
 
     @property
     def load(self) -> int:
-        """The requests that are running or waiting."""
+        """The requests that are running or waiting for a slot."""
         return len(self._tickets)
-
-    def start(self) -> None:
-        self._thread.start()
 
     def stop(self) -> None:
         """Ends the requests that are left with an error, after the step in progress."""
@@ -60,44 +86,31 @@ class Worker:
             self._changed.notify()
         self._thread.join()
 
-    def check_room(self) -> None:
-        if self._stopping:
-            raise _shutting_down()
-        if self.load >= self._capacity:
-            raise Refusal(429, "queue_full", "The server's queue is full. Try again shortly.")
-
-    def submit(self, job: Job, streaming: bool) -> Ticket:
+    def submit(self, ticket: Ticket) -> None:
         with self._changed:
-            self.check_room()
-            self._tickets.append(ticket := Ticket(job, streaming))
-            self._batcher.add(job)
-            self._changed.notify()
-        return ticket
+            if self._stopping:
+                raise shutting_down()
+            if ticket.advance(self._batcher, self.slots):
+                self._tickets.append(ticket)
+                self._changed.notify()
 
     def _run(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._tickets or self._stopping)
                 if self._stopping:
-                    return self._report(failure=_shutting_down())
+                    return self._report(failure=shutting_down())
             try:
                 self._batcher.step()
-            except Exception as error:  # a defect: it must not leave every later request hanging
+            except Exception:  # a defect: it must not leave every later request hanging
                 _log.exception("A step failed.")
-                self._report(failure=error)
+                self._report(Refusal(500, None, "The model failed. The server's log has the cause."))
             else:
                 self._report()
 
     def _report(self, failure: Exception | None = None) -> None:
         with self._changed:
-            for ticket in list(self._tickets):
-                if failure and not ticket.job.done:
-                    ticket.job.error = failure
-                if done := ticket.job.done:
-                    self._tickets.remove(ticket)
-                    self._batcher.withdraw(ticket.job)
-                ticket.report(done)
-
-
-def _shutting_down() -> Refusal:
-    return Refusal(503, "shutting_down", "The server is shutting down. Try again when it is back.")
+            if failure:
+                for job in (job for ticket in self._tickets for job in ticket.jobs if not job.done):
+                    job.error = failure
+            self._tickets = [ticket for ticket in self._tickets if ticket.advance(self._batcher, self.slots)]

@@ -1,0 +1,114 @@
+"""The form of an answer, worked out once for all the jobs of a call."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kilnlm_runtime.abi import mask_words
+from kilnlm_runtime.answers.call_formats import CallFormat
+from kilnlm_runtime.answers.markers import Markers, StopStrings, control_tokens
+from kilnlm_runtime.answers.tools import Tools
+from kilnlm_runtime.options import OptionError, Options
+from kilnlm_runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from kilnlm_runtime.answers.grammars import Grammars, Matcher
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    opening: str
+    closing: str
+    opening_token: int | None
+    begun: bool  # by the prompt
+
+
+@dataclass(frozen=True)
+class Calls:
+    format: CallFormat
+    triggers: Markers
+    required: bool
+    # For a call that starts in free text. None if the whole answer has a grammar, which covers calls too.
+    grammar: "Matcher | None"
+    spell: Callable[[str], list[int]]
+
+
+@dataclass
+class Form:
+    stops: StopStrings
+    shown: dict[int, str] = field(default_factory=dict)  # control tokens that the reader must see
+    grammar: "Matcher | None" = None  # of all that follows any reasoning
+    verbatim: bool = False  # white space at the start belongs to that grammar
+    reasoning: Reasoning | None = None
+    unfinished: np.ndarray | None = None  # a mask without the end tokens, for reasoning before a grammar
+    stops_after_reasoning: bool = False
+    calls: Calls | None = None
+
+
+class Forms:
+    def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
+        self._tokenizer, self._vocab = tokenizer, vocab
+        self._lock = threading.Lock()
+        self._made: Grammars | None = None
+
+    def form(
+        self,
+        options: Options,
+        reasoning: Reasoning | None = None,
+        tools: tuple[Tools, CallFormat] | None = None,
+    ) -> Form:
+        stops = StopStrings(options.stop_strings, self._tokenizer)
+        form = Form(stops, dict(stops.stand_ins), reasoning=reasoning)
+        if tools or options.constraint:
+            self._constrain(form, options, tools)
+        if reasoning:
+            form.shown |= control_tokens(self._tokenizer, reasoning.opening + reasoning.closing)
+            form.stops_after_reasoning = any(reasoning.closing in stop for stop in options.stop_strings)
+            if form.grammar:
+                allowed = np.arange(32 * mask_words(self._vocab)) < self._vocab
+                allowed[list(self._tokenizer.end_tokens)] = False
+                form.unfinished = np.packbits(allowed, bitorder="little").view(np.int32)
+        return form
+
+    def _constrain(self, form: Form, options: Options, offer: tuple[Tools, CallFormat] | None) -> None:
+        from kilnlm_runtime.answers.grammars import GAP, requested_grammar
+
+        grammars, answer = self._grammars(), requested_grammar(options)
+        form.verbatim = options.constraint in ("regex", "grammar")
+        gap = GAP if form.reasoning and not form.verbatim else ""
+        if options.constraint:
+            form.grammar = grammars.compile(f"start: {gap} @answer", options.constraint, answer)
+        if not offer:
+            return
+        tools, format = offer
+        calls = self._calls_grammar(tools, format, gap if tools.required or form.grammar else "")
+        if tools.required:
+            form.grammar = calls
+        elif form.grammar:
+            form.grammar |= calls
+        triggers = Markers(format.triggers_for(list(tools.callable)))
+        form.calls = Calls(format, triggers, tools.required, None if form.grammar else calls, grammars.tokens)
+        form.shown |= control_tokens(self._tokenizer, format.literals())
+
+    def _calls_grammar(self, tools: Tools, format: CallFormat, gap: str) -> "Matcher":
+        """Tries the tools one by one if they fail together, to name the one at fault."""
+        grammars = self._grammars()
+        try:
+            return grammars.compile(f"start: {gap} calls\n{tools.lark(format, grammars.literal)}", "tools")
+        except OptionError:
+            for name, schema in tools.callable.items():
+                try:
+                    grammars.compile("start: @answer", "tools", {"json_schema": schema})
+                except OptionError as error:
+                    raise OptionError(f"The parameters of {name} cannot be used. {error}", "tools") from None
+            raise
+
+    def _grammars(self) -> "Grammars":
+        from kilnlm_runtime.answers.grammars import Grammars  # spares free text the import
+
+        with self._lock:
+            self._made = self._made or Grammars(self._tokenizer, self._vocab)
+            return self._made

@@ -1,0 +1,96 @@
+"""The tools that a caller offers: their checks, and the grammar of calls to them."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from kilnlm_runtime.answers import schemas
+from kilnlm_runtime.answers.call_formats import CallFormat, Pieces
+from kilnlm_runtime.options import OptionError, checked
+
+MAX_TOOLS = 512
+
+
+class _Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class _Offer(Struct):
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)]
+    tool_choice: Literal["auto", "none", "required"] | _Tool
+    parallel_tool_calls: bool
+
+
+@dataclass(frozen=True)
+class Tools:
+    shown: list[dict[str, Any]]  # for the template
+    callable: dict[str, dict[str, Any]]  # the schema of each one that the answer may call
+    required: bool
+    parallel: bool
+
+    def lark(self, format: CallFormat, literal: Callable[[str], str]) -> str:
+        """Defines the rule `calls`."""
+
+        def rule(pieces: Pieces) -> str:
+            return " ".join(literal(p) if isinstance(p, str) else f"/{p.pattern}/" for p in pieces)
+
+        more = f"({rule(format.separator)} call)*" if self.parallel and format.separator is not None else ""
+        choices = " | ".join(f"tool_{number}" for number in range(len(self.callable)))
+        lines = [
+            f"calls: {rule(format.opening)} call {more} {rule(format.closing)}",
+            f"call: {rule(format.before_name)} ({choices}) {rule(format.after_arguments)}",
+        ]
+        for number, (name, schema) in enumerate(self.callable.items()):
+            # One lexeme, or a name that starts another would be taken too early.
+            named = rule((name + str(format.before_arguments[0]), *format.before_arguments[1:]))
+            lines.append(f"tool_{number}: {named} %json {json.dumps(schema)}")
+        return "\n".join(lines)
+
+
+def checked_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> Tools | None:
+    """None if the answer cannot be a call."""
+    given = {"tools": schemas.plain_json(tools or [], "tools"), "tool_choice": choice or "auto"}
+    offer = checked(given | {"parallel_tool_calls": parallel}, _Offer)
+    functions = {tool.function.name: tool.function for tool in offer.tools}
+    if len(functions) < len(offer.tools):
+        raise OptionError("Two of the `tools` have the same name. Rename one.", "tools")
+    named = offer.tool_choice.function.name if isinstance(offer.tool_choice, _Tool) else None
+    required = bool(named) or offer.tool_choice == "required"
+    if required and not (named in functions if named else functions):
+        raise OptionError("`tool_choice` asks for a tool that is not in `tools`. Add it.", "tool_choice")
+    if not functions or offer.tool_choice == "none":
+        return None
+    return Tools(
+        shown=[_shown(function) for function in functions.values()],
+        callable={name: _arguments(functions[name]) for name in ([named] if named else functions)},
+        required=required,
+        parallel=offer.parallel_tool_calls and not named,
+    )
+
+
+def _shown(function: _Function) -> dict[str, Any]:
+    """Templates fail on a part that is missing."""
+    parameters = {"type": "object", "properties": {}} | (function.parameters or {})
+    described = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def _arguments(function: _Function) -> dict[str, Any]:
+    schema = {"type": "object"} | (function.parameters or {})
+    if schema["type"] != "object":
+        raise OptionError(
+            f"In `tools`, the parameters of {function.name} must have the type object.", "tools"
+        )
+    if not schema.get("properties") and schema.keys() <= {"type", "properties", "title", "description"}:
+        schema["additionalProperties"] = False  # it takes no arguments
+    return schemas.for_grammar(schema, "tools")

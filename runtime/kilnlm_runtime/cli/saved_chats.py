@@ -1,0 +1,44 @@
+"""A conversation in a file: a JSON list of messages."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kilnlm_runtime.cli.text_input import read_document
+from kilnlm_runtime.conversation import check_messages
+from kilnlm_runtime.errors import PromptError
+
+
+def load_chat(path: Path) -> list[dict[str, Any]]:
+    text = read_document(path)
+    try:
+        if (messages := json.loads(text)) != []:
+            check_messages(messages)
+    except (ValueError, RecursionError) as error:
+        raise PromptError(f"{path} is not a saved conversation: {error}") from None
+    return messages
+
+
+def save_chat(path: Path, messages: list[dict[str, Any]]) -> None:
+    """Replaces only a file that holds a conversation, and only with a whole one."""
+    try:
+        if path.exists() and not (path.is_file() and _holds_chat(path)):
+            raise PromptError(f"{path} exists, and is not a saved conversation. Choose another name.")
+        path = path.resolve()
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kilnlm-") as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(json.dumps(messages, ensure_ascii=False, indent=2) + "\n", "utf-8")
+            if path.exists():
+                draft.chmod(path.stat().st_mode)
+            draft.replace(path)
+    except OSError as error:
+        raise PromptError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def _holds_chat(path: Path) -> bool:
+    try:
+        load_chat(path)
+    except PromptError:
+        return path.stat().st_size == 0
+    return True

@@ -1,0 +1,134 @@
+"""POST /v1/chat/completions"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from kilnlm_runtime.answers.schemas import plain_json
+from kilnlm_runtime.job import Job
+from kilnlm_runtime.model import Model
+from kilnlm_runtime.options import Alternatives, ChatOptions, Effort, OptionError, checked_options
+from kilnlm_runtime.prompts import Check
+from kilnlm_runtime.results import Part, TokenLogprob
+from kilnlm_runtime.server.protocol import requests
+from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
+from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json
+from kilnlm_runtime.server.worker import Progress
+
+
+class _TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_TextPart] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    function_call: None = None
+    audio: None = None
+
+    def plain(self) -> Json:
+        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": text or "" if self.role == "assistant" else text,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id,
+            "name": self.name if self.role == "tool" else None,
+        }
+
+
+class _Body(ChoicesBody, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    max_completion_tokens: Annotated[int, Meta(ge=0)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json | None = None
+
+
+def read(data: bytes, model: Model, check: Check) -> Reply:
+    body, given = requests.split_generation(requests.given_fields(data), _Body)
+    if body.top_logprobs and not body.logprobs:
+        raise OptionError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    if body.logprobs:
+        given["logprobs"] = body.top_logprobs
+    if body.max_completion_tokens is not None:
+        given["max_tokens"] = body.max_completion_tokens
+    variables = plain_json(body.chat_template_kwargs or {}, "chat_template_kwargs")
+    chat = ChatOptions(
+        body.tools,
+        body.tool_choice,
+        body.parallel_tool_calls,
+        body.continue_final_message,
+        body.reasoning_effort,
+        {"add_generation_prompt": body.add_generation_prompt} | variables,
+    )
+    messages = [message.plain() for message in body.messages]
+    with requests.formatted(given, body.response_format, "response_format") as options:
+        return _Reply(
+            model, model.jobs.for_turn(messages, checked_options(options), chat, body.n, check), body
+        )
+
+
+class _Reply(ChoicesReply):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: Model, jobs: list[Job], body: _Body) -> None:
+        super().__init__(model, jobs, body)
+        self._calls: Counter[int] = Counter()  # how many each choice has begun
+
+    def opening(self) -> bytes:
+        delta = {"delta": {"role": "assistant", "content": ""}}
+        return b"".join(self._chunk(index, delta) for index in range(len(self.jobs)))
+
+    def _content(self, choice: int) -> Json:
+        result = self.jobs[choice].result()
+        message = result.message | {"refusal": None}
+        if result.tool_calls and not result.text:
+            message["content"] = None
+        return {
+            "message": message,
+            "logprobs": None if result.logprobs is None else self._logprobs(result.logprobs),
+        }
+
+    def _deltas(self, news: Progress) -> list[Json]:
+        deltas = [{"delta": self._delta(news.choice, part)} for part in news.parts]
+        if news.logprobs:
+            deltas = deltas or [self._no_delta()]
+            deltas[0]["logprobs"] = self._logprobs(news.logprobs)
+        return deltas
+
+    def _no_delta(self) -> Json:
+        return {"delta": {}}
+
+    def _delta(self, choice: int, part: Part) -> Json:
+        if part.kind in ("text", "reasoning"):
+            return {"content" if part.kind == "text" else "reasoning_content": part.text}
+        call: Json = {"function": {"arguments": part.text}}
+        if part.kind == "call":
+            self._calls[choice] += 1
+            call = {"id": part.id, "type": "function", "function": {"name": part.text, "arguments": ""}}
+        return {"tool_calls": [{"index": self._calls[choice] - 1, **call}]}
+
+    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+        content = [
+            self._entry(entry.token, entry.logprob)
+            | {"top_logprobs": [self._entry(*top) for top in entry.top]}
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelling = self._tokenizer.token_bytes(token, special=True)
+        return {"token": self._token_name(token), "logprob": logprob, "bytes": list(spelling)}

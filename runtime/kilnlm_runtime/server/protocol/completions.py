@@ -1,0 +1,95 @@
+"""POST /v1/completions"""
+
+from collections.abc import Sequence
+
+from kilnlm_runtime.job import Job
+from kilnlm_runtime.model import Model
+from kilnlm_runtime.options import Alternatives, OptionError, checked_options
+from kilnlm_runtime.prompt_rows import Scores
+from kilnlm_runtime.prompts import Check, Prompt
+from kilnlm_runtime.results import TokenLogprob
+from kilnlm_runtime.server.protocol import requests
+from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
+from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json, Prompts
+from kilnlm_runtime.server.worker import Progress
+from kilnlm_runtime.tokenizer import Decoder
+
+
+class _Body(ChoicesBody, kw_only=True):
+    prompt: Prompts
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+
+def read(data: bytes, model: Model, check: Check) -> Reply:
+    body, given = requests.split_generation(requests.given_fields(data), _Body)
+    if body.tools or body.tool_choice not in (None, "none", "auto"):
+        raise OptionError("`tools` need a conversation. Send them to /v1/chat/completions.", "tools")
+    prompts = requests.prompt_list(body.prompt, "prompt", body.n)
+    scores = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
+    with requests.formatted(
+        {"max_tokens": 16} | scores | given, body.response_format, "response_format"
+    ) as options:
+        jobs = model.jobs.for_prompts(prompts, checked_options(options), body.n, check)
+    return _Reply(model, jobs, body, prompts)
+
+
+class _Reply(ChoicesReply):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, model: Model, jobs: list[Job], body: _Body, prompts: list[Prompt]) -> None:
+        super().__init__(model, jobs, body)
+        self._echoed = prompts if body.echo else []
+        self._offsets: dict[int, tuple[Decoder, int]] = {}  # of each choice that has begun
+
+    def _content(self, choice: int) -> Json:
+        job = self.jobs[choice]
+        return self._piece(choice, job.result().text, job.logprobs, done=True)
+
+    def _deltas(self, news: Progress) -> list[Json]:
+        if self.jobs[news.choice].error:
+            return []
+        piece = self._piece(news.choice, "".join(part.text for part in news.parts), news.logprobs, news.done)
+        return [piece] if piece["text"] or (piece["logprobs"] and piece["logprobs"]["tokens"]) else []
+
+    def _no_delta(self) -> Json:
+        return {"text": ""}
+
+    def _piece(self, choice: int, text: str, logprobs: Sequence[TokenLogprob], done: bool) -> Json:
+        job, entries = self.jobs[choice], list[TokenLogprob | None](logprobs)
+        if choice not in self._offsets:
+            self._offsets[choice] = self._tokenizer.decoder(at_start=bool(self._echoed)), 0
+            if self._echoed:
+                prompt = self._echoed[choice // self._copies]
+                text = (
+                    prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
+                ) + text
+            if isinstance(job.rows, Scores):
+                entries = [None, *job.rows.logprobs, *entries]
+        if self._echoed and done and job.end_logprob:  # evaluation harnesses cut the last entry off unseen
+            entries.append(job.end_logprob)
+        return {
+            "text": text,
+            "logprobs": None if job.options.logprobs is None else self._logprobs(choice, entries),
+        }
+
+    def _logprobs(self, choice: int, entries: Sequence[TokenLogprob | None]) -> Json:
+        """None stands for the prompt's first token, which nothing predicts."""
+        tokens = [entry.token if entry else self.jobs[choice].prompt[0] for entry in entries]
+        (decoder, offset), offsets = self._offsets[choice], []
+        for token in tokens:
+            offsets.append(offset)
+            offset += len(decoder.add(token))
+        self._offsets[choice] = decoder, offset
+        return {
+            "tokens": list(map(self._token_name, tokens)),
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": [entry and self._top(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, value in entry.top:
+            top.setdefault(self._token_name(token), value)  # two tokens may be spelled alike
+        return top

@@ -1,0 +1,40 @@
+"""Joins a Ray cluster, or starts one that neither listens nor calls beyond this machine."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kilnlm_runtime.errors import UsageError
+
+
+@contextmanager
+def joined(address: str | None) -> Iterator[None]:
+    """Ray reads its environment when it is imported, so import it only inside this."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    with tempfile.TemporaryDirectory(prefix="kilnlm-") as home:
+        if address is None:
+            _keep_local(home)
+        import ray
+
+        local = {} if address else {"include_dashboard": False, "object_store_memory": 100 << 20}
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
+        except (ConnectionError, ValueError) as error:
+            raise UsageError(f"Cannot reach Ray: {error} Check --ray-address, or leave it out.") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _keep_local(home: str) -> None:
+    # Despite its name, this binds Ray to loopback on Linux too, and spares it asking for a route outside.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Even with its reports off, Ray asks cloud providers' metadata addresses where it runs, unless it
+    # finds this file in the home folder.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}", "utf-8")
+    os.environ.update(HOME=home, USERPROFILE=home, PYTHONUSERBASE=site.getuserbase())

@@ -1,0 +1,139 @@
+"""Runs copies of the service on Ray Serve, which places them, routes to them and restarts them.
+
+This process keeps the address, the key and the metrics, so replicas open no HTTP port.
+"""
+
+import hashlib
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from kilnlm_runtime import host
+from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.errors import DeviceError
+from kilnlm_runtime.recipe import Recipe
+from kilnlm_runtime.server.ray_cluster import joined
+from kilnlm_runtime.server.refusals import Refusal, as_refusal, queue_full, shutting_down
+from kilnlm_runtime.server.service import Load, LocalService, Output, Service
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_PROMPT_START = 256  # characters or ids of a plain prompt that choose its replica
+
+
+@contextmanager
+def replicated(
+    recipe: Recipe, count: int, address: str | None, slots: int, queue: int, speculate: bool
+) -> Iterator[Service]:
+    bundle = Bundle(recipe.bundle)
+    recipe = replace(recipe, bundle=recipe.bundle.absolute(), draft=recipe.draft and recipe.draft.absolute())
+    if address is None:
+        threads = recipe.threads or max(host.default_threads() // count, 1)
+        recipe = replace(recipe, target=bundle.choose_target(recipe.target), threads=threads)
+        recipe.load()  # so that what is wrong shows here, in its own words
+    on_gpu = bool(recipe.target and bundle.module(recipe.target).architecture == "cuda")
+    needs = {"num_gpus": int(on_gpu), "num_cpus": (recipe.threads or 1) if address else 0}
+    with joined(address):
+        import ray
+        from ray import serve
+        from ray.serve.config import RequestRouterConfig
+
+        if address is None and on_gpu and ray.cluster_resources().get("GPU", 0) < count:
+            raise DeviceError("Each replica needs a GPU of its own. Ask for fewer, or use --target cpu.")
+        deployment = serve.deployment(
+            _Replica,
+            num_replicas=count,
+            # A replica with no free slot passes a request on to the next one, or leaves it to wait here.
+            max_ongoing_requests=slots,
+            request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+            ray_actor_options=needs,
+            health_check_period_s=2,
+            graceful_shutdown_wait_loop_s=0.1,
+            max_constructor_retry_count=1,
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        )
+        application = f"kilnlm-{uuid.uuid4().hex[:8]}"  # a cluster may run other servers
+        serve.start(proxy_location="Disabled")
+        try:
+            try:
+                handle = serve.run(
+                    deployment.bind(recipe, slots, speculate),
+                    name=application,
+                    route_prefix=None,
+                )
+            except RuntimeError as error:
+                raise DeviceError(
+                    f"The replicas did not start: {str(error).strip().splitlines()[-1]} Every machine needs "
+                    "the same kilnlm, and the bundle at the same path."
+                ) from None
+            yield _Replicas(handle, bundle.manifest.model.name, count * slots, queue)
+        finally:
+            serve.delete(application)
+
+
+class _Replica:
+    def __init__(self, recipe: Recipe, slots: int, speculate: bool) -> None:
+        # It has a queue, as a cancelled request leaves the worker a step later than it leaves Ray's count.
+        self._service = LocalService(recipe.load(), slots, slots, speculate)
+
+    async def answer(self, route: str, body: bytes) -> AsyncGenerator[Output | Refusal]:
+        try:
+            async with aclosing(self._service.answer(route, body)) as outputs:
+                async for output in outputs:
+                    yield output
+        except Exception as error:  # raised, it would be logged as a fault, with the request's words
+            yield as_refusal(error)
+
+
+class _Replicas:
+    def __init__(self, handle: Any, name: str, slots: int, queue: int) -> None:
+        self.name, self._handle, self._slots, self._capacity = name, handle, slots, slots + queue
+        self._responses: set[Any] = set()
+        self._stopping = False
+
+    async def answer(self, route: str, body: bytes) -> AsyncGenerator[Output]:
+        from ray.exceptions import RayError
+        from ray.serve.exceptions import RayServeException
+
+        if len(self._responses) >= self._capacity:
+            raise queue_full()
+        handle = self._handle.options(method_name="answer", stream=True, session_id=conversation_key(body))
+        self._responses.add(response := handle.remote(route, body))
+        try:
+            async for output in response:
+                if isinstance(output, Refusal):
+                    raise output
+                yield output
+        except (RayError, RayServeException):
+            lost = (
+                "The replica that ran this request has stopped, and Ray is starting another. Send it again."
+            )
+            raise shutting_down() if self._stopping else Refusal(503, "replica_lost", lost) from None
+        finally:
+            self._responses.remove(response)
+            response.cancel()
+
+    async def load(self) -> Load:
+        running = min(len(self._responses), self._slots)
+        return Load(running, len(self._responses) - running)
+
+    async def stop(self) -> None:
+        self._stopping = True
+        for response in self._responses:
+            response.cancel()
+
+
+def conversation_key(body: bytes) -> str:
+    """The same for every turn of a conversation: a hash of its messages up to the user's first."""
+    with suppress(ValueError, RecursionError, AttributeError, TypeError, StopIteration):
+        fields = msgspec.json.decode(body)
+        start = fields.get("messages") or fields.get("input") or fields.get("prompt")
+        if isinstance(start, list) and isinstance(start[0], dict):
+            start = start[: 1 + next(at for at, message in enumerate(start) if message.get("role") == "user")]
+        else:
+            start = start[:_PROMPT_START]
+        return hashlib.sha256(msgspec.json.encode(start, order="sorted")).hexdigest()
+    return uuid.uuid4().hex  # any replica will do, if only to say what is wrong
