@@ -39,7 +39,7 @@ def convert(
     description = describe(hf_model, folder)
     source = ConvertedWeights(hf_model, folder, description, type and type.upper())
     metadata = description.metadata | {
-        "general.name": (hub.repository_name(hf_model) or folder.resolve().name).rpartition("/")[2],
+        "general.name": hub.model_name(hf_model),
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{source.type}"]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
