@@ -147,3 +147,8 @@ util.func private @run_decode(%start: tensor<3x?xi32>, %steps: i32, %stop: ${sto
   util.return %tokens, %taken, %updated : tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>
 }
 
+util.func private @run_successors(%rows: tensor<3x?xi32>, %state: tensor<?xi8>) -> (tensor<?xi32>, tensor<?xi8>) {
+  %c0 = arith.constant 0 : index
+  %logits, %best, %after = util.call @step_on_tensors(%rows, %c0, %state) : ${step_on_tensors}
+  util.return %best, %after : tensor<?xi32>, tensor<?xi8>
+}
