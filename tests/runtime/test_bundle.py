@@ -56,6 +56,16 @@ def test_damage_is_named(bundle, name, damage, message):
         kilnlm.load(bundle)
 
 
+@pytest.mark.parametrize(("old", "new"), [('"context": 256', '"context": 328'), ('"bos": 256', '"bos": 0')])
+def test_an_edited_manifest_is_damaged(bundle, old, new):
+    manifest = bundle / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
+    Bundle(bundle)
+    manifest.write_text(manifest.read_text().replace(old, new))
+    with pytest.raises(kilnlm.BundleError, match="does not match its checksum"):
+        Bundle(bundle)
+
+
 def test_a_later_format_asks_for_an_upgrade(bundle):
     edit_manifest(bundle, lambda manifest: manifest.update(format_version=3, targets="changed"))
     with pytest.raises(kilnlm.BundleError, match=r"format version 3.*Upgrade kilnlm"):
