@@ -30,11 +30,18 @@ def test_bench_reports_consistent_figures_a_profile_and_a_plot(tiny_bundle, tmp_
     result = run("bench", tiny_bundle, *SMALL, "--profile", "--json", "--plot", tmp_path / "rates.png")
     assert result.returncode == 0, result.stderr
     found = msgspec.json.decode(result.stdout, type=Measurement)
-    assert found.bandwidth_share == pytest.approx(found.decode_gb_per_s / found.bandwidth_gb_per_s)
+    # Two layers and the output matrix in F32, and the padded keys and values of 29 positions.
+    weights, cache = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 96) + 300 * 64, 29 * 2 * 2 * 2 * 32
+    assert found.decode_gb_per_s * 1e9 / found.tokens_per_s.decode == pytest.approx(4 * (weights + cache))
+    products = weights - 300 * 64 + 2 * 2 * 64 * 36
+    assert found.prefill_gflop_per_s * 1e9 / found.tokens_per_s.prefill == pytest.approx(2 * products)
     assert 0 < found.first_token_seconds < found.cold_first_token_seconds
-    assert found.peak_memory_bytes < 150 << 20  # the runtime's own allowance, as this model has no size
+    assert (
+        20 << 20 < found.peak_memory_bytes < 150 << 20
+    )  # the runtime's own allowance, as this model has no size
     for times in found.profile.values():
-        assert sum(time.share for time in times) == pytest.approx(1)
+        assert sum(time.calls for time in times) == 13
+        assert all(time.microseconds > 0 for time in times)
         assert {time.kernel: time.calls for time in times}["project 192x64 F32"] == 2
     assert (tmp_path / "rates.png").read_bytes().startswith(b"\x89PNG")
 
@@ -82,14 +89,14 @@ def test_timing_needs_no_compiler_and_outlives_an_invalid_candidate(built, tmp_p
     assert result.returncode == 0, result.stderr
     trials = result.stderr.partition("Kept:")[0]
     assert trials.count("tile=33: rejected") == trials.count("tile=128 prefetch=0: shape") == 4
-    assert all(rule.use == {"tile": 128, "prefetch": 0} for rule in read_schedule(tmp_path / "s.json").cpu)
+    assert len(read_schedule(tmp_path / "s.json").cpu) == trials.count("x, gains")
 
 
 @pytest.mark.parametrize(("speeds", "kept"), [((1.05, 1.03), 4), ((1.04, 2.0), 0), ((2.0, 1.02), 0)])
 def test_both_gates_must_pass(built, tmp_path, monkeypatch, speeds, kept):
     monkeypatch.setattr(search, "_speeds", lambda *_: speeds)
     schedule, _ = search.search(Bundle(built / "bundle"), built / "candidates", 2, 1, print)
-    assert len(schedule.cpu) == kept
+    assert [rule.use for rule in schedule.cpu] == [{"tile": 128, "prefetch": 0}] * kept
     if kept:
         (tmp_path / "s.json").write_bytes(encode_schedule(schedule))
         tuned = kilnlm.recompile(

@@ -123,11 +123,11 @@ def measure(
     profile = None
     if profiled:
         rows = sequence_rows(tokens[workload.depth :], start=workload.depth)
-        engine.prefill(rows)
-        profile = {
-            "decode": profile_step(engine, step, [rows[SHORT_PROMPT + workload.tokens // 2]], repeats=31),
-            "prefill": profile_step(engine, step, rows[: workload.prompt], repeats=3),
-        }
+        middle = SHORT_PROMPT + workload.tokens // 2
+        profile = {"prefill": profile_step(engine, step, rows[: workload.prompt], repeats=3)}
+        engine.prefill(rows[:middle])
+        engine.slots.mark(0, "middle")
+        profile = {"decode": profile_step(engine, step, [rows[middle]], repeats=31)} | profile
 
     ours = Rates(median(samples["ours", "decode"]), median(samples["ours", "prefill"]))
     read = _decode_bytes(step, engine.plan.state, workload.depth + SHORT_PROMPT + workload.tokens // 2)

@@ -71,16 +71,17 @@ class _Subject:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        engine.reserve(_BATCH)
+        engine.reserve(_BATCH + 1)
         tokens = np.random.default_rng(0).integers(0, engine.vocab, min(engine.plan.chunk, engine.context))
         self._all = sequence_rows(tokens.tolist())
         self._start = max(1, min(_PROMPT, engine.context - _DECODE_STEPS))
         for slot in range(_BATCH):
             engine.prefill([row._replace(slot=slot) for row in self._all[: self._start]])
+            engine.slots.mark(slot, "prompt")
 
     def rows(self, m: Rows) -> list[Row]:
         if m == "9+":
-            return self._all
+            return [row._replace(slot=_BATCH) for row in self._all]
         return [Row(self._all[slot].token, slot, self._start) for slot in range(1 if m == "1" else _BATCH)]
 
     def logits(self, m: Rows) -> np.ndarray:
