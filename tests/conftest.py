@@ -51,3 +51,17 @@ def tiny_bundle(tiny_gguf):
     folder = tiny_gguf.with_name("bundle")
     kilnlm.export(tiny_gguf, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def windowed_gguf(tmp_path_factory):
+    """Trained on 9,000 positions. Its first layer sees 40 of them, and its second all."""
+    keys = {"attention.sliding_window": 40, "attention.sliding_window_pattern": 2}
+    return write_tiny(
+        tmp_path_factory.mktemp("windowed") / "windowed.gguf", "gemma3", context=9000, keys=keys
+    )
+
+
+@pytest.fixture(scope="session")
+def windowed_bundle(windowed_gguf):
+    return kilnlm.export(windowed_gguf, windowed_gguf.with_name("bundle"))

@@ -5,6 +5,7 @@ position, and every earlier position of that slot is in the cache or in the same
 `state` is a tensor<?xi8>, updated in place and handed back. `kilnlm_runtime.state` gives its layout.
 
     redecode(tensor<1xSEQxi32>) -> tensor<SEQxi32>
+    redecode_cached(tensor<1xSEQxi32>) -> tensor<SEQxi32>        the same up to the text's end, from a cache
     generate(prompt: tensor<?xi32>, budget: i32) -> tensor<?xi32>
     lean_redecode, lean_generate            on a GPU: the same, with a lean state
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from kilnlm_runtime.errors import DeviceMemoryError, KilnError
 from kilnlm_runtime.job import Job
 from kilnlm_runtime.prefixes import Prefixes, Slot
 from kilnlm_runtime.results import TokenLogprob
+from kilnlm_runtime.speculation.costs import StepCosts
+from kilnlm_runtime.speculation.speculator import Speculator
 
 # A call has a fixed cost, so decoding takes several steps in each: about this many seconds' worth.
 SHORT_RUN = 0.025  # when somebody reads the text as it comes
@@ -31,16 +33,23 @@ class _Part(NamedTuple):
     job: Job
     rows: list[Row]
     completes: bool  # whether the last of them gives the job's next token
+    draft: list[int]
+
+    def asking_rows(self) -> list[Row]:
+        """Those whose tokens are chosen: the last, if it completes the job's text, and the draft's."""
+        _, slot, position = last = self.rows[-1]
+        return [last, *sequence_rows(self.draft, slot, position + 1)] if self.completes else []
 
 
 class Batcher:
     """Jobs join and leave between steps. Any thread may add a job, cancel one or take a step."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, draft_engine: Engine | None = None) -> None:
         self._engine, self._prefixes = engine, Prefixes(engine)
         self._lock = threading.RLock()
         self._waiting: deque[Job] = deque()
-        self._step_seconds: float | None = None  # of plain decoding
+        self._costs = StepCosts()
+        self._speculator = Speculator(engine, self._costs, draft_engine)
         self._prompt_rows = _LEAST_PROMPT_ROWS  # that fit a pause
 
     def reserve(self, count: int) -> None:
@@ -63,19 +72,20 @@ class Batcher:
             ready = [(slot, job) for slot, job in running if job.tokens and slot.missing(job) == 1]
             # Short prompts go first, and do not wait for the whole of a long one.
             behind = sorted((pair for pair in running if pair not in ready), key=lambda p: p[0].missing(p[1]))
-            paced = bool(ready) and seconds <= SHORT_RUN
-            if paced and self._step_seconds is None:
-                behind = []  # a pause is measured in plain steps, so one is timed first
             batch = self._engine.plan.batch
-            steps = (
-                1 if behind or len(ready) > batch else self._run_length([job for _, job in ready], seconds)
-            )
-            # The last of the ready jobs share a call with the prompts, if that leaves room for one.
-            while len(ready) >= (batch if behind else 1):
-                self._call(self._parts(ready[:batch], batch, steps), steps)
+            paced = bool(ready) and seconds <= SHORT_RUN
+            plain_seconds = self._costs.plain(min(len(ready), batch))
+            if paced and plain_seconds is None:
+                behind = []  # a pause is measured in plain steps, so one is timed first
+            if not behind and len(ready) <= batch:
+                return self._decode(ready, seconds)
+            while len(ready) >= (batch if behind else 1):  # the rest share a call with the prompts
+                self._call(self._parts(ready[:batch], batch))
                 del ready[:batch]
             if behind:
-                self._step_with_prompts(ready, behind, paced)
+                self._step_with_prompts(
+                    ready, behind, _PAUSE_STEPS * plain_seconds if paced and plain_seconds else None
+                )
 
     def redecode(self, job: Job) -> None:
         """Advance a job by one token with the stateless graph, which needs no slot."""
@@ -101,27 +111,38 @@ class Batcher:
             self._prefixes.cut(slot, len(slot.cached))
         return [pair for pair in seated if not self._prefixes.is_waiting(*pair)]
 
+    def _decode(self, ready: list[tuple[Slot, Job]], seconds: float) -> None:
+        jobs = [job for _, job in ready]
+        with _failing(jobs), _timed(jobs):
+            drafts = self._speculator.drafts(ready)
+        if ready := [(slot, job) for slot, job in ready if not job.done]:
+            steps = 1 if any(drafts) else self._run_length(jobs, seconds)
+            self._call(self._parts(ready, len(ready), steps, dict(zip(jobs, drafts, strict=True))), steps)
+
     def _step_with_prompts(
-        self, ready: list[tuple[Slot, Job]], behind: list[tuple[Slot, Job]], paced: bool
+        self, ready: list[tuple[Slot, Job]], behind: list[tuple[Slot, Job]], pause: float | None
     ) -> None:
+        """`pause` is how many seconds it should take."""
         started, room = time.perf_counter(), self._engine.chunk - len(ready)
-        allowed = min(room, self._prompt_rows) if paced else room
+        allowed = min(room, self._prompt_rows) if pause else room
         slot, job = behind[0]
         if job.reads and not job.tokens:
-            self._call(self._parts(ready, len(ready)), 1)
+            self._call(self._parts(ready, len(ready)))
             taken = self._read(slot, job, allowed)
         else:
             plain = [pair for pair in behind if pair[1].tokens or not pair[1].reads]
             parts = self._parts([*ready, *plain][: self._engine.plan.batch], len(ready) + allowed)
-            self._call(parts, 1)
+            self._call(parts)
             taken = sum(len(part.rows) for part in parts) - len(ready)
-        if paced and self._step_seconds:
+        if pause:
             # Erring short at first, as the call's fixed cost is counted against the rows.
-            fitting = int(taken * _PAUSE_STEPS * self._step_seconds / (time.perf_counter() - started))
+            fitting = int(taken * pause / (time.perf_counter() - started))
             if taken >= allowed or fitting < taken:
                 self._prompt_rows = max(fitting, _LEAST_PROMPT_ROWS)
 
-    def _parts(self, jobs: list[tuple[Slot, Job]], room: int, steps: int = 1) -> list[_Part]:
+    def _parts(
+        self, jobs: list[tuple[Slot, Job]], room: int, steps: int = 1, drafts: Mapping[Job, list[int]] = {}
+    ) -> list[_Part]:
         """The next rows of each job in turn, up to `room` in all. A job with no memory for them fails."""
         parts = []
         for slot, job in jobs:
@@ -131,11 +152,12 @@ class Batcher:
             )
             if count:
                 with _failing([job]):
-                    if steps > 1:
+                    draft = drafts.get(job, [])
+                    if steps > 1 or draft:  # the call may go further than the job does
                         self._engine.slots.mark(slot.index, "call")
-                    self._make_room(slot, known, known + count + steps - 1)
+                    self._make_room(slot, known, known + count + len(draft) + steps - 1)
                     rows = sequence_rows(_tokens_from(job, known, count), slot.index, known)
-                    parts.append(_Part(slot, job, rows, count == slot.missing(job)))
+                    parts.append(_Part(slot, job, rows, count == slot.missing(job), draft))
                     room -= count
         return parts
 
@@ -147,27 +169,26 @@ class Batcher:
                 if not self._prefixes.forget_one():
                     raise
 
-    def _call(self, parts: list[_Part], steps: int) -> None:
-        jobs, choosing = [part.job for part in parts], [part for part in parts if part.completes]
-        rows = [row for part in parts for row in part.rows[: len(part.rows) - part.completes]]
-        rows += [part.rows[-1] for part in choosing]
-        plain, started = all(job.tokens for job in jobs) and len(rows) == len(choosing), time.perf_counter()
+    def _call(self, parts: list[_Part], steps: int = 1) -> None:
+        jobs, started = [part.job for part in parts], time.perf_counter()
+        decoding = all(part.job.tokens and part.completes and len(part.rows) == 1 for part in parts)
         with _failing(jobs), _timed(jobs):
+            choices = [_choices(part) for part in parts]
+            rows = [row for part in parts for row in part.rows[: len(part.rows) - part.completes]]
+            rows += [row for part in parts for row in part.asking_rows()]
             runs = []
-            if choosing:
-                choices = [_choice(part.job) for part in choosing]
+            if any(choices):
                 stop = next((job.end_tokens for job in jobs if job.end_tokens), ())
-                runs = choose(self._engine, rows, choices, steps, stop)
+                runs = choose(self._engine, rows, [choice for own in choices for choice in own], steps, stop)
             elif rows:
                 self._engine.prefill(rows)
-            for part in parts:
-                if not part.completes:
-                    part.slot.cached += [row.token for row in part.rows]
-            for part, run in zip(choosing, runs, strict=True):
+            if decoding and runs:
+                seconds = (time.perf_counter() - started) / len(runs[0])
+                self._costs.record(len(parts), len(rows) - len(parts), seconds)
+            for part, own in zip(parts, choices, strict=True):
                 with _failing([part.job]):
-                    _accept(part, run)
-            if plain and runs:
-                self._step_seconds = (time.perf_counter() - started) / len(runs[0])
+                    _accept(part, [chosen for run in runs[: len(own)] for chosen in run], own)
+                del runs[: len(own)]
 
     def _read(self, slot: Slot, job: Job, room: int) -> int:
         """Hand the job some rows of its prompt, and return their count."""
@@ -176,10 +197,8 @@ class Batcher:
             with _failing([job]), _timed([job]):
                 values = (self._engine.logits if job.reads == "logits" else self._engine.hidden)(part.rows)
                 job.read(part.rows[0].position, values)
-                if part.completes and not job.done:
-                    _accept(part, [choose_on_host(values[-1], _choice(job))])
-                else:
-                    slot.cached += [row.token for row in part.rows]
+                choices = [] if job.done else _choices(part)
+                _accept(part, [choose_on_host(values[-1], choice) for choice in choices], choices)
         return sum(len(part.rows) for part in parts)
 
     def _run_length(self, jobs: list[Job], seconds: float) -> int:
@@ -187,13 +206,23 @@ class Batcher:
             return 1
         if any(job.options.stop for job in jobs):  # the steps after a stop string are wasted
             seconds = min(seconds, SHORT_RUN)
-        return max(
-            1, min([int(seconds / (self._step_seconds or LONG_RUN)), *(job.remaining for job in jobs)])
-        )
+        most = [int(seconds / (self._costs.plain(len(jobs)) or LONG_RUN)), *(job.remaining for job in jobs)]
+        if any(map(self._speculator.applies, jobs)):
+            most.append(self._speculator.patience(len(jobs)))
+        return max(1, min(most))
 
 
-def _choice(job: Job) -> Choice:
-    return Choice(job.sampler, job.mask(), job.options.logprobs)
+def _choices(part: _Part) -> list[Choice]:
+    """One for each of its asking rows. The draft is cut to what the job's grammar allows."""
+    job, draft = part.job, part.draft
+    if not part.completes:
+        return []
+    masks = [job.mask(), *[None] * len(draft)]
+    if draft and masks[0] is not None:
+        masks[1:] = job.masks_after(draft)
+        del draft[len(masks) - 1 :]
+    job.timings.drafted_tokens += len(draft)
+    return [Choice(job.sampler, mask, job.options.logprobs, draft[:at]) for at, mask in enumerate(masks)]
 
 
 def _tokens_from(job: Job, start: int, count: int) -> list[int]:
@@ -202,12 +231,20 @@ def _tokens_from(job: Job, start: int, count: int) -> list[int]:
     return (job.prompt[start : start + count] + job.tokens[first : first + count])[:count]
 
 
-def _accept(part: _Part, run: list[Chosen]) -> None:
+def _accept(part: _Part, run: list[Chosen], choices: list[Choice]) -> None:
+    """`run` is of several steps, or of a draft's rows. A token counts if its row had the one before it."""
     slot, job, given = part.slot, part.job, [row.token for row in part.rows]
+    if not run:
+        slot.cached += given
     for index, (token, logprob) in enumerate(run):
-        # The module went on from its own token, knowing of no mask and of no forced tokens.
-        if job.done or (index and (slot.missing(job) > 1 or job.mask() is not None)):
+        if job.done:
             return
+        if index:
+            unmasked = not part.draft or choices[index].mask is None
+            guessed = not part.draft or given == part.draft[index - 1 : index]
+            if not guessed or slot.missing(job) > 1 or (unmasked and job.mask() is not None):
+                return
+            job.timings.accepted_tokens += bool(part.draft)
         if token == abi.NOT_FINITE:
             raise not_finite()
         # A job takes its token before the slot records the input, so an interrupt in between loses nothing.

@@ -18,6 +18,7 @@ class Choice(NamedTuple):
     sampler: Sampler | None = None
     mask: np.ndarray | None = None
     alternatives: int | None = None  # None for no log-probabilities
+    ahead: Sequence[int] = ()  # drafted tokens that the sampler has not seen; only for the module's `choose`
 
 
 class Chosen(NamedTuple):
@@ -49,7 +50,7 @@ def choose(
 def _records(choices: Sequence[Choice], steps: int) -> list[np.ndarray]:
     if not any(choice.sampler for choice in choices):
         return []
-    return [(choice.sampler or Sampler(Options(), ())).record(steps) for choice in choices]
+    return [(choice.sampler or Sampler(Options(), ())).record(steps, choice.ahead) for choice in choices]
 
 
 def _in_module(

@@ -67,7 +67,7 @@ class Prefixes:
             slot.job, slot.marks = job, {}
             return
         wanted = job.prompt[:-1]  # the last token always runs, since its logits are not kept
-        common = {slot: _common_length(slot.cached, wanted) for slot in self.slots}
+        common = {slot: common_length(slot.cached, wanted) for slot in self.slots}
         # Sharing a system prompt is no reason to evict another conversation while an older slot is free.
         cheap = [slot for slot in free if 2 * common[slot] >= len(slot.cached)]
         slot = max(cheap, key=common.__getitem__) if cheap else min(free, key=lambda slot: slot.last_used)
@@ -75,7 +75,7 @@ class Prefixes:
         for source in sorted(self.slots, key=common.__getitem__, reverse=True):
             self._take(source, slot, common[source])
         coming = [
-            (other, other.job, _common_length(other.job.prompt, wanted))
+            (other, other.job, common_length(other.job.prompt, wanted))
             for other in self.slots
             if other.job and not other.job.tokens and isinstance(self._engine.slots, PagedSlots)
         ]
@@ -102,7 +102,7 @@ class Prefixes:
             source, other, length = slot.awaited
             if len(source.cached) < length and source.job is other and not other.done:
                 return True
-            self._take(source, slot, _common_length(source.cached, job.prompt[:length]))
+            self._take(source, slot, common_length(source.cached, job.prompt[:length]))
             slot.awaited, job.timings.cached_tokens = None, len(slot.cached)
         return False
 
@@ -114,7 +114,7 @@ class Prefixes:
             slot.cached = source.cached[:length]
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int], second: list[int]) -> int:
     # Slices compare far faster than a loop over tokens runs.
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])

@@ -2,7 +2,7 @@
 
 A small model's whole step takes about as long as one argsort of its logits, so nothing here sorts more than
 a few candidates, and `exp` runs over the whole vocabulary only when every token's weight matters.
-A module makes the same choices itself, from `Sampler.record`, unless log-probabilities are wanted.
+A module makes the same choices itself, from `Sampler.record`.
 """
 
 import math
@@ -46,14 +46,18 @@ class Sampler:
             return int(logits.argmax())
         return self._sample(logits, self._coming_draws(1)[0])
 
-    def record(self, steps: int) -> np.ndarray:
-        """What a module needs to choose the next `steps` tokens, as `abi.SamplingField` lays it out."""
+    def record(self, steps: int, ahead: Sequence[int] = ()) -> np.ndarray:
+        """What a module needs to choose the next `steps` tokens, as `abi.SamplingField` lays it out.
+
+        They follow the tokens `ahead`, as if those had been observed.
+        """
         options, biases = self._options, self._options.logit_bias
-        history = self._history if self._repeated is not None or self._counts_tokens else array("i")
+        penalised = self._repeated is not None or self._counts_tokens
+        history = self._history + array("i", ahead) if penalised else array("i")
         amounts = (options.temperature, options.top_p, options.min_p, options.repetition_penalty)
         penalties = (options.presence_penalty, options.frequency_penalty)
         counts = (min(options.top_k, 1 << 30), self._prompt_length, len(history), len(biases))
-        draws = (min(draw, _LAST_DRAW) for draw in self._coming_draws(steps))
+        draws = (min(draw, _LAST_DRAW) for draw in self._coming_draws(len(ahead) + steps)[-steps:])
         words = struct.pack(f"<6f4i{steps}f", *amounts, *penalties, *counts, *draws) + history.tobytes()
         return np.frombuffer(words + b"".join(struct.pack("<if", *bias) for bias in biases.items()), np.int32)
 

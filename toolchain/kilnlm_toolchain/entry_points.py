@@ -7,11 +7,12 @@ A backend defines these:
     @dispatch                           which does every kind of step; see mlir/dispatch.mlir
 
 In place of the last, it may define `@run_NAME` with NAME's signature for each step function that it has, and
-`@run_redecode(rows, state) -> tensor<SEQxi32>`, the greedy successor of every row.
+`@run_successors(rows, state) -> (tensor<?xi32>, state)`, the greedy successor of every row.
 """
 
 from collections.abc import Collection, Iterable
 from enum import IntEnum
+from itertools import takewhile
 from pathlib import Path
 
 from kilnlm_runtime import abi
@@ -26,8 +27,10 @@ STOP = f"tensor<{abi.STOP_TOKENS}xi32>"
 LINES = "tensor<?x?xi32>"
 STEP_FUNCTIONS = ("prefill", "logits", "decode", "residual", "profile")  # of convention 1
 _DISPATCHED = ("choose", "prefill", "decode", "sample", "logits", "hidden", "residual", "profile")
+_VIEW = "!hal.buffer_view"
 _TABLE = "tensor<?x?x?xi32>"
 _TEMPLATES = Path(__file__).with_name("mlir")
+_PLAIN_RUNS = {"cpu": 4, "cuda": 64}  # steps between two looks for a draft, so that looking costs under 1%
 _MOST_UNITS = 1 << 30  # so that places are i32
 
 
@@ -71,13 +74,19 @@ def entry_functions(
     if not own:
         limits = {"chunk": chunk, "batch": batch, "context": step.context, "most": abi.MAX_ALTERNATIVES}
         widths = {"record_fields": len(abi.SamplingField), "mask_words": abi.mask_words(step.vocab)}
-        shapes = {"seq": spec.seq, "vocab": step.vocab, "width": step.width, "stop": STOP}
+        shapes = {"vocab": step.vocab, "width": step.width, "stop": STOP}
         ops = {"ops": len(step.ops), "ops_before_head": len(step.ops) - 1}
         outputs = {output.name.lower(): output.value for output in Output}
         values = {**limits, **widths, **shapes, **ops, **outputs}
         private += [fill(_TEMPLATES / name, **values) for name in ("dispatch.mlir", "choose.mlir")]
     public = {}
+    if "redecode" in spec.graphs:
+        public["redecode_cached"] = _redecode_cached(state, spec.seq)
     if "kv" in spec.graphs:
+        # Drafts are checked by `choose`, and a recurrent state could not go back from a wrong one.
+        answer = "plain" if own or state.recurrent else "drafted"
+        run = _PLAIN_RUNS[spec.target.device]
+        private.append(fill(_TEMPLATES / f"{answer}_answer.mlir", stop=STOP, run=run))
         names = ["new_state", *["new_lean_state"] * lean, "new_pool", "map_pages", "copy_pages"]
         public |= {name: _forwarder(name, spec) for name in (*names, *(own or _DISPATCHED))}
     whole = {"seq": spec.seq, "chunk": chunk, "stop": STOP, "bad_row": abi.BAD_ROW}
@@ -121,6 +130,21 @@ def _forwarder(name: str, spec: ModuleSpec) -> str:
     body.statement(f"util.return {', '.join(body.define_all(call, len(results)))} : {types}")
     declared = ", ".join(f"%{argument}: {type}" for argument, type in arguments.items())
     return body.function(f"util.func public @{name}({declared}) -> ({types})")
+
+
+def _redecode_cached(state: SequenceState, seq: int) -> str:
+    """With recurrent layers it has a second slot, for a copy of their state."""
+    before = list(takewhile(lambda cache: not cache.recurrent, state.caches))
+    return fill(
+        _TEMPLATES / "redecode_cached.mlir",
+        seq=seq,
+        no_token=abi.NO_TOKEN,
+        compute=f"(index, index, {_VIEW}, {_VIEW}, {_VIEW}) -> ({_VIEW}, {_VIEW})",
+        slots=1 + state.recurrent,
+        recurrent=str(state.recurrent).lower(),
+        recurrent_at=2 * state.pages(seq) * sum(map(state.page_units, before)),
+        recurrent_units=sum(state.page_units(cache) for cache in state.caches if cache.recurrent),
+    )
 
 
 def _fixed_state(state: SequenceState, chunk: int) -> str:

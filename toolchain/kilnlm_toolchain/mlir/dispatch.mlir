@@ -40,15 +40,14 @@ util.func private @step(%rows: tensor<3x?xi32>, %state: tensor<?xi8>, %width: in
   util.return %out, %wanted, %after : tensor<?xi32>, index, tensor<?xi8>
 }
 
-util.func private @run_redecode(%rows: tensor<3x?xi32>, %state: tensor<?xi8>) -> tensor<${seq}xi32> {
+util.func private @run_successors(%rows: tensor<3x?xi32>, %state: tensor<?xi8>) -> (tensor<?xi32>, tensor<?xi8>) {
   %c1 = arith.constant 1 : index
   %zero = arith.constant 0 : i32
   %output = arith.constant ${tokens} : i32
   %ops = arith.constant ${ops} : i32
   %out, %count, %after = util.call @step(%rows, %state, %c1, %output, %zero, %ops)
       : (tensor<3x?xi32>, tensor<?xi8>, index, i32, i32, i32) -> (tensor<?xi32>, index, tensor<?xi8>)
-  %tokens = flow.tensor.reshape %out : tensor<?xi32>{%count} -> tensor<${seq}xi32>
-  util.return %tokens : tensor<${seq}xi32>
+  util.return %out, %after : tensor<?xi32>, tensor<?xi8>
 }
 
 util.func private @run_profile(%rows: tensor<3x?xi32>, %state: tensor<?xi8>) -> (tensor<${ops}xi64>, tensor<?xi8>) {

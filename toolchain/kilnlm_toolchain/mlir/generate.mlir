@@ -47,15 +47,6 @@ util.func public @${name}(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32>
   util.return %refusal : tensor<?xi32>
 
 ^decode:
-  %state = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
-  %row = util.call @rows_of(%prompt, %last, %c1) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
-  %steps = arith.index_cast %allowed : index to i32
-  %stop = util.global.load @end_tokens : ${stop}
-  %decoded, %taken, %final = util.call @run_decode(%row, %steps, %stop, %state)
-      : (tensor<3x?xi32>, i32, ${stop}, tensor<?xi8>) -> (tensor<?x?xi32>, tensor<1xi32>, tensor<?xi8>)
-  %taken_i32 = flow.tensor.load %taken[%c0] : tensor<1xi32>
-  %new = arith.index_cast %taken_i32 : i32 to index
-  %flat = flow.tensor.reshape %decoded : tensor<?x?xi32>{%allowed, %c1} -> tensor<?xi32>{%allowed}
-  %answer = flow.tensor.slice %flat[%c0 for %new] : tensor<?xi32>{%allowed} -> tensor<?xi32>{%new}
+  %answer = util.call @answer(%prompt, %allowed, %view) : (tensor<?xi32>, index, !hal.buffer_view) -> tensor<?xi32>
   util.return %answer : tensor<?xi32>
 }

@@ -8,6 +8,7 @@ util.func public @${name}(%tokens: tensor<1x${seq}xi32>) -> tensor<${seq}xi32> {
   %flat = flow.tensor.reshape %tokens : tensor<1x${seq}xi32> -> tensor<?xi32>{%seq}
   %rows = util.call @rows_of(%flat, %c0, %seq) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
   %state = util.call @fixed_state(%c1, %seq, %no, %lean) : (index, index, i1, i1) -> tensor<?xi8>
-  %successors = util.call @run_redecode(%rows, %state) : (tensor<3x?xi32>, tensor<?xi8>) -> tensor<${seq}xi32>
+  %any, %after = util.call @run_successors(%rows, %state) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<?xi32>, tensor<?xi8>)
+  %successors = flow.tensor.reshape %any : tensor<?xi32>{%seq} -> tensor<${seq}xi32>
   util.return %successors : tensor<${seq}xi32>
 }
