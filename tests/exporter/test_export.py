@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from kilnlm_exporter.build.export import cached_bundle
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.manifest import encode_manifest
+from kilnlm_toolchain.atomic import atomic_bundle
 from tests.support.tiny_models import write_tiny
 
 TOKENS = list(range(40, 90))
@@ -186,6 +189,34 @@ def test_replacing_a_bundle_keeps_the_files_that_a_user_put_there(tiny_gguf, bun
     assert contents(bundle) == before
 
 
+def test_loads_during_exports_always_give_one_of_the_two_models(tiny_gguf, bundle, tmp_path):
+    other = kilnlm.export(
+        write_tiny(tmp_path / "other.gguf", seed=3, metadata={"general.name": "b"}), tmp_path / "b"
+    )
+    editions = [other, shutil.copytree(bundle, tmp_path / "a")]
+    expected = {Bundle(each).manifest.model.name: kilnlm.load(each).logits([1]) for each in editions}
+
+    def replace_often():
+        for edition in editions * 40:
+            with atomic_bundle(bundle) as folder:
+                shutil.copytree(edition, folder, dirs_exist_ok=True)
+            time.sleep(0.02)
+
+    with ThreadPoolExecutor(1) as pool:
+        replacing = pool.submit(replace_often)
+        while not replacing.done():
+            model = kilnlm.load(bundle, threads=1)
+            np.testing.assert_array_equal(model.logits([1]), expected[model.bundle.manifest.model.name])
+        replacing.result()
+
+
+def test_a_cut_manifest_is_mended_by_the_remedy_that_it_names(tiny_gguf, tiny_bundle, bundle):
+    (bundle / "manifest.json").write_bytes((bundle / "manifest.json").read_bytes()[:200])
+    with pytest.raises(kilnlm.BundleError, match="export the model again"):
+        kilnlm.load(bundle)
+    assert contents(kilnlm.export(tiny_gguf, bundle)) == contents(tiny_bundle)
+
+
 def test_two_exports_into_one_folder_and_one_empty_cache(tiny_gguf, tiny_bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("KILNLM_CACHE", str(tmp_path / "cache"))
     arguments = command("export", tiny_gguf, "-o", tmp_path / "out" / "bundle")
@@ -211,7 +242,7 @@ def test_the_cached_bundle_follows_its_file(tiny_bundle, tmp_path):
 
 def test_recompiling_migrates_a_bundle_from_another_iree(tiny_bundle, bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    (bundle / "manifest.json").write_text(json.dumps(manifest | {"iree_version": "3.1.0"}))
+    (bundle / "manifest.json").write_bytes(encode_manifest(manifest | {"iree_version": "3.1.0"}))
     with pytest.raises(kilnlm.BundleError, match=r"IREE 3\.1\.0.*kilnlm recompile"):
         kilnlm.load(bundle)
     subprocess.run(command("recompile", bundle), check=True)

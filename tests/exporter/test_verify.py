@@ -1,17 +1,21 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
 
-import msgspec
 import numpy as np
 import pytest
+import torch
 
 import kilnlm
 from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_exporter.verify.checks import verify
+from kilnlm_exporter.verify import runs
+from kilnlm_exporter.verify.checks import TEXT, verify
 from kilnlm_runtime.bundle import describe_file
+from kilnlm_runtime.engine import Engine
 from kilnlm_runtime.errors import BundleError, UsageError
+from kilnlm_runtime.manifest import encode_manifest
 from kilnlm_toolchain import llama_cpp_peer
 from tests.support.needs import require_program
 from tests.support.tiny_models import write_tiny
@@ -24,7 +28,7 @@ def failures(report):
 def rehash(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
     manifest["files"] = {name: describe_file(bundle / name) for name in manifest["files"]}
-    (bundle / "manifest.json").write_bytes(msgspec.json.encode(manifest))
+    (bundle / "manifest.json").write_bytes(encode_manifest(manifest))
 
 
 def plant(bundle, gguf, vector, factor):
@@ -42,7 +46,11 @@ def bundle(tiny_bundle, tmp_path):
 
 def test_an_honest_bundle_passes_and_its_source_is_found(tiny_bundle, tiny_gguf):
     report = verify(tiny_bundle)
-    assert (failures(report), report.notes, report.source) == ([], [], str(tiny_gguf))
+    assert (failures(report), report.source) == ([], str(tiny_gguf))
+    assert [check.name for check in report.checks] == [
+        *("files", "token ids", "logits", "greedy", "redecode", "generate"),
+        *("batch", "batch tokens", "sampling", "long context"),
+    ]
     assert report.reference.kl < 1e-8 and report.reference.top1 == 1
     assert report.first_differing_token is None
 
@@ -62,10 +70,10 @@ def test_a_changed_file_is_named(bundle, tiny_gguf):
 @pytest.mark.parametrize(
     ("vector", "factor", "part"),
     [
-        ("blk.0.attn_norm.weight", 1.01, "layer 0 (attention)"),
-        ("blk.1.ffn_norm.weight", 1.01, "layer 1 (feed-forward)"),
+        ("blk.0.attn_norm.weight", 1.001, "layer 0 (attention)"),
+        ("blk.1.ffn_norm.weight", 1.001, "layer 1 (feed-forward)"),
         ("blk.1.attn_norm.weight", np.nan, "layer 1 (attention)"),
-        ("output_norm.weight", 1.01, "the output head"),
+        ("output_norm.weight", 1.001, "the output head"),
     ],
 )
 def test_a_fault_behind_updated_hashes_is_located(bundle, tiny_gguf, vector, factor, part):
@@ -76,18 +84,74 @@ def test_a_fault_behind_updated_hashes_is_located(bundle, tiny_gguf, vector, fac
     assert report.first_departure == part
 
 
-def test_a_fault_shows_through_the_noise_of_8_bit_activations(tmp_path):
-    gguf = write_tiny(tmp_path / "a.gguf", type="Q8_0")
-    kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"])
-    assert failures(verify(tmp_path / "bundle")) == []
-    plant(tmp_path / "bundle", gguf, "blk.1.ffn_norm.weight", 1.2)
-    rehash(tmp_path / "bundle")
-    assert verify(tmp_path / "bundle").first_departure == "layer 1 (feed-forward)"
+@pytest.mark.parametrize(
+    ("type", "norm", "rope_base"), [("BF16", 1.002, 1002.0), ("Q8_0", 1.05, 1100.0), ("Q4_K", 1.03, 1200.0)]
+)
+def test_small_faults_show_through_each_formats_rounding(tmp_path, type, norm, rope_base):
+    shape = {"type": type, "width": 256, "ffn_width": 256}
+    gguf = write_tiny(tmp_path / "a.gguf", **shape)
+    bundle = kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"])
+    report = verify(bundle)
+    assert failures(report) == []
+    assert report.errors["a prompt"].share > 0.5  # the limit is near what a correct module has
+
+    report = verify(bundle, write_tiny(tmp_path / "b.gguf", **shape, keys={"rope.freq_base": rope_base}))
+    assert "logits" in failures(report) and report.first_departure == "layer 0 (attention)"
+    plant(bundle, gguf, "blk.1.ffn_norm.weight", norm)
+    rehash(bundle)
+    report = verify(bundle, gguf)
+    assert "logits" in failures(report) and report.first_departure == "layer 1 (feed-forward)"
+
+
+def warmer(decode):
+    def faulty(engine, rows, steps=1, stop=(), records=(), **options):
+        records = [record.copy() for record in records]
+        for record in records:
+            record.view(np.float32)[0] *= 1.03
+        return decode(engine, rows, steps, stop, records, **options)
+
+    return faulty
+
+
+def scaled_where(affected):
+    def spoil(logits):
+        def faulty(engine, rows, last=None):
+            factors = np.array([1.001 if affected(row, rows) else 1 for row in rows[-(last or 0) :]])
+            return logits(engine, rows, last) * factors[:, None]
+
+        return faulty
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "spoil", "check"),
+    [
+        (Engine, "decode", warmer, "sampling"),
+        (Engine, "logits", scaled_where(lambda row, rows: row.slot == 4), "batch"),
+        (Engine, "logits", scaled_where(lambda row, rows: row.position > 250), "long context"),
+        (Engine, "logits", scaled_where(lambda row, rows: len(rows) == 2), "logits"),
+        (runs, "generate", lambda real: lambda *given: real(*given)[:-1], "generate"),
+        (runs, "generate", lambda real: lambda *given: [*real(*given)[:-1], 7], "generate"),
+    ],
+    ids=["temperature", "one slot", "late positions", "two rows", "cut short", "last token"],
+)
+def test_a_fault_on_one_path_fails_that_check_alone(tiny_bundle, monkeypatch, owner, function, spoil, check):
+    monkeypatch.setattr(owner, function, spoil(getattr(owner, function)))
+    assert failures(verify(tiny_bundle)) == [check]
+
+
+def test_the_perplexity_is_torchs(tiny_bundle):
+    model = kilnlm.load(tiny_bundle)
+    ids = model.tokenizer.encode(TEXT, special=False)[:96]
+    loss = torch.nn.functional.cross_entropy(torch.tensor(model.logits(ids[:-1])), torch.tensor(ids[1:]))
+    assert verify(tiny_bundle).perplexity == pytest.approx([float(loss.exp())] * 2, rel=1e-4)
 
 
 def test_another_source(tiny_bundle, tmp_path):
     report = verify(tiny_bundle, write_tiny(tmp_path / "a.gguf", keys={"rope.freq_base": 50.0}))
-    assert failures(report) == ["logits", "greedy", "redecode"]
+    assert {"logits", "greedy", "redecode", "generate", "batch", "long context"} <= set(failures(report))
+    assert re.search(r"after '.+' came '.+', not '.+'", report.checks[3].detail)
     assert report.first_differing_token is not None
     assert report.first_departure == "layer 0 (attention)" and "another file" in report.notes[0]
     with pytest.raises(UsageError, match="other shapes"):
@@ -132,7 +196,9 @@ def test_any_text_and_length(tiny_bundle, text, tokens, positions):
     assert report.passed and report.checks[2].detail.startswith(f"{positions} positions")
 
 
-@pytest.mark.parametrize("options", [{"text": " "}, {"tokens": 1}, {"against": "vllm"}, {"target": "arm64"}])
+@pytest.mark.parametrize(
+    "options", [{"text": " "}, {"tokens": 1}, {"long": -1}, {"against": "vllm"}, {"target": "arm64"}]
+)
 def test_a_bad_option(tiny_bundle, options):
     with pytest.raises(UsageError):
         verify(tiny_bundle, **options)

@@ -31,6 +31,11 @@ def shortfalls(reference: np.ndarray, tokens: Sequence[int] | np.ndarray) -> np.
     return reference.max(-1) - reference[np.arange(len(reference)), tokens]
 
 
+def perplexity(logits: np.ndarray, successors: Sequence[int]) -> float:
+    losses = [-_log_softmax(row)[token] for row, token in zip(logits, successors, strict=True)]
+    return float(np.exp(min(np.mean(losses), 700)))  # beyond which a float overflows
+
+
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max()
     return shifted - np.log(np.exp(shifted).sum())

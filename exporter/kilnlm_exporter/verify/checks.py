@@ -1,24 +1,27 @@
 """Checks a bundle's files, and holds its compiled module to a float reference made from the source GGUF."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from kilnlm_exporter.build.precision import stored_source
 from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
+from kilnlm_exporter.verify import runs, sampling
 from kilnlm_exporter.verify.expectation import Expectation
+from kilnlm_exporter.verify.report import Report
+from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.engine import Row, sequence_rows
-from kilnlm_runtime.errors import NumericalError, UsageError
+from kilnlm_runtime.engine import sequence_rows
+from kilnlm_runtime.errors import DeviceMemoryError, NumericalError, UsageError
 from kilnlm_runtime.tokenizer import Tokenizer
 from kilnlm_toolchain import llama_cpp_peer
-from kilnlm_toolchain.agreement import Agreement, compare_logits
-from kilnlm_toolchain.step import AddNorm, Embed, Project
+from kilnlm_toolchain.agreement import compare_logits, perplexity, shortfalls
+from kilnlm_toolchain.step import Embed, residual_of
 from kilnlm_toolchain.stored import spec_of
 
 PEER = "llama.cpp"
@@ -30,32 +33,9 @@ TEXT = (
 )
 _CHARACTERS_PER_TOKEN = 5  # enough of a long text to fill the positions
 _GREEDY_TOKENS = 32
-_FEW_ROWS = 5  # in one call: kernels differ for one row, a few, and many
-
-
-class Check(msgspec.Struct, frozen=True):
-    name: str
-    passed: bool
-    detail: str
-
-
-class Report(msgspec.Struct):
-    """A figure is None if its comparison did not run."""
-
-    target: str
-    source: str | None = None
-    checks: list[Check] = []
-    notes: list[str] = []
-    reference: Agreement | None = None
-    first_differing_token: int | None = None  # its index among the greedy tokens; also None if none differs
-    first_departure: str | None = None  # looked for only after a failure
-    llama_cpp: Agreement | None = None
-    # The KL of the module and of llama.cpp from the reference, on the same tokens.
-    kl_beside_llama_cpp: tuple[float, float] | None = None
-
-    @property
-    def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
+_REDECODED_TOKENS = 8  # in their place with no cache, where each takes a whole pass
+LONG_CONTEXT = 1100  # past two of any backend's chunks, and past Gemma 3's window
+_LAST_POSITIONS = 32  # of a long context, that are compared
 
 
 def verify(
@@ -66,12 +46,15 @@ def verify(
     tokens: int = 128,
     threads: int | None = None,
     text: str = TEXT,
+    long: int = LONG_CONTEXT,
 ) -> Report:
     """A wrong result is a failed check in the report. A bundle that cannot run at all raises."""
     if against not in (None, PEER):
         raise UsageError(f"Cannot verify against {against!r}. The only choice is {PEER}.")
     if tokens < 2:
         raise UsageError(f"Cannot verify with {tokens} tokens. Use at least 2.")
+    if long < 0:
+        raise UsageError(f"--long cannot be {long}. Give a length, or 0 for no long context.")
     if not text.strip():
         raise UsageError("The text to verify with is empty. Give some, or leave out --text.")
     if against:
@@ -79,7 +62,7 @@ def verify(
     bundle = Bundle(path)
     bundle.check_hashes()
     report = Report(bundle.choose_target(target))
-    report.checks.append(Check("files", True, f"{len(bundle.manifest.files)} hashes match the manifest"))
+    report.add("files", True, f"{len(bundle.manifest.files)} hashes match the manifest")
     gguf = resolve_model(source) if source else find_source(bundle)
     if gguf is None and against:
         raise UsageError(
@@ -89,23 +72,26 @@ def verify(
     if gguf is None:
         verifier.run_alone()
         return report
-    model = open_model(gguf)
+    model = open_model(gguf, bundle.manifest.model.max_context)
     report.source = str(gguf)
     verifier.check_source(model)
-    verifier.compare_with_reference(model)
+    verifier.compare_with_reference(model, long)
     if against:
         verifier.compare_with_peer(model)
     return report
 
 
 class _Verifier:
+    expected: Expectation
+
     def __init__(self, bundle: Bundle, report: Report, threads: int | None, text: str, length: int) -> None:
         self.manifest, self.report, self.text = bundle.manifest, report, text
         self.engine = bundle.engine(report.target, threads)
         self.tokenizer = Tokenizer.load(bundle.path, self.manifest.tokenizer)
         self.ids = self.tokenizer.encode(self.text, special=False)
         self.has_cache = "kv" in self.manifest.graphs
-        self.length = min(length, self.engine.context if self.has_cache else self.engine.seq)
+        self.room = self.engine.context if self.has_cache else self.engine.seq
+        self.length = min(length, self.room)
         self.step = spec_of(bundle, report.target).step
 
     def run_alone(self) -> None:
@@ -113,11 +99,9 @@ class _Verifier:
             f"The module's results were NOT compared with a reference: {self.manifest.source.name} "
             "was not found. Give it with --source."
         )
-        try:
-            self._continue(self.ids[: min(self.length - 1, 16)], 1)
-            self._check("module", True, "loads, and gives finite logits")
-        except NumericalError:
-            self._check("module", False, "its logits are not finite")
+        with self._running("module"):
+            runs.greedy(self.engine, self.ids[: min(self.length - 1, 16)], 1)
+            self.report.add("module", True, "loads, and gives finite logits")
 
     def check_source(self, model: SourceModel) -> None:
         config, step = model.config, self.step
@@ -132,112 +116,186 @@ class _Verifier:
             )
         self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(self.text, special=False))
 
-    def compare_with_reference(self, model: SourceModel) -> None:
-        steps = max(1, min(_GREEDY_TOKENS, self.length // 4))
-        prompt = list(itertools.islice(itertools.cycle(self.ids), self.length - steps))
-        try:
-            greedy = self._continue(prompt, steps)
-        except NumericalError:
-            greedy = []
-            self._check("greedy", False, "the module's logits are not finite")
-        tokens = prompt + greedy[:-1]
-        expected = self._expectation(model, tokens)
-        if not np.isfinite(expected.exact.logits).all():
-            self._check(
+    def compare_with_reference(self, model: SourceModel, long: int) -> None:
+        """On one sequence: the text, the module's continuation of it, and then the text over and over."""
+        steps = max(1, min(_GREEDY_TOKENS if self.has_cache else _REDECODED_TOKENS, self.length // 4))
+        prompt, greedy = self._text_of(self.length - steps), []
+        with self._running("greedy"):
+            greedy = runs.greedy(self.engine, prompt, steps)
+        short = prompt + greedy[:-1]
+        tokens = short + self._text_of(min(long, self.room) - len(short) if long > self.length else 0)
+        end = range(max(len(short), len(tokens) - _LAST_POSITIONS), len(tokens))
+        self._expect(model, tokens, [*range(len(short)), *end])
+        if not self.expected.finite:
+            self.report.add(
                 "source", False, "the GGUF's own logits are not finite: it has a NaN or infinite weight"
             )
         elif greedy:
-            try:
-                self._check_results(expected, tokens, greedy)
-            except NumericalError:
-                self._check("logits", False, "the module's logits are not finite")
-        if any(not check.passed and check.name != "token ids" for check in self.report.checks):
-            self._find_departure(expected, tokens, len(prompt))
+            if self.has_cache:
+                self._check_logits(short, len(prompt))
+            positions = range(len(prompt) - 1, len(short))
+            self.report.first_differing_token = self._check_tokens("greedy", positions, greedy)
+            if "redecode" in self.manifest.graphs:
+                self._check_redecode()
+            if self.has_cache:
+                self._check_generate(prompt, greedy)
+                self._check_batch(short)
+                self._check_sampling(short)
+                self._check_long_context(end)
+        if any(
+            not check.passed and check.name not in ("token ids", "sampling") for check in self.report.checks
+        ):
+            self._find_departure(len(short), len(prompt))
 
     def compare_with_peer(self, model: SourceModel) -> None:
         ids, theirs = llama_cpp_peer.results(model.file.paths[0], self.text, 2 * len(self.ids) + 8)
         self._check_ids(f"{PEER} token ids", ids)
         ids, theirs = ids[: self.length], theirs[: self.length]
-        expected = self._expectation(model, ids)
-        limits = expected.limits_beside_peer()
-        try:
-            if self.has_cache:
-                ours = self.engine.logits(sequence_rows(ids))
-                found = self.report.llama_cpp = compare_logits(theirs, ours)
-                self._check(f"{PEER} logits", limits.allow(found), limits.describe(found))
-                our_kl, their_kl = (compare_logits(expected.exact.logits, each).kl for each in (ours, theirs))
-                self.report.kl_beside_llama_cpp = our_kl, their_kl
-                self.report.notes.append(
-                    f"KL from the reference over {len(ids)} positions: "
-                    f"this bundle {our_kl:.3g}, {PEER} {their_kl:.3g}."
-                )
-            else:
-                self._check(f"{PEER} tokens", *limits.judge_tokens(theirs, self.engine.redecode(ids)))
-        except NumericalError:
-            self._check(f"{PEER} logits", False, "the module's logits are not finite")
+        self._expect(model, ids, positions := range(len(ids)))
+        self.expected.allow_for_peer()
+        with self._running(f"{PEER} logits"):
+            if not self.has_cache:
+                self._check_tokens(f"{PEER} tokens", positions, self.engine.redecode(ids).tolist(), theirs)
+                return
+            ours = self.engine.logits(sequence_rows(ids))
+            self.report.llama_cpp = compare_logits(theirs, ours)
+            found = self.report.errors[PEER] = self.expected.compare(positions, ours, theirs)
+            self.report.add(f"{PEER} logits", found.share <= 1, f"{len(ids)} positions: {found}")
+            our_kl, their_kl = (compare_logits(self.expected.logits(positions), x).kl for x in (ours, theirs))
+            self.report.kl_beside_llama_cpp = our_kl, their_kl
+            self.report.notes.append(
+                f"KL from the reference over {len(ids)} positions: "
+                f"this bundle {our_kl:.3g}, {PEER} {their_kl:.3g}."
+            )
 
-    def _expectation(self, model: SourceModel, tokens: list[int]) -> Expectation:
+    def _expect(self, model: SourceModel, tokens: list[int], positions: Sequence[int]) -> None:
         kept_types = {tensor.type for tensor in self.step.tensors if tensor.rows > 1}
         stored = stored_source(model.source, kept_types, self.manifest.weights)
-        return Expectation(model, stored, self.step.cache_type, tokens)
+        rounding = rounding_of(self.manifest.kernels, self.manifest.targets[self.report.target].architecture)
+        self.expected = Expectation(model, stored, self.step.cache_type, rounding, tokens, positions)
 
-    def _check_results(self, expected: Expectation, tokens: list[int], greedy: list[int]) -> None:
-        exact, limits = expected.exact.logits, expected.limits()
-        prompt_length = len(tokens) + 1 - len(greedy)
-        if self.has_cache:
-            logits = self._in_mixed_calls(self.engine.logits, tokens, prompt_length)
+    def _check_logits(self, tokens: list[int], prompt: int) -> None:
+        with self._running("logits"):
+            parts = list(runs.in_mixed_calls(self.engine.logits, tokens, prompt))
+            errors = {kind: self.expected.compare(positions, logits) for kind, positions, logits in parts}
+            self.report.errors |= errors
+            logits, exact = (
+                np.concatenate([part[2] for part in parts]),
+                self.expected.logits(range(len(tokens))),
+            )
             found = self.report.reference = compare_logits(exact, logits)
-            self._check("logits", limits.allow(found), f"{len(tokens)} positions: {limits.describe(found)}")
-        successors = exact[prompt_length - 1 :]
-        differing = np.flatnonzero(successors.argmax(-1) != greedy)
-        self.report.first_differing_token = int(differing[0]) if differing.size else None
-        self._check("greedy", *limits.judge_tokens(successors, greedy))
-        if "redecode" in self.manifest.graphs:
-            seq = self.manifest.seq
-            self._check("redecode", *limits.judge_tokens(exact[:seq], self.engine.redecode(tokens[:seq])))
+            kind, worst = max(errors.items(), key=lambda pair: pair[1].share)
+            detail = f"{len(tokens)} positions: KL {found.kl:.2g}, top-1 {found.top1:.1%}; in {kind}, {worst}"
+            self.report.add("logits", worst.share <= 1, detail)
+            if text := tokens[1 : min(prompt, len(self.ids))]:
+                ours, theirs = (perplexity(each[: len(text)], text) for each in (logits, exact))
+                self.report.perplexity = ours, theirs
+                self.report.notes.append(
+                    f"Perplexity of {len(text)} tokens: {ours:.5g}, and {theirs:.5g} by the reference."
+                )
 
-    def _find_departure(self, expected: Expectation, tokens: list[int], prompt_length: int) -> None:
+    def _check_redecode(self) -> None:
+        with self._running("redecode"):
+            positions = [position for position in self.expected.positions if position < self.engine.seq]
+            successors = self.engine.redecode(self.expected.tokens[: positions[-1] + 1])
+            self._check_tokens("redecode", positions, successors[positions].tolist())
+
+    def _check_generate(self, prompt: list[int], greedy: list[int]) -> None:
+        with self._running("generate"):
+            answer, ends = runs.generate(self.engine, prompt, len(greedy)), self.tokenizer.end_tokens
+            if min(answer) < 0:
+                raise NumericalError
+            length = next((n + 1 for n, token in enumerate(answer) if token in ends), len(greedy))
+            if len(answer) != length:
+                self.report.add("generate", False, f"it gave {len(answer)} tokens, and should give {length}")
+                return
+            # After a near-tie that goes the other way, the text is another than the reference saw.
+            same = next((n + 1 for n, token in enumerate(answer) if token != greedy[n]), length)
+            self._check_tokens("generate", range(len(prompt) - 1, len(prompt) - 1 + same), answer[:same])
+
+    def _check_batch(self, tokens: list[int]) -> None:
+        if len(tokens) >= 4:
+            with self._running("batch"):
+                positions, logits, last_positions, successors = runs.in_a_batch(self.engine, tokens)
+                self._check_errors("batch", positions, logits, f"{self.engine.slots.count} sequences at once")
+                self._check_tokens("batch tokens", last_positions, successors.tolist())
+
+    def _check_sampling(self, tokens: list[int]) -> None:
+        if "sample" in self.engine.plan.entry_points:
+            with self._running("sampling"):
+                misses = np.array(list(sampling.misses(self.engine, tokens)))
+                right = np.count_nonzero(misses <= sampling.LIMIT)
+                detail = f"{right} of {len(misses)} tokens are those that their draws should choose"
+                self.report.add("sampling", bool(right == len(misses)), detail)
+
+    def _check_long_context(self, end: range) -> None:
+        if end:
+            with self._running("long context"):
+                logits = runs.at_the_end(self.engine, self.expected.tokens, len(end))
+                self._check_errors("long context", end, logits, f"positions {end[0]} to {end[-1]}")
+
+    def _find_departure(self, short: int, prompt: int) -> None:
         if "residual" not in self.engine.plan.entry_points:
             self.report.notes.append(
                 "To learn which layer departs, export with --graph kv and custom kernels."
             )
             return
-        ends = [
-            index + 1
-            for index, op in enumerate(self.step.ops)
-            if isinstance(op, Embed | AddNorm) or (isinstance(op, Project) and op.residual)
-        ]
-        self.report.first_departure = expected.first_departure(
-            self._in_mixed_calls(self.engine.residual, tokens, prompt_length, end) for end in ends
+        ops = enumerate(self.step.ops, 1)
+        ends = [end for end, op in ops if isinstance(op, Embed) or residual_of(op)]
+        self.report.first_departure = self.expected.first_departure(
+            runs.residuals(self.engine, self.expected.tokens, prompt, short, end)[self.expected.positions]
+            for end in ends
         )
 
-    def _continue(self, prompt: list[int], steps: int) -> list[int]:
-        """The module's own greedy tokens."""
-        if not self.has_cache:
-            tokens = list(prompt)
-            for _ in range(steps):
-                tokens.append(int(self.engine.redecode(tokens)[-1]))
-            return tokens[len(prompt) :]
-        tokens = [self.engine.prefill(sequence_rows(prompt))]
-        while len(tokens) < steps:
-            row = Row(tokens[-1], 0, len(prompt) + len(tokens) - 1)
-            tokens += self.engine.decode([row], steps - len(tokens))[:, 0].tolist()
-        return tokens
+    def _check_errors(self, name: str, positions: Sequence[int], logits: np.ndarray, subject: str) -> None:
+        found = self.report.errors[name] = self.expected.compare(positions, logits)
+        self.report.add(name, found.share <= 1, f"{subject}: {found}")
 
-    @staticmethod
-    def _in_mixed_calls(
-        call: Callable[..., np.ndarray], tokens: list[int], prompt: int, *rest: int
-    ) -> np.ndarray:
-        rows = sequence_rows(tokens)
-        cuts = [0, prompt, *range(min(prompt + _FEW_ROWS, len(rows)), len(rows) + 1)]
-        return np.concatenate([call(rows[a:b], *rest) for a, b in itertools.pairwise(cuts) if a < b])
+    def _check_tokens(
+        self, name: str, positions: Sequence[int], tokens: list[int], logits: np.ndarray | None = None
+    ) -> int | None:
+        """Each must be the best after its position, or nearly. Returns the index of the first that is not."""
+        logits = self.expected.logits(positions) if logits is None else logits
+        differing = np.flatnonzero(logits.argmax(-1) != tokens).tolist()
+        if not differing:
+            self.report.add(name, True, f"all {len(tokens)} tokens agree")
+            return None
+        first = differing[0]
+        before = self._shown(self.expected.tokens[: positions[first] + 1][-4:])
+        passed, gaps = self.expected.near_ties(shortfalls(logits, tokens))
+        detail = (
+            f"{len(tokens) - len(differing)} of {len(tokens)} tokens agree; after {before} came "
+            f"{self._shown([tokens[first]])}, not {self._shown([int(logits[first].argmax())])}; {gaps}"
+        )
+        self.report.add(name, passed, detail)
+        return first
 
     def _check_ids(self, name: str, expected: Sequence[int]) -> None:
         for index, (ours, theirs) in enumerate(itertools.zip_longest(self.ids, expected)):
             if ours != theirs:
-                self._check(name, False, f"id {index} of the test text is {ours}, and should be {theirs}")
+                shown = [
+                    f"{each} ({self._shown([each])})" if each is not None else "missing"
+                    for each in (ours, theirs)
+                ]
+                self.report.add(
+                    name, False, f"id {index} of the test text is {shown[0]}, and should be {shown[1]}"
+                )
                 return
-        self._check(name, True, f"all {len(expected)} ids of the test text agree")
+        self.report.add(name, True, f"all {len(expected)} ids of the test text agree")
 
-    def _check(self, name: str, passed: bool, detail: str) -> None:
-        self.report.checks.append(Check(name, passed, detail))
+    def _text_of(self, length: int) -> list[int]:
+        return list(itertools.islice(itertools.cycle(self.ids), length))
+
+    def _shown(self, tokens: list[int]) -> str:
+        return repr(self.tokenizer.decode(tokens, special=True))
+
+    @contextmanager
+    def _running(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NumericalError:
+            self.report.add(name, False, "the module's logits are not finite")
+        except DeviceMemoryError:
+            if name not in ("batch", "sampling", "generate", "long context"):
+                raise
+            self.report.notes.append(f"The check `{name}` did NOT run: the device has too little memory.")

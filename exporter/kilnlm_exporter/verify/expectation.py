@@ -1,100 +1,121 @@
 """What a module should give for some tokens, and how far a correct one may stray from that.
 
 Rounding moves some models a thousand times more than others, so no fixed limit both passes honest bundles and
-catches faults. The limits are multiples of the error that the reference itself has when it rounds.
+catches faults. The limits are multiples of the reference's error when it rounds as the backend does.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
+from kilnlm_exporter.build.precision import stored_source
 from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.verify.reference import Reference
-from kilnlm_toolchain.agreement import Agreement, compare_logits, shortfalls
+from kilnlm_exporter.verify.rounding import Rounding
 from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.tensors import WeightSource
 
 _LEADERS = 5  # the tokens at each position whose order rounding could plausibly change
+# A near-tie in a router sends a position to other experts, in two implementations that are both right.
+_REROUTED_SHARE = 0.25
 
 
-@dataclass(frozen=True)
-class Limits:
-    kl: float
-    logit_error: float
-    near_tie: float  # the gap in logits within which either token may win
+class Errors(msgspec.Struct, frozen=True):
+    """Of logits."""
 
-    def allow(self, found: Agreement) -> bool:
-        return found.kl <= self.kl and found.largest_error <= self.logit_error
+    typical: float  # the deviation of one position's errors, as the median over positions
+    largest: float  # of any logit
 
-    def describe(self, found: Agreement) -> str:
+
+class Comparison(msgspec.Struct, frozen=True):
+    positions: int
+    found: Errors
+    limit: Errors
+
+    @property
+    def share(self) -> float:
+        """Of the nearer limit."""
+        return max(self.found.typical / self.limit.typical, self.found.largest / self.limit.largest)
+
+    def __str__(self) -> str:
         return (
-            f"KL {found.kl:.2g} (limit {self.kl:.2g}), top-1 {found.top1:.1%}, "
-            f"largest error {found.largest_error:.2g} (limit {self.logit_error:.2g})"
-        )
-
-    def judge_tokens(self, logits: np.ndarray, tokens: Sequence[int] | np.ndarray) -> tuple[bool, str]:
-        """Whether each token is the argmax of its logits, or nearly tied with it; and the same in words."""
-        gaps, best = shortfalls(logits, tokens), logits.argmax(-1)
-        differing = np.flatnonzero(best != tokens)
-        if not differing.size:
-            return True, f"all {len(tokens)} tokens agree"
-        first, limit = differing[0], self.near_tie
-        return bool(gaps.max() <= limit), (
-            f"{len(tokens) - differing.size} of {len(tokens)} tokens agree; "
-            f"the first to differ is token {first} ({tokens[first]}, not {best[first]}); "
-            f"largest gap {gaps.max():.2g} (limit {limit:.2g})"
+            f"typical error {self.found.typical:.2g} (limit {self.limit.typical:.2g}), "
+            f"largest {self.found.largest:.2g} (limit {self.limit.largest:.2g})"
         )
 
 
 class Expectation:
-    """`stored` has the model's tensors in the types that the bundle holds."""
+    """For the given `positions` of `tokens`. `stored` has the tensors in the types that the bundle holds."""
 
     def __init__(
-        self, model: SourceModel, stored: WeightSource, cache_type: CacheType, tokens: list[int]
+        self,
+        model: SourceModel,
+        stored: WeightSource,
+        cache_type: CacheType,
+        rounding: Rounding,
+        tokens: list[int],
+        positions: Sequence[int],
     ) -> None:
-        self._model, self._tokens = model, tokens
-        self.exact = Reference(model.config, model.source).trace(tokens)
-        self._rounded = Reference(model.config, stored, rounding=cache_type).trace(tokens)
+        self._model, self._slack, self.tokens, self.positions = model, rounding.slack, tokens, positions
+        self._quantile = 1 - _REROUTED_SHARE if getattr(model.config, "experts", 0) else 1.0
+        if rounding.exact_types:
+            stored = stored_source(stored, rounding.exact_types)
+        self._exact = Reference(model.config, model.source).trace(tokens, positions)
+        rounded = Reference(model.config, stored, rounding=cache_type, round_input=rounding.inputs)
+        self._rounded = rounded.trace(tokens, positions)
+        self._noise = self._rounded.logits - self._exact.logits
 
-    def limits(self) -> Limits:
-        # The floor is for float32 sums in another order.
-        floor = 3e-4 * float(np.abs(self.exact.logits).max())
-        return self._widened(Limits(1e-6, floor, floor), self._rounded.logits)
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self._exact.logits).all())
 
-    def limits_beside_peer(self) -> Limits:
-        """Widened by llama.cpp's rounding. The constants are for its f16 attention and its GELU table."""
-        rounded = Reference(self._model.config, self._model.source, rounding="f16").logits(self._tokens)
-        own = self._widened(self.limits(), rounded)
-        return Limits(own.kl + 1e-3, own.logit_error + 0.3, own.near_tie + 0.1)
+    def logits(self, positions: Sequence[int]) -> np.ndarray:
+        return self._exact.logits[self._rows(positions)]
 
-    def _widened(self, limits: Limits, rounded: np.ndarray) -> Limits:
-        exact = self.exact.logits
-        noise = compare_logits(exact, rounded)
-        leaders = np.array([row.argsort()[-_LEADERS:] for row in exact])
-        reordering = float(np.ptp(np.take_along_axis(rounded - exact, leaders, 1), axis=1).max())
-        return Limits(
-            limits.kl + 8 * noise.kl,
-            limits.logit_error + 6 * noise.largest_error,
-            limits.near_tie + 2 * reordering,
-        )
+    def allow_for_peer(self) -> None:
+        """Add llama.cpp's own rounding. The constant is for its f16 attention and its GELU table."""
+        theirs = Reference(self._model.config, self._model.source, rounding="f16")
+        noise = theirs.trace(self.tokens, self.positions).logits - self._exact.logits
+        self._noise = self._noise + noise + 3e-3 * self._exact.logits
+
+    def compare(
+        self, positions: Sequence[int], logits: np.ndarray, wanted: np.ndarray | None = None
+    ) -> Comparison:
+        """With the reference's logits, unless others are `wanted`."""
+        found = self._errors(logits - (self.logits(positions) if wanted is None else wanted))
+        typical = self._errors(self._noise[self._rows(positions)]).typical
+        typical *= self._slack * (1 + 2 / np.sqrt(len(positions)))  # a median of few positions varies more
+        largest = 3 * self._slack * self._errors(self._noise).largest
+        floor = 1e-7 * float(np.abs(self._exact.logits).max()) + 1e-30
+        return Comparison(len(positions), found, Errors(float(typical) + floor, largest + floor))
+
+    def near_ties(self, gaps: np.ndarray) -> tuple[bool, str]:
+        """Whether tokens that lie `gaps` below the best could win by rounding; and the same in words."""
+        leaders = np.argpartition(self._exact.logits, -_LEADERS)[:, -_LEADERS:]
+        limit = 1.25 * self._slack * np.ptp(np.take_along_axis(self._noise, leaders, 1), axis=1).max()
+        gap = np.quantile(gaps, self._quantile, method="lower")
+        return bool(gap <= limit), f"largest gap {gap:.2g} (limit {limit:.2g})"
 
     def first_departure(self, residuals: Iterable[np.ndarray]) -> str:
         """The first part of the model whose output, in `residuals`, is further off than rounding explains."""
-        layers = range(len(self._model.config.layers))
-        parts = ["the embedding"] + [
-            f"layer {n} ({half})" for n in layers for half in ("attention", "feed-forward")
-        ]
         for part, exact, rounded, found in zip(
-            parts, self.exact.residuals, self._rounded.residuals, residuals, strict=True
+            self._exact.parts, self._exact.residuals, self._rounded.residuals, residuals, strict=True
         ):
-            if (
-                not _relative_error(exact, found) <= 2.5 * _relative_error(exact, rounded) + 1e-4
-            ):  # NaN departs
+            with np.errstate(all="ignore"):
+                error, noise = (
+                    np.linalg.norm(each - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-30)
+                    for each in (found, rounded)
+                )
+            typical = np.median(error) <= 1.2 * self._slack * np.median(noise) + 1e-5
+            largest = np.quantile(error, self._quantile) <= 3 * self._slack * noise.max() + 1e-5
+            if not (typical and largest):  # NaN departs too
                 return part
         return "the output head"
 
+    def _rows(self, positions: Sequence[int]) -> np.ndarray:
+        return np.searchsorted(self.positions, positions)
 
-def _relative_error(exact: np.ndarray, found: np.ndarray) -> float:
-    with np.errstate(all="ignore"):
-        return float(np.mean(np.linalg.norm(found - exact, axis=1) / (np.linalg.norm(exact, axis=1) + 1e-30)))
+    def _errors(self, errors: np.ndarray) -> Errors:
+        largest = np.quantile(np.abs(errors).max(1), self._quantile, method="lower")
+        return Errors(float(np.median(errors.std(1))), float(largest))

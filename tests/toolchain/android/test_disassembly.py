@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 from kilnlm_toolchain.cpu.formats import FORMATS, QuantFormat
+from tests.support.model_cases import KERNEL_TYPES
 from tests.support.needs import require_program
 
-QUANTIZED = sum(isinstance(format, QuantFormat) for format in FORMATS.values())
+QUANTIZED = sum(isinstance(FORMATS[type], QuantFormat) for type in KERNEL_TYPES)
 
 
 def inner_loops(vmfb, folder):
@@ -52,7 +53,7 @@ def test_each_format_multiplies_with_its_tiers_instruction_and_spills_nothing(
     integer = [(inner, outer) for inner, outer in loops if count(inner, *wanted)]
     # Only sums of products, unlike the polynomials of a gate or a rotation.
     floating = [inner for inner, _ in loops if count(inner, "fmla") >= 16 and not count(inner, "fmul")]
-    assert len(floating) >= 2 * (len(FORMATS) - QUANTIZED)
+    assert len(floating) >= 2 * (len(KERNEL_TYPES) - QUANTIZED)
     assert not any(spills(loop) for loop in [*floating, *(inner for inner, _ in integer)])
     # The outer loop unpacks the weights. A K-quant has more masks and shifts than there are spare registers.
     assert max(len(spills(outer)) / len(outer) for _, outer in integer) < 0.05
