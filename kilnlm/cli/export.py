@@ -30,6 +30,12 @@ def export(
     cache_type: Annotated[
         str | None, typer.Option(help="f16 or f32, for the KV cache. By default f16 where that is safe.")
     ] = None,
+    lora: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE[:SCALE]", help="Merge a GGUF or PEFT adapter into the weights. Repeatable."
+        ),
+    ] = None,
     no_cache: Annotated[
         bool, typer.Option("--no-cache", help="Neither reuse nor keep compiled modules.")
     ] = False,
@@ -47,6 +53,7 @@ def export(
         schedule=schedule,
         cache=not no_cache,
         cache_type=cache_type,
+        lora=lora or (),
         progress=True,
     )
     notice(f"Wrote {output}")

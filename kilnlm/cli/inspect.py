@@ -58,7 +58,7 @@ def _gguf(report: "GGUFReport") -> Lines:
 
 def _bundle(report: "BundleReport") -> Lines:
     yield from _model(report)
-    yield "Source", report.source
+    yield "Source", report.source + "".join(f" + {each.scale:g} x {each.name}" for each in report.adapters)
     graphs = (
         f"redecode ({report.seq} positions)" if graph == "redecode" else graph for graph in report.graphs
     )

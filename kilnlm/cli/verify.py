@@ -24,6 +24,10 @@ def verify(
     threads: Annotated[int | None, typer.Option(help="CPU threads for the module.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     long: Annotated[int, typer.Option(help="The length of the long context; 0 for none.")] = 1100,
+    lora: Annotated[
+        list[str] | None,
+        typer.Option(help="An adapter that it was exported with, if not nearby. Repeatable."),
+    ] = None,
 ) -> None:
     """Check a bundle's files, and compare its module with a float reference."""
     import json
@@ -33,7 +37,8 @@ def verify(
     from kilnlm_exporter.verify.checks import TEXT, verify
 
     console.print("Verifying...")
-    report = verify(bundle, source, against, target, tokens, threads, read_text(text) if text else TEXT, long)
+    sample = read_text(text) if text else TEXT
+    report = verify(bundle, source, against, target, tokens, threads, sample, long, lora or ())
     if as_json:
         print(json.dumps({"passed": report.passed} | json.loads(msgspec.json.encode(report)), indent=2))
     else:

@@ -29,9 +29,16 @@ class File(Record, frozen=True):
     sha256: str
 
 
+class MergedAdapter(Record, frozen=True):
+    name: str  # of its file or folder
+    sha256: str
+    scale: float
+
+
 class Source(Record, frozen=True):
     name: str  # of the GGUF file, without its folder
     sha256: str  # of its shards, joined in order
+    adapters: tuple[MergedAdapter, ...] = ()
 
 
 class ModelSummary(Record, frozen=True):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from kilnlm_runtime.added_tokens import Disguise, TokenFinder
-from kilnlm_runtime.conversation import Message, check_messages, for_template
+from kilnlm_runtime.conversation import Message, for_template
 from kilnlm_runtime.encoders import (
     byte_level_spelling,
     sentencepiece_spelling,
@@ -26,8 +26,6 @@ from kilnlm_runtime.tokenizer_format import (
 
 if TYPE_CHECKING:
     from kilnlm_runtime.chat_template import ChatTemplate
-
-__all__ = ["Decoder", "Message", "Tokenizer", "TokenizerSettings", "check_messages"]
 
 _SLICE = 1 << 14  # characters that are counted at a time
 _TOKENS_PER_CUT = 64  # far more than cutting a text adds to its count

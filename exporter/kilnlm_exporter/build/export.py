@@ -14,6 +14,7 @@ from kilnlm_exporter.build.modules import ModuleMaker, backend_for
 from kilnlm_exporter.build.precision import WIDENED_TYPE, default_cache_type, stored_source
 from kilnlm_exporter.build.progress import Stages
 from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
+from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
 from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import open_model
@@ -57,6 +58,7 @@ def export(
     schedule: StrPath | None = None,
     cache: bool = True,
     cache_type: str | None = None,
+    lora: Iterable[StrPath | tuple[StrPath, float]] = (),
     progress: bool = False,
 ) -> Path:
     chosen_targets = [resolve_target(name) for name in _names("target", targets)]
@@ -73,9 +75,9 @@ def export(
     version, stages = compiler_version(), Stages(progress)
 
     with atomic_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:
-        path = resolve_model(os.fspath(model), progress)
+        adapters, path = resolve_adapters(lora), resolve_model(os.fspath(model), progress)
         with stages("Reading"):
-            opened = open_model(path, context)
+            opened = with_adapters(open_model(path, context), adapters, context, exact=weights == "bf16")
             source_hash = background.submit(opened.file.sha256)
             tokenizer = tokenizer_from_gguf(opened.file)
             for name, text in tokenizer.files().items():
@@ -121,7 +123,11 @@ def export(
         manifest = Manifest(
             FORMAT_VERSION,
             version,
-            Source(opened.file.paths[0].name, source_hash.result()),
+            Source(
+                opened.file.paths[0].name,
+                source_hash.result(),
+                tuple(adapter.record() for adapter in adapters),
+            ),
             summary,
             chosen_graphs,
             seq,

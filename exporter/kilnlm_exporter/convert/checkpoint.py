@@ -56,11 +56,11 @@ def weight_files(folder: Path) -> list[str]:
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name in weight_files(folder):
-        tensors |= _read_header(folder / name)
+        tensors |= read_header(folder / name)
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise ModelFileError(
             f"{path} is missing. Download it; weights in other formats must first be saved as safetensors."

@@ -29,6 +29,8 @@ class Description(NamedTuple):
 def describe(model: str | Path, folder: Path) -> Description:
     """Refuses whatever can be judged without the weights."""
     outer = read_json(folder, "config.json")
+    if not outer and (folder / ADAPTER_FILE).exists():
+        raise ModelFileError(f"{model} is a LoRA adapter, not a model. Export its base model, with --lora.")
     if not outer:
         raise ModelFileError(
             f"{model} has no config.json, so it is not a checkpoint. If it holds GGUF files, name one."
@@ -74,7 +76,7 @@ def _general_problems(folder: Path, config: dict[str, Any]) -> Iterator[str]:
         if config.get(key):
             yield f"config.json has {key}"
     if (folder / ADAPTER_FILE).exists():
-        yield f"it has an {ADAPTER_FILE}, which transformers would apply: merge the adapter, or move it away"
+        yield f"it has an {ADAPTER_FILE}, which transformers would apply: move it out, and use --lora"
 
 
 def _pooling(folder: Path, problems: list[str]) -> dict[str, int]:

@@ -17,7 +17,8 @@ def resolve_model(model: str | Path, progress: bool = False) -> Path:
     """A path is returned as it is, for the reader to judge. A checkpoint is converted into the cache."""
     address = parse_address(model)
     if address is None:
-        return _converted(model, progress) if (Path(model) / "config.json").is_file() else Path(model)
+        is_checkpoint = any((Path(model) / name).is_file() for name in ("config.json", "adapter_config.json"))
+        return _converted(model, progress) if is_checkpoint else Path(model)
     if address.path or address.tag:
         return hub.download_gguf(address)
     files = hub.list_files(address)

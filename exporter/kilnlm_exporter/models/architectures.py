@@ -167,7 +167,7 @@ def _cut_vocabulary(file: GGUFFile, size: int) -> None:
 def _other_kind(file: GGUFFile) -> str | None:
     kind, architecture = file.metadata.get("general.type"), file.metadata.get("general.architecture")
     if kind == "adapter" or "adapter.type" in file.metadata:
-        return "it is a LoRA adapter, not a model: merge it into its base model with llama-export-lora"
+        return "it is a LoRA adapter, not a model: export its base model, with --lora"
     if kind in ("mmproj", "projector", "clip-vision") or architecture == "clip":
         return "it is a multimodal projector, not a language model: use the GGUF that goes with it"
     if kind == "imatrix":

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kilnlm_exporter.build.precision import stored_source
+from kilnlm_exporter.convert.adapters import find_adapters, with_adapters
 from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
@@ -47,6 +48,7 @@ def verify(
     threads: int | None = None,
     text: str = TEXT,
     long: int = LONG_CONTEXT,
+    lora: Sequence[str | Path] = (),
 ) -> Report:
     """A wrong result is a failed check in the report. A bundle that cannot run at all raises."""
     if against not in (None, PEER):
@@ -63,16 +65,22 @@ def verify(
     bundle.check_hashes()
     report = Report(bundle.choose_target(target))
     report.add("files", True, f"{len(bundle.manifest.files)} hashes match the manifest")
-    gguf = resolve_model(source) if source else find_source(bundle)
+    if against and bundle.manifest.source.adapters:
+        raise UsageError(f"{PEER} would run the GGUF without this bundle's adapters. Leave out --against.")
+    gguf, adapters = resolve_model(source) if source else find_source(bundle), find_adapters(bundle, lora)
     if gguf is None and against:
         raise UsageError(
             f"{PEER} needs the bundle's GGUF file, {bundle.manifest.source.name}. Give --source."
         )
     verifier = _Verifier(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
     if gguf is None:
-        verifier.run_alone()
+        verifier.run_alone(bundle.manifest.source.name, "--source")
         return report
-    model = open_model(gguf, bundle.manifest.model.max_context)
+    if adapters is None:
+        verifier.run_alone(" or ".join(each.name for each in bundle.manifest.source.adapters), "--lora")
+        return report
+    context, exact = bundle.manifest.model.max_context, bundle.manifest.weights == "bf16"
+    model = with_adapters(open_model(gguf, context), adapters, context, exact)
     report.source = str(gguf)
     verifier.check_source(model)
     verifier.compare_with_reference(model, long)
@@ -94,10 +102,10 @@ class _Verifier:
         self.length = min(length, self.room)
         self.step = spec_of(bundle, report.target).step
 
-    def run_alone(self) -> None:
+    def run_alone(self, missing: str, option: str) -> None:
         self.report.notes.append(
-            f"The module's results were NOT compared with a reference: {self.manifest.source.name} "
-            "was not found. Give it with --source."
+            f"The module's results were NOT compared with a reference: {missing} was not found. "
+            f"Give it with {option}."
         )
         with self._running("module"):
             runs.greedy(self.engine, self.ids[: min(self.length - 1, 16)], 1)

@@ -9,7 +9,7 @@ from kilnlm_exporter.verify.inspect_gguf import Memory, TypeUse, type_uses
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.device import runtime_version
 from kilnlm_runtime.errors import DeviceError
-from kilnlm_runtime.manifest import Plan
+from kilnlm_runtime.manifest import MergedAdapter, Plan
 from kilnlm_toolchain.stored import spec_of
 
 
@@ -27,6 +27,7 @@ class BundleReport(msgspec.Struct, tag="bundle", tag_field="kind"):
     architecture: str
     parameters: int
     source: str
+    adapters: tuple[MergedAdapter, ...]
     iree_version: str
     graphs: tuple[str, ...]
     seq: int
@@ -45,6 +46,7 @@ def inspect_bundle(path: Path) -> BundleReport:
         architecture=manifest.model.architecture,
         parameters=manifest.model.parameters,
         source=manifest.source.name,
+        adapters=manifest.source.adapters,
         iree_version=manifest.iree_version,
         graphs=manifest.graphs,
         seq=manifest.seq,
