@@ -45,8 +45,12 @@ class ChatTemplate:
             messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
             variables = {**variables, "add_generation_prompt": False}
 
+        def checked_escape(text: str) -> str:
+            check()
+            return escape(text)
+
         def attempt(messages: Sequence[Message]) -> str:
-            return self._render(_map_strings({**variables, "messages": messages}, escape), check)
+            return self._render(_map_strings({**variables, "messages": messages}, checked_escape), check)
 
         try:
             text = attempt([with_parsed_arguments(message) for message in messages])

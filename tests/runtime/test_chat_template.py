@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import tracemalloc
 
 import pytest
@@ -135,8 +136,11 @@ def test_deep_nesting_is_refused():
 
 
 def test_a_cancellation_passes_through_the_template():
+    calls = itertools.count()
+
     def cancel():
-        raise TimeoutError
+        if next(calls) == 15:  # after those for the messages' strings
+            raise TimeoutError
 
     with pytest.raises(TimeoutError):
         ChatTemplate("{% for _ in range(999) %}{% endfor %}", {}).render(MESSAGES, {}, check=cancel)
