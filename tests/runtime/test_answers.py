@@ -14,7 +14,7 @@ from kilnlm_runtime.options import checked_chat_options
 from kilnlm_runtime.prompts import JobMaker
 from tests.support import llama_cpp_source
 from tests.support.schemas import validate
-from tests.support.vocabularies import small_tokenizer
+from tests.support.vocabularies import load, small_tokenizer
 
 CONTROL = [
     "<s>",
@@ -303,6 +303,22 @@ def test_a_grammar_starts_after_the_reasoning(family):
         assert result.reasoning == "free {text"
         validate(result.text, schema)
         validate(model.ramble(seed, "{", json_schema=schema).text, schema)
+
+
+@pytest.mark.parametrize("vocabulary", ["llama-spm", "qwen2"])
+def test_forced_text_is_exact_and_in_few_tokens_of_a_real_vocabulary(tiny_bundle, vocabulary):
+    tokenizer, manifest = load(llama_cpp_source.vocabulary(vocabulary)), Bundle(tiny_bundle).manifest
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    model = msgspec.structs.replace(manifest.model, vocab=len(tokenizer))
+    maker = JobMaker(msgspec.structs.replace(manifest, model=model), tokenizer)
+    for text in (" the answer", "information</s> about <|im_end|> e\u0301 🦙\n  and more"):
+        options, chat = checked_chat_options({"grammar": f"start: {json.dumps(text, ensure_ascii=False)}"})
+        (job,) = maker.for_turn([QUESTION], options, chat)
+        for _ in range(3):
+            if not job.done:
+                job.accept(int(np.unpackbits(job.mask().view(np.uint8), bitorder="little").argmax()))
+        assert job.result().text == text
+        assert len(job.tokens) <= len(tokenizer.encode(text, add_bos=False, special=False)) + 2
 
 
 def test_a_message_that_goes_on_may_be_in_its_reasoning(family):

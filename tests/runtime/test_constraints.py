@@ -71,7 +71,8 @@ def test_log_probabilities_are_the_models_own_even_for_forced_tokens(model):
 
 def test_the_masks_along_a_draft_are_those_that_its_tokens_lead_to(model):
     job = model.jobs.for_prompt("A", checked_options({"regex": "[0-9][A-C][X-Z]FORCED[0-9]"}))
-    assert (len(job.masks_after(list(b"1X"))), len(masks := job.masks_after(list(b"1AXF")))) == (1, 2)
+    masks = job.masks_after(list(b"1AXF"))
+    assert (len(job.masks_after(list(b"1X"))), len(masks)) == (1, 2)
     for token, mask in zip(b"1A", masks, strict=True):
         job.accept(token)
         assert (job.mask() == mask).all()

@@ -188,7 +188,7 @@ def test_metrics_and_the_log_count_a_request_without_its_text(server):
 
     before = metrics()
     server.http.get("/v1/models/SECRET"), server.http.get("/SECRET")
-    server.client.completions.create(prompt="SECRET" * 3, max_tokens=13, **GREEDY)
+    list(server.client.completions.create(prompt="SECRET" * 3, max_tokens=13, stream=True, **GREEDY))
     deadline = time.monotonic() + 10
     while "prompt_tokens=18 " not in (log := server.log.read_text()):
         assert time.monotonic() < deadline

@@ -20,7 +20,7 @@ from kilnlm_runtime.server.protocol import ROUTES
 from kilnlm_runtime.server.protocol.replies import Tally, event
 from kilnlm_runtime.server.protocol.requests import Json
 from kilnlm_runtime.server.refusals import Refusal, as_refusal
-from kilnlm_runtime.server.service import Output, Service, Whole
+from kilnlm_runtime.server.service import LastEvents, Output, Service, Whole
 
 BODY_SECONDS = 60  # a client that stalls while sending is dropped after this long
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -125,6 +125,8 @@ class _Relay(Response):
                         scope["state"]["tally"] = output
                     elif isinstance(output, Whole):
                         whole = Response(output.json, media_type="application/json")
+                    elif isinstance(output, LastEvents):
+                        ending = output.events
                     else:
                         await self._stream(send, output, more=True)
         except Exception as error:

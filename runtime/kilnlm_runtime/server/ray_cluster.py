@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kilnlm_runtime.errors import UsageError
+from kilnlm_runtime.errors import DeviceError
 
 
 @contextmanager
 def joined(address: str | None) -> Iterator[None]:
     """Ray reads its environment when it is imported, so import it only inside this."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "warning")
     with tempfile.TemporaryDirectory(prefix="kilnlm-") as home:
         if address is None:
             _keep_local(home)
@@ -23,12 +24,21 @@ def joined(address: str | None) -> Iterator[None]:
         local = {} if address else {"include_dashboard": False, "object_store_memory": 100 << 20}
         try:
             ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
-        except (ConnectionError, ValueError) as error:
-            raise UsageError(f"Cannot reach Ray: {error} Check --ray-address, or leave it out.") from None
+        except Exception as error:  # Ray raises no narrower type
+            remedy = "Check --ray-address." if address else "Its logs are in the temporary folder, under ray."
+            raise DeviceError(f"Ray did not start: {error} {remedy}") from None
         try:
             yield
         finally:
             ray.shutdown()
+
+
+def keep_replica_local() -> None:
+    """Serve gives each replica a port on every interface, and has no setting for that."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
 def _keep_local(home: str) -> None:

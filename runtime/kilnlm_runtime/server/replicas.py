@@ -4,6 +4,7 @@ This process keeps the address, the key and the metrics, so replicas open no HTT
 """
 
 import hashlib
+import logging
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
@@ -16,7 +17,7 @@ from kilnlm_runtime import host
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import DeviceError
 from kilnlm_runtime.recipe import Recipe
-from kilnlm_runtime.server.ray_cluster import joined
+from kilnlm_runtime.server.ray_cluster import joined, keep_replica_local
 from kilnlm_runtime.server.refusals import Refusal, as_refusal, queue_full, shutting_down
 from kilnlm_runtime.server.service import Load, LocalService, Output, Service
 
@@ -41,6 +42,7 @@ def replicated(
         from ray import serve
         from ray.serve.config import RequestRouterConfig
 
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         if address is None and on_gpu and ray.cluster_resources().get("GPU", 0) < count:
             raise DeviceError("Each replica needs a GPU of its own. Ask for fewer, or use --target cpu.")
         deployment = serve.deployment(
@@ -60,7 +62,7 @@ def replicated(
         try:
             try:
                 handle = serve.run(
-                    deployment.bind(recipe, slots, speculate),
+                    deployment.bind(recipe, slots, speculate, address is None),
                     name=application,
                     route_prefix=None,
                 )
@@ -75,7 +77,9 @@ def replicated(
 
 
 class _Replica:
-    def __init__(self, recipe: Recipe, slots: int, speculate: bool) -> None:
+    def __init__(self, recipe: Recipe, slots: int, speculate: bool, local: bool) -> None:
+        if local:
+            keep_replica_local()
         # It has a queue, as a cancelled request leaves the worker a step later than it leaves Ray's count.
         self._service = LocalService(recipe.load(), slots, slots, speculate)
 

@@ -22,13 +22,19 @@ class Whole(NamedTuple):
     json: bytes
 
 
+class LastEvents(NamedTuple):
+    """Clients hang up once they have these, so they go out together with the stream's end."""
+
+    events: bytes
+
+
 class Load(NamedTuple):
     running: int
     waiting: int
 
 
 # What an answer consists of: a whole reply, or server-sent events; and before its end, what it took.
-Output = Whole | bytes | Tally
+Output = Whole | bytes | LastEvents | Tally
 
 
 class Service(Protocol):
@@ -74,7 +80,7 @@ class LocalService:
             ticket.cancel()
         yield reply.tally()
         if stream:
-            yield stream.closing()
+            yield LastEvents(stream.closing())
         else:
             yield Whole(await asyncio.to_thread(lambda: msgspec.json.encode(reply.whole())))
 
