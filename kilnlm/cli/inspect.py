@@ -54,6 +54,8 @@ def _gguf(report: "GGUFReport") -> Lines:
     yield "Export", "will work" if report.exportable else "is not supported:"
     for problem in report.problems:
         yield "", f"- {problem}"
+    for device, missing in report.missing_kernels.items():
+        yield "", f"not for {device}, which has no kernel for {', '.join(missing)}"
 
 
 def _bundle(report: "BundleReport") -> Lines:
@@ -86,9 +88,19 @@ def _model(report: "GGUFReport | BundleReport") -> Lines:
     yield "Architecture", f"{report.architecture}, {report.parameters:,} parameters"
     if config := report.config:
         layers = config.get("layers")
-        shown = ("width", "ffn_width", "heads", "kv_heads", "head_size", "vocab", "context")
-        depth = {"layers": len(layers)} if isinstance(layers, list | tuple) else {}
-        yield "Shape", _settings(depth | {key: config[key] for key in shown if key in config})
+        shown = (
+            "width",
+            "ffn_width",
+            "heads",
+            "kv_heads",
+            "head_size",
+            "experts",
+            "used_experts",
+            "vocab",
+            "context",
+        )
+        depth = {"layers": config.get("depth", len(layers))} if isinstance(layers, list | tuple) else {}
+        yield "Shape", _settings(depth | {key: config[key] for key in shown if config.get(key)})
 
 
 def _types(types: "dict[str, TypeUse]") -> Lines:

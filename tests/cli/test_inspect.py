@@ -37,9 +37,9 @@ def test_the_memory_estimate_is_near_what_an_export_takes(tmp_path, capsys):
 
 
 def test_an_unsupported_gguf_gets_its_reasons(tmp_path, capsys):
-    path = write_tiny(tmp_path / "a.gguf", keys={"expert_count": 8}, tensors={"made.up": np.ones(3)})
+    path = write_tiny(tmp_path / "a.gguf", keys={"logit_scale": 8}, tensors={"made.up": np.ones(3)})
     output = shown(capsys, path)
-    assert "is not supported" in output and "expert_count = 8" in output and "made.up" in output
+    assert "is not supported" in output and "logit_scale = 8" in output and "made.up" in output
     assert shown(capsys, path, as_json=True)["exportable"] is False
 
 

@@ -24,6 +24,7 @@ MORE_CASES = {
         "architecture": "qwen3",
         "keys": YARN | {"rope.scaling.yarn_attn_factor": 0.87824886},
     },
+    "gemma3 with a cap": {"architecture": "gemma3", "keys": {"final_logit_softcapping": 2.0}},
     "gemma3 with no window": {"architecture": "gemma3"},
     "gemma3 with YaRN": {"architecture": "gemma3", "depth": 6, "keys": WINDOW | YARN},
     "gemma3 with a pattern": {
@@ -111,7 +112,7 @@ def test_any_integer_type_is_taken(tiny_gguf, tmp_path, kind):
 
 REFUSALS = {
     "the architecture 'mamba'": {"architecture": "mamba"},
-    "expert_count = 8": {"architecture": "qwen2", "keys": {"expert_count": 8}},
+    "expert_used_count is missing": {"keys": {"expert_count": 8}},
     "'blk.0.ffn_gate_exps.weight'": {"tensors": {"blk.0.ffn_gate_exps.weight": np.ones((4, 64))}},
     "does not use: 'made.up'": {"tensors": {"made.up": np.ones(4)}},
     "does not use: 'blk.0.attn_q_norm.weight'": {"tensors": {"blk.0.attn_q_norm.weight": np.ones(16)}},
@@ -121,7 +122,7 @@ REFUSALS = {
     "the shape of 'rope_freqs.weight'": {"tensors": {"rope_freqs.weight": np.ones(5)}},
     "scaling of the kind 'longrope'": {"keys": {"rope.scaling.type": "longrope"}},
     "yarn_ext_factor = 0.5": {"keys": YARN | {"rope.scaling.yarn_ext_factor": 0.5}},
-    "final_logit_softcapping = 30.0": {"architecture": "gemma3", "keys": {"final_logit_softcapping": 30.0}},
+    "final_logit_softcapping = 30.0": {"keys": {"final_logit_softcapping": 30.0}},
     "attention.causal = False": {"keys": {"attention.causal": False}},
     "value_length = 8": {"keys": {"attention.value_length": 8}},
     "head_count_kv is [2, 4, 2]": {"keys": {"attention.head_count_kv": [2, 4, 2]}},
@@ -148,7 +149,7 @@ def test_the_rest_is_refused_by_name(tmp_path, words):
 
 
 def test_one_message_has_all_the_reasons(tmp_path):
-    keys = {"expert_count": 4, "rope.scaling.type": "longrope"}
+    keys = {"logit_scale": 4.0, "rope.scaling.type": "longrope"}
     extra = {"made.up": np.ones(4), "odd": np.ones(4), "int": np.ones(4)}
     path = write_tiny(tmp_path / "a.gguf", keys=keys, tensors=extra, metadata={"tokenizer.ggml.pre": "new"})
     data = bytearray(path.read_bytes())
@@ -157,7 +158,7 @@ def test_one_message_has_all_the_reasons(tmp_path):
     path.write_bytes(data)
     message = refusal(path)
     for words in (
-        "expert_count",
+        "logit_scale",
         "longrope",
         "made.up",
         "'new'",

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.models.architectures import open_model
@@ -15,6 +14,7 @@ from tests.support.checkpoints import (
     SIZES,
     TOKENS,
     edit_json,
+    edit_weights,
     save_checkpoint,
     save_model,
     transformers_logits,
@@ -35,13 +35,6 @@ def assert_as_in_transformers(folder, **options):
     error = Reference(model.config, model.source).logits(TOKENS) - transformers_logits(folder, **options)
     assert np.abs(error).max() < 3e-4
     return model
-
-
-def edit_weights(folder, change):
-    weights = load_file(folder / "model.safetensors")
-    edited = weights | change(weights)
-    kept = {name: weight.clone() for name, weight in edited.items() if weight is not None}
-    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 # The model's type, its settings, and changes to the config.json that was saved.
@@ -162,7 +155,7 @@ REFUSALS = {
     "'chunked_attention'": ({"layer_types": ["chunked_attention"] * 2}, {}),
     "partial_rotary_factor": ({"partial_rotary_factor": 0.5, "rope_parameters": ...}, {}),
     "no positive factor": ({"rope_scaling": {"rope_type": "llama3"}}, {}),
-    "mrope_section": ({"rope_parameters": {"mrope_section": [2, 3, 3]}}, {}),
+    "made_up": ({"rope_parameters": {"made_up": 1}}, {}),
     "num_hidden_layers is 1000000000": ({"num_hidden_layers": 10**9}, {}),
 }
 

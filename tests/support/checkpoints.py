@@ -10,6 +10,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 
 from scripts.presets import synthetic_vocabulary
 from tests.support import llama_cpp_source
@@ -34,11 +35,14 @@ def save_checkpoint(folder, model_type, **config):
 
 def save_model(folder, model):
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            # Gemma adds the 1 itself.
-            middle = "norm" in name and "gemma" not in model.config.model_type
-            weight.copy_((torch.randn_like(weight) * (0.3 if weight.ndim == 1 else 0.17) + middle).bfloat16())
+        scalars = {name: value for name, value in model.named_buffers() if name.endswith("layer_scalar")}
+        for name, weight in (dict(model.named_parameters()) | scalars).items():
+            noise = torch.randn_like(weight) * (0.3 if weight.ndim == 1 else 0.17)
+            # Some norms start at 0, and add the 1 themselves. A slow decay lets early positions count.
+            weight.copy_((noise + (-3 if name.endswith("A_log") else (weight == 1).all())).bfloat16())
     model.save_pretrained(folder)
+    if getattr(model.config, "mtp_num_hidden_layers", 0):
+        edit_weights(folder, lambda weights: _drafting_layer(weights, model.config))
     words = synthetic_vocabulary(VOCAB)
     ids = {token: index for index, token in enumerate(words["tokenizer.ggml.tokens"])}
     merges = [tuple(merge.split()) for merge in words["tokenizer.ggml.merges"]]
@@ -48,6 +52,19 @@ def save_model(folder, model):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return folder
+
+
+def _drafting_layer(weights, config):
+    """Qwen3.5's checkpoints have one, which transformers passes over."""
+    last, width = f"layers.{config.num_hidden_layers - 1}.", config.hidden_size
+    layer = {
+        f"mtp.layers.0.{name.partition(last)[2]}": weight for name, weight in weights.items() if last in name
+    }
+    norms = {
+        f"mtp.{name}.weight": torch.ones(width)
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    return layer | norms | {"mtp.fc.weight": torch.ones(width, 2 * width)}
 
 
 def transformers_logits(folder, tokens=TOKENS, loader="AutoModelForCausalLM"):
@@ -72,3 +89,10 @@ def edit_json(path, changes):
     """A value of ... removes its key."""
     edited = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in edited.items() if value is not ...}))
+
+
+def edit_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    edited = weights | change(weights)
+    kept = {name: weight.clone() for name, weight in edited.items() if weight is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})

@@ -1,26 +1,15 @@
 """Works out what a sequence keeps, for a backend's way of paging it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from kilnlm_runtime import abi
 from kilnlm_runtime.state import HEADER_BYTES, UNIT, Cache, SequenceState
-from kilnlm_toolchain.step import CacheType
+from kilnlm_toolchain.step import Attend, CacheType, Op, stateful
 
 ELEMENT_BYTES: dict[CacheType, int] = {"f16": 2, "f32": 4}
 _LEAST_TABLE_WORDS = 1 << 16  # `new_state` may be asked for many more than MAX_SLOTS
-
-
-class CachedLayer(Protocol):
-    """Such as `step.Attend`."""
-
-    @property
-    def window(self) -> int: ...
-    @property
-    def kv_heads(self) -> int: ...
-    @property
-    def head_size(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -28,14 +17,19 @@ class Paging:
     page_positions: int
     head_multiple: int = 1  # a head is padded to so many elements
 
-    def state(self, layers: Iterable[CachedLayer], cache_type: CacheType) -> SequenceState:
-        """`layers` are numbered in their order."""
-        by_window: dict[int, list[tuple[int, int]]] = {}
-        for number, layer in enumerate(layers):
-            head = layer.head_size + -layer.head_size % self.head_multiple
-            size = 2 * layer.kv_heads * head * ELEMENT_BYTES[cache_type]
-            by_window.setdefault(layer.window, []).append((number, size))
-        caches = (Cache(window, tuple(sizes)) for window, sizes in sorted(by_window.items()))
+    def state(self, ops: Iterable[Op], cache_type: CacheType) -> SequenceState:
+        """A recurrent state is always float32."""
+        kinds: dict[tuple[bool, int], list[tuple[int, int]]] = {}
+        for op in stateful(ops):
+            if isinstance(op, Attend):
+                head = op.head_size + -op.head_size % self.head_multiple
+                kind, size = (False, op.window), 2 * op.kv_heads * head * ELEMENT_BYTES[cache_type]
+            else:
+                kind, size = (True, 0), 4 * math.prod(op.state_shape)
+            kinds.setdefault(kind, []).append((op.layer, size))
+        caches = (
+            Cache(window, tuple(sizes), recurrent) for (recurrent, window), sizes in sorted(kinds.items())
+        )
         return SequenceState(self.page_positions, tuple(caches))
 
 

@@ -1,11 +1,11 @@
-"""A traced forward pass: the fused ops that every backend implements, in order.
+"""A traced forward pass: the fused ops that backends implement, in order.
 
 `kilnlm_exporter.models.ops` holds the torch definition of each. Every op works on a number of rows that is
 known only at run time, and each row has a token, a cache slot and a position. Vectors (norm weights,
 biases, RoPE frequencies) are always F32. A step is plain data, so it can be stored as JSON.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import msgspec
@@ -14,10 +14,16 @@ from kilnlm_runtime.manifest import Json, Record
 from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.tensors import Weight
 
-Gate = Literal["silu", "gelu"]  # gelu is the tanh approximation
+# gelu is the tanh approximation.
+# "clamped" is `g * sigmoid(1.702 g) * (up + 1)`, with g below 7 and up within 7.
+Gate = Literal["silu", "gelu", "sigmoid", "identity", "clamped"]
+CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
+L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
 CacheType = Literal["f16", "f32"]
-STEP_FORMAT = Versioned[Json]("step")
+STEP_FORMAT = Versioned[Json](
+    "step", (lambda step: step,)
+)  # version 2 only adds ops, and fields with defaults
 
 
 class Activation(Record, frozen=True):
@@ -40,7 +46,7 @@ class Linear(Record, frozen=True):
 
 
 class Embed(Record, frozen=True, tag=True):
-    """Starts the residual stream: `table[token] * scale`."""
+    """`table[token] * scale`. The first starts the residual stream."""
 
     out: Activation
     table: Weight
@@ -81,10 +87,14 @@ class Attend(Record, frozen=True, tag=True):
     pairing: Pairing
     q_norm: Norm | None
     k_norm: Norm | None
-    layer: int
+    layer: int  # the number of its part of a sequence's state
     head_size: int
     scale: float
     window: int  # positions that a row sees, its own included; 0 for all
+    cap: float = 0.0  # unless 0, a score becomes `cap * tanh(score / cap)`
+    sinks: Weight | None = None  # for each head, the score of a further position whose value is zero
+    v_epsilon: float | None = None  # of a norm without weights on each head of V
+    shared: bool = False  # an earlier op has stored these keys and values, under the same `layer`
 
     @property
     def heads(self) -> int:
@@ -96,12 +106,110 @@ class Attend(Record, frozen=True, tag=True):
 
 
 class AddNorm(Record, frozen=True, tag=True):
-    """The next value of the residual stream: `residual + norm(x)`."""
+    """`(residual + norm(x)) * scale`, in `residual`'s place. A short norm applies to each run of its size."""
 
     out: Activation
     x: Activation
     norm: Norm
-    residual: Activation
+    residual: Activation | None
+    scale: Weight | None = None  # one number
+
+
+class Multiply(Record, frozen=True, tag=True):
+    """`x[start : start + out.width] * gate(by)`. A `by` of width 1 applies to the whole row."""
+
+    out: Activation
+    x: Activation
+    start: int
+    by: Activation
+    gate: Gate
+
+
+class Route(Record, frozen=True, tag=True):
+    """The experts with the highest scores, best first, as [their numbers | their shares of a softmax]."""
+
+    out: Activation
+    scores: Activation
+    normalise: bool  # whether the softmax is over the chosen alone
+    scales: Weight | None = None  # a further factor for each expert
+
+    @property
+    def used(self) -> int:
+        return self.out.width // 2
+
+
+class Experts(Record, frozen=True, tag=True):
+    """`residual` plus the weighted sum of a row's experts, each a gated feed-forward layer on `norm(x)`.
+
+    Each matrix holds the rows of one expert after those of another, and so does each bias.
+    """
+
+    out: Activation
+    x: Activation
+    norm: Norm
+    routes: Activation
+    linears: tuple[Linear, Linear, Linear]  # gate, up, down
+    gate: Gate
+    residual: Activation | None
+
+    @property
+    def count(self) -> int:
+        return self.linears[2].matrix.rows // self.out.width
+
+    @property
+    def used(self) -> int:
+        return self.routes.width // 2
+
+    def matrices(self, experts: int = 1) -> list[Weight]:
+        """The shapes of so many experts."""
+        whole = (linear.matrix for linear in self.linears)
+        return [msgspec.structs.replace(each, rows=each.rows // self.count * experts) for each in whole]
+
+
+class Convolve(Record, frozen=True, tag=True):
+    """`gate` of each channel's weighted sum over the last positions. `weights` is [oldest first][channel]."""
+
+    out: Activation
+    x: Activation
+    weights: Weight
+    gate: Gate
+    layer: int
+
+    @property
+    def taps(self) -> int:
+        return self.weights.columns // self.x.width
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.taps - 1, self.x.width
+
+
+class DeltaRule(Record, frozen=True, tag=True):
+    """Linear attention. Each head's matrix S fades, learns to map the row's key to its value, and is queried:
+
+        S *= exp(rate * softplus(decay + bias));  S += k (v - S'k)' * sigmoid(strength)
+        out = norm(S'q / sqrt(size)) * silu(gate)
+
+    Q and K are first scaled to unit length. Head h has those of key head `h % key_heads`.
+    """
+
+    out: Activation
+    qkv: Activation
+    decays: Activation
+    strengths: Activation
+    gates: Activation
+    rates: Weight
+    biases: Weight
+    norm: Norm
+    layer: int
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.decays.width, self.norm.weight.columns, self.norm.weight.columns
+
+    @property
+    def key_heads(self) -> int:
+        return (self.qkv.width - self.out.width) // (2 * self.norm.weight.columns)
 
 
 class Head(Record, frozen=True, tag=True):
@@ -110,9 +218,11 @@ class Head(Record, frozen=True, tag=True):
     x: Activation
     norm: Norm
     linear: Linear
+    cap: float = 0.0  # as in `Attend`
 
 
-Op = Embed | Rotation | Project | Attend | AddNorm | Head
+Recurrent = Convolve | DeltaRule
+Op = Embed | Rotation | Project | Attend | AddNorm | Multiply | Route | Experts | Convolve | DeltaRule | Head
 
 
 class Step(Record, frozen=True):
@@ -140,6 +250,16 @@ class Step(Record, frozen=True):
     @property
     def attentions(self) -> list[Attend]:
         return [op for op in self.ops if isinstance(op, Attend)]
+
+    @property
+    def stream(self) -> list[int]:
+        """The index of each op that gives a new value of the residual stream."""
+        indices, value = [], self.head.x
+        for index, op in reversed(list(enumerate(self.ops))):
+            if value in outputs(op):
+                indices.append(index)
+                value = residual_of(op) or value
+        return indices[::-1]
 
     @property
     def tensors(self) -> list[Weight]:
@@ -173,20 +293,31 @@ def inputs(op: Op) -> list[Activation]:
 
 
 def residual_of(op: Op) -> Activation | None:
-    """The value of the residual stream that the op updates."""
-    return op.residual if isinstance(op, Project | AddNorm) else None
+    """The value that the op updates in place."""
+    return op.residual if isinstance(op, Project | AddNorm | Experts) else None
 
 
 def linears(op: Op) -> tuple[Linear, ...]:
+    """Those of a projection, which a schedule can tune."""
     if isinstance(op, Project):
         return op.linears
     return (op.linear,) if isinstance(op, Head) else ()
 
 
+def matrices_read(op: Op) -> list[Weight]:
+    """The matrices that one row passes through. Of experts, that is only a part."""
+    return op.matrices(op.used) if isinstance(op, Experts) else [linear.matrix for linear in linears(op)]
+
+
+def stateful(ops: Iterable[Op]) -> list[Attend | Recurrent]:
+    """The ops that keep a part of a sequence's state, in the order of their `layer`."""
+    return [op for op in ops if isinstance(op, Recurrent) or (isinstance(op, Attend) and not op.shared)]
+
+
 def label(op: Op) -> str:
     """A name that the same op of every layer shares, for profiles."""
     name = type(op).__name__.lower()
-    if not (matrices := [linear.matrix for linear in linears(op)]):
+    if not (matrices := matrices_read(op)):
         return name
     types = "+".join(dict.fromkeys(matrix.type for matrix in matrices))
     return f"{name} {sum(matrix.rows for matrix in matrices)}x{matrices[0].columns} {types}"

@@ -36,6 +36,7 @@ from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.atomic import atomic_bundle
 from kilnlm_toolchain.backend import MAX_CONTEXT, ModuleSpec, Parameter
 from kilnlm_toolchain.compiler import compiler_version
+from kilnlm_toolchain.cuda.support import require_kernels
 from kilnlm_toolchain.schedule import EMPTY, read_schedule
 from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.targets import resolve_target
@@ -58,8 +59,8 @@ def export(
     schedule: StrPath | None = None,
     cache: bool = True,
     cache_type: str | None = None,
-    lora: Iterable[StrPath | tuple[StrPath, float]] = (),
     progress: bool = False,
+    lora: Iterable[StrPath | tuple[StrPath, float]] = (),
 ) -> Path:
     chosen_targets = [resolve_target(name) for name in _names("target", targets)]
     chosen_graphs = tuple(sorted(_choice("graph", name, get_args(Graph)) for name in _names("graph", graphs)))
@@ -82,6 +83,8 @@ def export(
             tokenizer = tokenizer_from_gguf(opened.file)
             for name, text in tokenizer.files().items():
                 (folder / name).write_bytes(text.encode())
+        if kernels == "custom" and any(target.device == "cuda" for target in chosen_targets):
+            require_kernels(opened.ops)
         config = opened.config
         longest = max(context or 0, min(config.context, MAX_CONTEXT))
         if longest > config.context:

@@ -11,7 +11,7 @@ from torch import fx
 from kilnlm_exporter.build.precision import is_vector
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_exporter.models.model import Transformer, new_caches
+from kilnlm_exporter.models.model import Transformer, new_states
 from kilnlm_exporter.models.recorder import Recorder
 from kilnlm_toolchain import step
 from kilnlm_toolchain.tensors import Weight
@@ -28,10 +28,16 @@ def _opaque(function: Callable, shapes: Callable | None = None) -> Callable:
     return getattr(torch.ops.kilnlm, name)
 
 
+def _like(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
 def _project_shapes(
     x: Any, _norm: Any, _epsilon: Any, matrices: Any, _biases: Any, gate: Any, _add: Any
 ) -> Any:
-    return [x.new_empty(x.shape[0], matrix.shape[0]) for matrix in (matrices[:1] if gate else matrices)]
+    return [
+        x.new_empty(x.shape[0], matrix.numel() // x.shape[1]) for matrix in matrices[: 1 if gate else None]
+    ]
 
 
 # The per-layer ops state their shapes, as deriving those takes ten times as long as the rest of a trace.
@@ -39,10 +45,15 @@ _FUSED = SimpleNamespace(
     embed=_opaque(ops.embed),
     rotation=_opaque(ops.rotation),
     project=_opaque(ops.project, _project_shapes),
-    attend=_opaque(
-        ops.attend, lambda q, k, v, slots, at, cache, *_: (q.new_empty(q.shape), cache.new_empty(cache.shape))
+    attend=_opaque(ops.attend, lambda q, k, v, slots, at, cache, *_: (_like(q), _like(cache))),
+    add_norm=_opaque(ops.add_norm, lambda x, *_: _like(x)),
+    multiply=_opaque(ops.multiply, lambda x, start, width, *_: x.new_empty(x.shape[0], width)),
+    route=_opaque(ops.route, lambda scores, used, *_: scores.new_empty(scores.shape[0], 2 * used)),
+    experts=_opaque(ops.experts, lambda x, *_: _like(x)),
+    convolve=_opaque(ops.convolve, lambda x, *rest: (_like(x), _like(rest[-1]))),
+    delta_rule=_opaque(
+        ops.delta_rule, lambda qkv, decays, strengths, gates, *rest: (_like(gates), _like(rest[-1]))
     ),
-    add_norm=_opaque(ops.add_norm, lambda x, *_: x.new_empty(x.shape)),
     head=_opaque(ops.head),
 )
 
@@ -50,18 +61,18 @@ _FUSED = SimpleNamespace(
 def trace_step(
     config: ModelConfig, tensors: Mapping[str, Weight], context: int, cache_type: step.CacheType
 ) -> step.Step:
-    def forward(_: torch.nn.Module, weights: list, caches: list, rows: list) -> torch.Tensor:
+    def forward(_: torch.nn.Module, weights: list, states: list, rows: list) -> torch.Tensor:
         model = Transformer(config, dict(zip(tensors, weights, strict=True)), _FUSED)
-        return model.forward(rows[0], rows[1], rows[2], dict(enumerate(caches)))
+        return model.forward(rows[0], rows[1], rows[2], dict(enumerate(states)))
 
     with torch.device("meta"):
         weights = [torch.empty(t.columns if is_vector(t) else (t.rows, t.columns)) for t in tensors.values()]
-        caches = list(new_caches(config, 1, context, torch.float32).values())
+        states = list(new_states(config, context, torch.float32, torch.float32).values())
         rows = [torch.empty(_EXAMPLE_ROWS, dtype=torch.int32) for _ in range(3)]
     programs = FxProgramsBuilder(torch.nn.Module())
     with extend_aot_decompositions(from_current=False):  # there is nothing to decompose
-        program = programs.export_program(forward, name="step", args=(weights, caches, rows), strict=False)
-    arguments = [*tensors.values(), *[None] * (len(caches) + len(rows))]
+        program = programs.export_program(forward, name="step", args=(weights, states, rows), strict=False)
+    arguments = [*tensors.values(), *[None] * (len(states) + len(rows))]
     return step.Step(_read(program.graph, arguments), context, cache_type)
 
 

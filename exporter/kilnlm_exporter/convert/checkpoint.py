@@ -26,7 +26,10 @@ class StoredTensor:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A range along the first axis."""
-        dtype, row = DTYPES[self.dtype], math.prod(self.shape[1:])
+        dtype, row = (
+            np.dtype(np.uint8) if self.dtype == "U8" else DTYPES[self.dtype],
+            math.prod(self.shape[1:]),
+        )
         offset = self.offset + start * row * dtype.itemsize
         return np.fromfile(self.path, dtype, (stop - start) * row, offset=offset).reshape(stop - start, row)
 

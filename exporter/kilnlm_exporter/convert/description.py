@@ -39,9 +39,9 @@ def describe(model: str | Path, folder: Path) -> Description:
     if isinstance(outer.get("text_config"), dict):  # a model that also sees, of which the text model converts
         config = outer["text_config"] | {"tie_word_embeddings": outer.get("tie_word_embeddings", True)}
     architecture, kind = _kind(model, outer.get("architectures"), config.get("model_type"))
-    problems = list(_general_problems(folder, outer | config))
+    problems = list(_general_problems(folder, outer | config, kind))
     try:
-        settings = msgspec.convert(config, kind)
+        settings = msgspec.convert(config, kind, str_keys=True)
         for key, most in (("vocab_size", MAX_ARRAY_ITEMS // 4), ("num_hidden_layers", MAX_LAYERS)):
             if not 0 < getattr(settings, key) <= most:
                 raise refusal(model, [f"its {key} is {getattr(settings, key)}, not from 1 to {most:,}"])
@@ -67,13 +67,14 @@ def _kind(model: str | Path, classes: Any, model_type: Any) -> tuple[str, type[H
     raise refusal(model, [f"{what}; kilnlm converts {known}"])
 
 
-def _general_problems(folder: Path, config: dict[str, Any]) -> Iterator[str]:
-    if config.get("quantization_config"):
+def _general_problems(folder: Path, config: dict[str, Any], kind: type[HFConfig]) -> Iterator[str]:
+    packing = config.get("quantization_config")
+    if packing and not (isinstance(packing, dict) and packing.get("quant_method") in kind.quantisations):
         yield "its weights are already quantised (quantization_config): name the unquantised checkpoint"
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") in (True, "all"):
         yield "its attention is not causal"
     for key in ("per_layer_config", "transformers_weights"):
-        if config.get(key):
+        if config.get(key) and key not in kind.__struct_fields__:
             yield f"config.json has {key}"
     if (folder / ADAPTER_FILE).exists():
         yield f"it has an {ADAPTER_FILE}, which transformers would apply: move it out, and use --lora"

@@ -45,7 +45,7 @@ def convert(
     }
     with Progress(console=Console(stderr=True), disable=not progress) as bar:
         task = bar.add_task("Converting", total=sum(tensor.size for tensor in source.tensors.values()))
-        write_gguf(output, metadata, source, lambda size: bar.advance(task, size))
+        write_gguf(output, metadata, source, lambda size: bar.advance(task, size), shapes=source.shapes)
     return output
 
 

@@ -1,7 +1,9 @@
 """A checkpoint's weights as GGUF holds them: their names, the order of their rows, and their types."""
 
+import dataclasses
 import math
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -11,83 +13,68 @@ from kilnlm_exporter.convert.checkpoint import StoredTensor
 from kilnlm_exporter.convert.description import Description
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.architectures import read_blueprint
+from kilnlm_exporter.models.hf_config import HFConfig
+from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors, held, stacked, swapped_axes
 from kilnlm_exporter.models.problems import refusal, shape_problems
 from kilnlm_exporter.models.weights import Shapes, Survey
 from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.tensors import Weight, quantize, row_blocks
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
-# Old checkpoints saved what rope_theta implies. No text passes through a vision model.
-_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+# Old checkpoints saved what rope_theta implies. No text passes through the parts that see, hear or draft.
+_UNUSED = re.compile(
+    r"rotary_emb\.inv_freq$"
+    r"|^(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\."
+)
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..*)")
+_ALWAYS_F32 = re.compile(r"\.bias$|\.ffn_gate_inp|conv(1d)?\.weight$")  # as llama.cpp needs them
 
 
 class ConvertedWeights:
     """A source of tensors. With no `type`, matrices are F16 if the checkpoint's are, and else BF16."""
 
     def __init__(self, model: str | Path, folder: Path, description: Description, type: str | None) -> None:
-        self._settings, problems = description.settings, list[str]()
-        stored, self._vectors = self._renamed(folder, problems), self._settings.vectors()
-        if dtypes := {tensor.dtype for tensor in stored.values()} - set(checkpoint.DTYPES):
-            raise refusal(model, [f"it has weights of the type {', '.join(sorted(dtypes))}"])
-        if self._settings.tie_word_embeddings:
-            _tie(stored)
-        blueprint = read_blueprint(description.metadata, self._settings.vocab_size, problems, stored)
+        settings, problems = description.settings, list[str]()
+        stored = _arranged(model, folder, settings)
+        blueprint = read_blueprint(description.metadata, settings.vocab_size, problems, stored)
         assert blueprint
-        shapes = self._expected(blueprint.survey, stored)
-        problems += shape_problems({name: tensor.shape for name, tensor in stored.items()}, shapes, {})
+        stored = {
+            name: tensor for name, tensor in stored.items() if not name.startswith(blueprint.family.ignored)
+        }
+        vectors = {name: held(values) for name, values in settings.vectors().items()}
+        stored |= vectors
+        self.shapes = _expected(blueprint.survey, settings, stored) | {
+            name: each.shape for name, each in vectors.items()
+        }
+        problems += shape_problems({name: tensor.shape for name, tensor in stored.items()}, self.shapes, {})
         if problems:
             raise refusal(model, problems)
-        self._stored, self._config = stored, blueprint.config
+        if blueprint.config.pairing == "neighbours":  # transformers always rotates the halves of a head
+            size = blueprint.config.head_size
+            for name in filter(re.compile(r"\.attn_[qk]\.").search, stored):
+                stored[name] = stored[name].reordered(
+                    swapped_axes(2, size // 2, outer=stored[name].rows // size)
+                )
+        self._stored = stored
         self.type = type or ("F16" if stored[_EMBEDDING].dtype == "F16" else "BF16")
-        self.shapes = shapes | {name: values.shape for name, values in self._vectors.items()}
         self.tensors = {name: self._tensor(name, shape) for name, shape in self.shapes.items()}
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        tensor = self.tensors[name]
-        if name in self._vectors:
-            return quantize(self._vectors[name][None], tensor.type)
-        if len(self.shapes[name]) == 1:
-            values = self._rows(name, 0, tensor.columns).reshape(1, -1).astype(np.float32)
-            return quantize(self._settings.stored_vector(name, values), tensor.type)
-        values = self._rows(name, start, stop)
-        if tensor.type == self._stored[name].dtype:
+        tensor, stored = self.tensors[name], self._stored[name]
+        values = stored.read(0, stored.rows).reshape(1, -1) if tensor.rows == 1 else stored.read(start, stop)
+        if tensor.type == stored.dtype:
             return np.ascontiguousarray(values).view(np.uint8)
         values = values.astype(np.float32, order="C")
         if tensor.type == "F16" and np.abs(values).max() > np.finfo(np.float16).max:
             raise UsageError(f"{name} has values too large for f16. Convert with --type bf16.")
         return quantize(values, tensor.type)
 
-    def _renamed(self, folder: Path, problems: list[str]) -> dict[str, StoredTensor]:
-        renamed: dict[str, StoredTensor] = {}
-        for name, tensor in checkpoint.stored_tensors(folder).items():
-            if (
-                not _UNUSED.search(name)
-                and renamed.setdefault(self._settings.gguf_name(name), tensor) is not tensor
-            ):
-                problems.append(f"it holds {quoted(name)} under two names")
-        return renamed
-
-    def _expected(self, survey: Survey, stored: dict[str, StoredTensor]) -> Shapes:
-        """Exactly what transformers loads. It would make up a missing tensor, and pass over any other."""
-        shapes = {name: shape for name, shape in survey.required.items() if name not in self._vectors}
-        if _OUTPUT in stored or not self._settings.tie_word_embeddings:
-            shapes[_OUTPUT] = survey.optional[_OUTPUT]
-        biases = tuple(f".{name}.bias" for name in self._settings.biased())
-        return shapes | {name: shape for name, shape in survey.optional.items() if name.endswith(biases)}
-
-    def _rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        if self._config.pairing == "halves" or not re.search(r"\.attn_[qk]\.", name):
-            return self._stored[name].read(start, stop)
-        # transformers always rotates the two halves of a head together.
-        size = self._config.head_size
-        first, last = start // size * size, -(-stop // size) * size
-        halves = self._stored[name].read(first, last).reshape((last - first) // size, 2, size // 2, -1)
-        return halves.swapaxes(1, 2).reshape(last - first, -1)[start - first : stop - first]
-
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         type = self.type
-        if len(shape) == 1:
+        if len(shape) == 1 or _ALWAYS_F32.search(name):
             type = "F32"
+        elif self._stored[name].dtype == "MXFP4":
+            type = "MXFP4"
         elif type.startswith("Q") and shape[-1] % 32:
             type = "F16"
         elif type == "Q4_0" and name == (_OUTPUT if _OUTPUT in self._stored else _EMBEDDING):
@@ -95,13 +82,64 @@ class ConvertedWeights:
         return Weight(name, math.prod(shape[:-1]), shape[-1], type)
 
 
-def _tie(stored: dict[str, StoredTensor]) -> None:
+def _arranged(model: str | Path, folder: Path, settings: HFConfig) -> Tensors:
+    stored = {
+        name: each for name, each in checkpoint.stored_tensors(folder).items() if not _UNUSED.search(name)
+    }
+    if dtypes := {
+        tensor.dtype
+        for name, tensor in stored.items()
+        if tensor.dtype not in checkpoint.DTYPES and not (tensor.dtype == "U8" and settings.holds_bytes(name))
+    }:
+        raise refusal(model, [f"it has weights of the type {', '.join(sorted(dtypes))}"])
+    groups: dict[str, dict[int | None, LazyTensor]] = defaultdict(dict)  # by expert, if each has its own
+    for name, tensor in stored.items():
+        match = _EXPERT.fullmatch(name)
+        group, number = (
+            groups[settings.gguf_name(match[1] + match[3] if match else name)],
+            match and int(match[2]),
+        )
+        if number in group:
+            raise refusal(model, [f"it holds {quoted(name)} under two names"])
+        group[number] = _lazy(tensor)
+    try:
+        tensors = {
+            name: group.get(None) or stacked([group[number] for number in range(len(group))])
+            for name, group in groups.items()
+        }
+        settings.arrange(tensors)
+    except (ValueError, LookupError) as error:
+        raise refusal(model, [f"its tensors do not fit config.json, or one is missing: {error}"]) from error
+    if settings.tie_word_embeddings:
+        _tie(tensors)
+    return tensors
+
+
+def _lazy(tensor: StoredTensor) -> LazyTensor:
+    shape = tensor.shape or (1,)
+    matrix = dataclasses.replace(tensor, shape=(math.prod(shape[:-1]), shape[-1]) if shape[1:] else shape)
+    return LazyTensor(shape, tensor.dtype, matrix.read)
+
+
+def _expected(survey: Survey, settings: HFConfig, stored: Tensors) -> Shapes:
+    """Exactly what transformers loads. It would make up a missing tensor, and pass over any other."""
+    biases = tuple(f".{name}.bias" for name in settings.biased())
+
+    def loaded(name: str) -> bool:
+        if name.endswith(".bias"):
+            return name.endswith(biases)
+        return name in stored or (name == _OUTPUT and not settings.tie_word_embeddings)
+
+    return survey.required | {name: shape for name, shape in survey.optional.items() if loaded(name)}
+
+
+def _tie(stored: Tensors) -> None:
     """As in transformers, either matrix stands for both, unless both are there and differ."""
     if _OUTPUT in stored and (_EMBEDDING not in stored or _equal(stored[_EMBEDDING], stored[_OUTPUT])):
         stored.setdefault(_EMBEDDING, stored.pop(_OUTPUT))
 
 
-def _equal(a: StoredTensor, b: StoredTensor) -> bool:
+def _equal(a: LazyTensor, b: LazyTensor) -> bool:
     if a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
         return False
     blocks = row_blocks(Weight("", *a.shape, a.dtype))

@@ -8,7 +8,7 @@ from typing import Any
 
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import array_length, quoted
-from kilnlm_exporter.models.config import LayerConfig, ModelConfig, Pooling, RopeSummary
+from kilnlm_exporter.models.config import LayerConfig, ModelConfig, Pooling, RopeSummary, StateShape
 from kilnlm_exporter.models.families import FAMILIES
 from kilnlm_exporter.models.family import Family
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
@@ -33,7 +33,6 @@ _NEUTRAL_VALUES = {
     "embedding_scale": (0, 1),
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
-    "expert_count": (0,),
 }
 
 
@@ -44,6 +43,7 @@ class Blueprint:
     config: ModelConfig
     family: Family
     survey: Survey
+    ops: tuple[step.Op, ...]  # as if every weight were F32
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class SourceModel:
     config: ModelConfig
     source: WeightSource
     file: GGUFFile
+    ops: tuple[step.Op, ...]  # as in its blueprint
 
 
 def open_model(path: str | Path, context: int | None = None) -> SourceModel:
@@ -60,7 +61,7 @@ def open_model(path: str | Path, context: int | None = None) -> SourceModel:
     blueprint, problems = examine(file, context)
     if blueprint is None or problems:
         raise refusal(path, problems)
-    return SourceModel(model_name(file), blueprint.config, blueprint.survey.source(file), file)
+    return SourceModel(model_name(file), blueprint.config, blueprint.survey.source(file), file, blueprint.ops)
 
 
 def model_name(file: GGUFFile) -> str:
@@ -120,8 +121,20 @@ def read_blueprint(
         return None
     recorder, survey = Recorder(), Survey(names)
     family.forward(Run(recorder, survey, vocab))
+    if not any(isinstance(op, step.Attend) for op in recorder.ops):
+        problems.append("none of its layers attends")
+        return None
     config = _summary(name, family, recorder.ops, pooling, used)
-    return Blueprint(config, family, survey)
+    turned = {op.out.width for op in recorder.ops if isinstance(op, step.Rotation)}
+    sizes = {layer.head_size for layer in config.layers}
+    for key, values in (
+        ("attention.key_length", sizes),
+        ("attention.value_length", sizes),
+        ("rope.dimension_count", turned),
+    ):
+        if values and f"{name}.{key}_swa" not in used:
+            keys.expect(f"{key}_swa", *values)
+    return Blueprint(config, family, survey, tuple(recorder.ops))
 
 
 def _summary(
@@ -131,26 +144,34 @@ def _summary(
         op.out: RopeSummary(op.frequencies.name, op.magnitude) for op in ops if isinstance(op, step.Rotation)
     }
     attentions = [op for op in ops if isinstance(op, step.Attend)]
-    gate, ffn_width = next(
-        (op.gate, op.outs[0].width) for op in ops if isinstance(op, step.Project) and op.gate
-    )
+    mixture = next((op for op in ops if isinstance(op, step.Experts)), None)
+    gated = mixture or next(op for op in ops if isinstance(op, step.Project) and op.gate)
     return ModelConfig(
         architecture=name,
         vocab=step.linears(ops[-1])[0].matrix.rows,
         context=family.context,
         width=family.width,
-        ffn_width=ffn_width,
+        ffn_width=mixture.matrices()[0].rows if mixture else step.outputs(gated)[0].width,
         heads=attentions[0].heads,
         kv_heads=attentions[0].kv_heads,
         head_size=attentions[0].head_size,
         norm_epsilon=family.epsilon,
         embedding_scale=family.embedding_scale,
         attention_scale=attentions[0].scale,
-        gate=gate,
+        gate=gated.gate or "silu",
         pairing=attentions[0].pairing,
         layers=tuple(
             LayerConfig(ropes.get(op.rotation), op.window, op.heads, op.kv_heads, op.head_size)
             for op in attentions
+        ),
+        depth=family.depth,
+        experts=mixture.count if mixture else 0,
+        used_experts=mixture.used if mixture else 0,
+        states=tuple(
+            StateShape((2, op.kv_heads, op.head_size), False)
+            if isinstance(op, step.Attend)
+            else StateShape(op.state_shape, True)
+            for op in step.stateful(ops)
         ),
         pooling=pooling,
         keys=keys,

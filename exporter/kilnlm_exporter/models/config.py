@@ -22,6 +22,11 @@ class LayerConfig(msgspec.Struct, frozen=True):
     head_size: int
 
 
+class StateShape(msgspec.Struct, frozen=True):
+    shape: tuple[int, ...]
+    recurrent: bool  # else there is one for each position
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
     """Where layers differ, a single figure is the first layer's."""
 
@@ -39,5 +44,9 @@ class ModelConfig(msgspec.Struct, frozen=True):
     gate: Gate
     pairing: Pairing
     layers: tuple[LayerConfig, ...]  # those that attend
+    depth: int
+    experts: int
+    used_experts: int
+    states: tuple[StateShape, ...]  # what the ops keep of a sequence, in order
     pooling: Pooling | None  # how an embedding model makes one vector of a text
     keys: dict[str, Any]  # the metadata that the family reads

@@ -29,12 +29,16 @@ class Family(ABC):
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         self.width = keys.integer("embedding_length")
-        self.depth = keys.integer("block_count", most=MAX_LAYERS)
+        blocks = keys.integer("block_count", most=MAX_LAYERS)
+        # The last blocks may be for guessing further tokens, which changes no result.
+        self.drafting_layers = keys.integer("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.depth = max(blocks - self.drafting_layers, 1)
         self.context = keys.integer("context_length")
         self.epsilon = self.read_epsilon(keys)
-        self.embedding_scale = 1.0
+        self.embedding_scale, self.logit_cap = 1.0, 0.0
         self.ropes: list[Rope | None] = []  # of each layer
-        self.ignored: tuple[str, ...] = ()  # how the names of tensors start that a text never passes through
+        # How the names of tensors start that a text never passes through.
+        self.ignored = tuple(f"blk.{index}." for index in range(self.depth, blocks))
         self.spare_tokens = False  # whether the vocabulary may go on past the embedding's rows
 
     def read_epsilon(self, keys: Hyperparameters) -> float:
@@ -58,9 +62,8 @@ class Family(ABC):
 
     def head(self, x: "Tensor", run: Run) -> "Tensor":
         own, bias = run.weights.find("output.weight", run.vocab, self.width), self.output_bias(run)
-        return run.ops.head(
-            x, self.output_norm(run), self.epsilon, self._embedding(run) if own is None else own, bias
-        )
+        matrix = self._embedding(run) if own is None else own
+        return run.ops.head(x, self.output_norm(run), self.epsilon, matrix, bias, self.logit_cap)
 
     def output_norm(self, run: Run) -> "Tensor":
         return run.weights.need("output_norm.weight", self.width)

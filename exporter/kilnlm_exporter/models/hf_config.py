@@ -8,11 +8,13 @@ import numpy as np
 
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models import rope
+from kilnlm_exporter.models.hf_tensors import Tensors
+from kilnlm_exporter.models.layers import periodic
 
 Keys = dict[str, Any]  # GGUF's, without the architecture's prefix
 QKV = ("attn_q", "attn_k", "attn_v")
 ATTENTION, FEED_FORWARD = (*QKV, "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
-_TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*)\.(weight|bias)", re.DOTALL)
+_TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*)", re.DOTALL)
 
 
 class RopeParameters(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,6 +40,9 @@ class RopeParameters(msgspec.Struct, forbid_unknown_fields=True):
     extrapolation_factor: Any = None
     finetuned: Any = None
     max_position_embeddings: Any = None
+    # These matter only to images.
+    mrope_section: Any = None
+    mrope_interleaved: Any = None
 
 
 class HFConfig(msgspec.Struct, kw_only=True):
@@ -46,6 +51,9 @@ class HFConfig(msgspec.Struct, kw_only=True):
     model_type: ClassVar[str]
     classes: ClassVar[tuple[str, ...]]  # what `architectures` may say
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    quantisations: ClassVar[tuple[str, ...]] = ()  # the values of `quant_method` that convert
+    # GGUF's names for the modules that have a `.weight` or a `.bias`, and for tensors that are neither.
     modules: ClassVar[dict[str, str]] = {
         "embed_tokens": "token_embd",
         "norm": "output_norm",
@@ -61,6 +69,12 @@ class HFConfig(msgspec.Struct, kw_only=True):
         "mlp.gate_proj": "ffn_gate",
         "mlp.up_proj": "ffn_up",
         "mlp.down_proj": "ffn_down",
+        "mlp.gate": "ffn_gate_inp",
+        **{f"mlp.experts.{name}_proj": f"ffn_{name}_exps" for name in ("gate", "up", "down")},
+    }
+    parameters: ClassVar[dict[str, str]] = {
+        "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "mlp.experts.down_proj": "ffn_down_exps.weight",
     }
 
     vocab_size: int
@@ -120,7 +134,7 @@ class HFConfig(msgspec.Struct, kw_only=True):
     def keys(self, problems: list[str]) -> Keys:
         if self.activation not in self.activations:
             problems.append(f"its activation is {quoted(self.activation)}, not {self.activations[0]}")
-        for kind in sorted(set(self.layer_types or ()) - {"full_attention", "sliding_attention"}):
+        for kind in sorted(set(self.layer_types or ()) - set(self.layer_kinds)):
             problems.append(f"it has layers of the type {quoted(kind)}")
         keys = {
             "vocab_size": self.vocab_size,
@@ -141,6 +155,9 @@ class HFConfig(msgspec.Struct, kw_only=True):
     def rope_keys(self, scaling: RopeParameters, problems: list[str]) -> Keys:
         if scaling.partial_rotary_factor != 1:
             problems.append("it rotates only part of each head (partial_rotary_factor)")
+        return self.scaling_keys(scaling, problems)
+
+    def scaling_keys(self, scaling: RopeParameters, problems: list[str]) -> Keys:
         if scaling.rope_type == "yarn":
             return self._yarn_keys(scaling)
         if scaling.rope_type in ("linear", "llama3") and not (scaling.factor or 0) > 0:
@@ -159,6 +176,17 @@ class HFConfig(msgspec.Struct, kw_only=True):
             "context_length": min(self.max_position_embeddings, self.sliding_window),
         }
 
+    def periodic_window_keys(self, period: int) -> Keys:
+        """For the families whose window llama.cpp reads. Its older releases take only a period."""
+        depth = self.num_hidden_layers
+        sliding = self.sliding_layers(periodic(depth, period))
+        periods = (each for each in (period, *range(depth + 1)) if periodic(depth, each) == sliding)
+        window = self.sliding_window or self.max_position_embeddings
+        return {
+            "attention.sliding_window": window,
+            "attention.sliding_window_pattern": next(periods, sliding),
+        }
+
     def vectors(self) -> dict[str, np.ndarray]:
         """The tensors in which GGUF keeps parts of the config."""
         scaling = self.rope()
@@ -174,13 +202,25 @@ class HFConfig(msgspec.Struct, kw_only=True):
     def gguf_name(self, name: str) -> str:
         """A name that the family does not know is returned as it is."""
         match = _TENSOR.fullmatch(name)
-        if not match or match[2] not in self.modules:
-            return name
-        return f"{f'blk.{match[1]}.' if match[1] else ''}{self.modules[match[2]]}.{match[3]}"
+        assert match
+        module, _, kind = match[2].rpartition(".")
+        known = (
+            f"{self.modules[module]}.{kind}"
+            if module in self.modules and kind in ("weight", "bias")
+            else None
+        )
+        own = self.parameters.get(match[2], known)
+        return name if own is None else f"blk.{match[1]}.{own}" if match[1] else own
 
-    def stored_vector(self, name: str, values: np.ndarray) -> np.ndarray:
-        """A norm's weights or a bias, as GGUF holds it."""
-        return values
+    def holds_bytes(self, name: str) -> bool:
+        """Whether a tensor is a part of quantised weights that `arrange` takes."""
+        return False
+
+    def arrange(self, tensors: Tensors) -> None:
+        """Change the renamed tensors into those that GGUF holds."""
+        for name in [name for name in tensors if "ffn_gate_up_exps" in name]:
+            halves = tensors.pop(name).split()
+            tensors |= zip((name.replace("gate_up", half) for half in ("gate", "up")), halves, strict=True)
 
     def _yarn_keys(self, scaling: RopeParameters) -> Keys:
         original = scaling.original_max_position_embeddings
@@ -198,7 +238,7 @@ class HFConfig(msgspec.Struct, kw_only=True):
             "original_context_length": original,
             "yarn_beta_fast": scaling.beta_fast or rope.YARN_FAST_TURNS,
             "yarn_beta_slow": scaling.beta_slow or rope.YARN_SLOW_TURNS,
+            "yarn_truncate": scaling.truncate,
         }
-        keys |= {} if scaling.truncate else {"yarn_truncate": False}
         keys |= {} if magnitude == usual else {"attn_factor": magnitude / usual}
         return {f"rope.scaling.{key}": value for key, value in keys.items()}

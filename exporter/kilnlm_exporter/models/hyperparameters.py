@@ -27,7 +27,7 @@ class Hyperparameters:
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST) -> int:
         return self._integer(key, self.get(key, default), least, most)
 
-    def integers(self, key: str, defaults: list[int | None], most: int = _LARGEST) -> list[int]:
+    def integers(self, key: str, defaults: list[int | None], least: int = 1) -> list[int]:
         """A number for each layer."""
         given = self.get(key)
         if given is None:
@@ -36,7 +36,7 @@ class Hyperparameters:
             each = (
                 given if isinstance(given, list) and len(given) == len(defaults) else [given] * len(defaults)
             )
-        return [self._integer(key, value, 1, most) for value in each]
+        return [self._integer(key, value, least, _LARGEST) for value in each]
 
     def flags(self, key: str, depth: int) -> list[bool] | None:
         """A truth value for each layer, if the key holds an array of them."""
@@ -57,6 +57,10 @@ class Hyperparameters:
     def scale(self, key: str, default: float = 1.0) -> float:
         """A factor for which 0 means the same as none."""
         return self.real(key) if self.get(key) else default
+
+    def cap(self, key: str, default: float = 0.0) -> float:
+        """A bound, for which 0 means none."""
+        return self.real(key, default) if self.get(key, default) else 0.0
 
     def expect(self, key: str, *supported: Any) -> None:
         """Refuse a key that is present with any other value."""

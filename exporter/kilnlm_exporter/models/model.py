@@ -25,16 +25,21 @@ class Transformer(torch.nn.Module):
             ops,
         )
 
-    def start(self, tokens: Tensor, slots: Tensor, positions: Tensor, caches: dict[int, Tensor]) -> Run:
-        return Run(self.ops, self.weights, self.vocab, tokens, slots, positions, caches)
+    def start(self, tokens: Tensor, slots: Tensor, positions: Tensor, states: dict[int, Tensor]) -> Run:
+        return Run(self.ops, self.weights, self.vocab, tokens, slots, positions, states)
 
-    def forward(self, tokens: Tensor, slots: Tensor, positions: Tensor, caches: dict[int, Tensor]) -> Tensor:
-        """Logits for each row. The entries of `caches` are replaced by their updates."""
-        return self.family.forward(self.start(tokens, slots, positions, caches))
+    def forward(self, tokens: Tensor, slots: Tensor, positions: Tensor, states: dict[int, Tensor]) -> Tensor:
+        """Logits for each row. The entries of `states` are replaced by their updates."""
+        return self.family.forward(self.start(tokens, slots, positions, states))
 
 
-def new_caches(config: ModelConfig, slots: int, context: int, dtype: torch.dtype) -> dict[int, Tensor]:
+def new_states(
+    config: ModelConfig, context: int, dtype: torch.dtype, cache_dtype: torch.dtype
+) -> dict[int, Tensor]:
+    """For one slot."""
     return {
-        index: torch.zeros(slots, context, 2, layer.kv_heads, layer.head_size, dtype=dtype)
-        for index, layer in enumerate(config.layers)
+        index: torch.zeros(1, *state.shape, dtype=dtype)
+        if state.recurrent
+        else torch.zeros(1, context, *state.shape, dtype=cache_dtype)
+        for index, state in enumerate(config.states)
     }

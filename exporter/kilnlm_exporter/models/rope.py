@@ -9,6 +9,7 @@ from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 
 DEFAULT_BASE = 10000.0
+LOCAL = "rope.local_frequencies"  # the name of the sliding layers' own
 DIVISORS = "rope_freqs.weight"  # Llama 3's scaling
 # YaRN keeps the pairs that turn more than 32 times in the original context, and fully slows those below 1.
 YARN_FAST_TURNS, YARN_SLOW_TURNS = 32.0, 1.0
@@ -21,7 +22,7 @@ class Rope:
     frequencies: np.ndarray  # radians per position, for each rotated pair
     magnitude: float = 1.0  # multiplies both cos and sin
     name: str = "rope.frequencies"
-    divisors: str = DIVISORS  # a tensor that divides the frequencies
+    divisors: str | None = DIVISORS  # a tensor that divides the frequencies
     needs_divisors: bool = False
 
 
@@ -30,8 +31,10 @@ def plain_frequencies(base: float, rotated: int) -> np.ndarray:
     return base ** (-np.arange(0, rotated, 2) / rotated)
 
 
-def read_rope(keys: Hyperparameters, rotated: int, base: float, factor: float = 1.0) -> Rope:
-    """The scaling that the metadata asks for. `factor` holds if it gives none."""
+def read_rope(
+    keys: Hyperparameters, rotated: int, base: float, factor: float = 1.0, truncate: bool = True
+) -> Rope:
+    """The scaling that the metadata asks for. `factor` and `truncate` hold where it is silent."""
     frequencies, magnitude = plain_frequencies(base, rotated), keys.real("rope.scaling.attn_factor", 1.0)
     old = keys.get("rope.scaling.factor") is None
     factor = keys.scale("rope.scale_linear" if old else "rope.scaling.factor", factor)
@@ -39,7 +42,7 @@ def read_rope(keys: Hyperparameters, rotated: int, base: float, factor: float = 
     if kind == "linear":
         return Rope(frequencies / factor, magnitude)
     if kind == "yarn":
-        slowed = _yarn_ramp(keys, len(frequencies), base)
+        slowed = _yarn_ramp(keys, len(frequencies), base, truncate)
         return Rope(frequencies * (1 - slowed + slowed / factor), magnitude * _yarn_magnitude(keys, factor))
     if kind != "none":
         keys.refuse(f"RoPE scaling of the kind {quoted(kind)} is not supported")
@@ -64,7 +67,7 @@ def llama3_divisors(
     return (1 / (kept + (1 - kept) / factor)).astype(np.float32)
 
 
-def _yarn_ramp(keys: Hyperparameters, pairs: int, base: float) -> np.ndarray:
+def _yarn_ramp(keys: Hyperparameters, pairs: int, base: float, truncate: bool) -> np.ndarray:
     """How far each pair is slowed, from 0 to 1."""
     keys.expect("rope.scaling.yarn_ext_factor", 1.0, -1.0)
     keys.expect("rope.scaling.extrapolation_factor", 1.0)
@@ -75,7 +78,7 @@ def _yarn_ramp(keys: Hyperparameters, pairs: int, base: float) -> np.ndarray:
         return pairs * math.log(original_context(keys) / (turns * math.tau), base)
 
     first, last = pair_that_turns("beta_fast", YARN_FAST_TURNS), pair_that_turns("beta_slow", YARN_SLOW_TURNS)
-    if keys.get("rope.scaling.yarn_truncate", True):
+    if keys.get("rope.scaling.yarn_truncate", truncate):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     return np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)

@@ -14,13 +14,30 @@ Shapes = dict[str, Shape]
 
 
 class Derived(NamedTuple):
-    """A vector that is computed at export: `compute` takes the file's vector `origin`, if it has one."""
+    """A vector that is computed at export, from the file's tensor `origin` of the given shape.
+
+    If that is `optional` and absent, so is the vector, unless `without` stands in for the tensor.
+    """
 
     name: str
-    size: int
-    origin: str
-    compute: Callable[[Any], np.ndarray]
-    needs_origin: bool = True
+    shape: Shape
+    origin: str | None
+    compute: Callable[[np.ndarray], np.ndarray] = np.asarray
+    optional: bool = False
+    without: np.ndarray | None = None
+
+
+class _Part(NamedTuple):
+    """Runs of `length` rows of the tensor `whole`, the first at `start` and the rest `period` apart."""
+
+    whole: str
+    start: int
+    length: int
+    period: int
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        run, within = np.divmod(np.arange(start, stop), self.length)
+        return self.start + run * self.period + within
 
 
 class Weights:
@@ -36,11 +53,14 @@ class Weights:
         """A tensor that a file may leave out."""
         return self._values.get(name)
 
-    def derive(self, vector: Derived) -> Any:
-        return self._values[vector.name]
+    def has(self, name: str) -> bool:
+        return name in self._values
 
-    def allow_fused(self, name: str, parts: Shapes) -> None:
-        """A file may hold the rows of `parts` in one tensor instead."""
+    def derive(self, vector: Derived) -> Any:
+        return self._values.get(vector.name)
+
+    def allow_fused(self, name: str, parts: Shapes, groups: int = 1, always: bool = False) -> None:
+        """A file may hold the rows of `parts` as one tensor: a share of each in turn, `groups` times."""
 
 
 class Survey(Weights):
@@ -50,68 +70,70 @@ class Survey(Weights):
         self.required: Shapes = {}
         self.optional: Shapes = {}
         self._names = names
-        self._given: Shapes = {}
+        self._given: dict[str, Weight] = {}
         self._derived: list[Derived] = []
-        self._parts: dict[str, tuple[str, int]] = {}  # the fused tensor, and the part's start in it
+        self._parts: dict[str, _Part] = {}
 
     def need(self, name: str, *shape: int) -> Weight:
         if name not in self._parts:
             self.required[name] = shape
-        return self._give(name, shape)
+        return self._given.setdefault(name, Weight(name, math.prod(shape[:-1]), shape[-1], "F32"))
 
     def find(self, name: str, *shape: int) -> Weight | None:
         if name not in self._parts:
             self.optional[name] = shape
-        return self._give(name, shape) if name in self._names or name in self._parts else None
+        if not self.has(name):
+            return None
+        return self._given.setdefault(name, Weight(name, math.prod(shape[:-1]), shape[-1], "F32"))
 
-    def derive(self, vector: Derived) -> Weight:
-        (self.required if vector.needs_origin else self.optional)[vector.origin] = (vector.size,)
+    def has(self, name: str) -> bool:
+        return name in self._names or name in self._parts
+
+    def derive(self, vector: Derived) -> Weight | None:
+        if vector.origin:
+            (self.optional if vector.optional else self.required)[vector.origin] = vector.shape
+        if vector.optional and vector.origin not in self._names and vector.without is None:
+            return None
         self._derived.append(vector)
-        return Weight(vector.name, 1, vector.size, "F32")
+        return Weight(vector.name, 1, math.prod(vector.shape), "F32")
 
-    def allow_fused(self, name: str, parts: Shapes) -> None:
-        if name in self._names and not any(part in self._names for part in parts.keys() - {name}):
-            start = 0
-            for part, shape in parts.items():
-                self._parts[part] = name, start
-                start += shape[0]
-            self.required[name] = (start, *shape[1:])
+    def allow_fused(self, name: str, parts: Shapes, groups: int = 1, always: bool = False) -> None:
+        if always or (name in self._names and not any(part in self._names for part in parts.keys() - {name})):
+            lengths = {part: math.prod(shape[:-1] or shape) // groups for part, shape in parts.items()}
+            period, start = sum(lengths.values()), 0
+            for part, length in lengths.items():
+                self._parts[part] = _Part(name, start, length, period)
+                start += length
+            shape = next(iter(parts.values()))
+            self.required[name] = (groups, period, shape[2]) if shape[2:] else (groups * period, *shape[1:])
 
     def source(self, file: WeightSource) -> WeightSource:
         """The weights that the forward pass reads, out of a file that has passed its checks."""
-        vectors = {
-            vector.name: vector.compute(
-                read_floats(file, vector.origin)[0] if vector.origin in file.tensors else None
-            )
-            for vector in self._derived
-        }
-        matrices = {}
-        for name, shape in self._given.items():
-            whole, start = self._parts.get(name, (name, 0))
-            if name in self._parts and len(shape) == 1:
-                vectors[name] = read_floats(file, whole)[0, start : start + shape[0]]
+        vectors, others = {}, {}
+        for vector in self._derived:
+            origin = vector.origin or ""
+            held: Any = read_floats(file, origin) if origin in file.tensors else vector.without
+            vectors[vector.name] = vector.compute(np.reshape(held, vector.shape)).ravel()
+        for name, tensor in self._given.items():
+            part = self._parts.get(name)
+            if part and name.endswith(".bias"):
+                vectors[name] = read_floats(file, part.whole)[0, part.rows(0, tensor.columns)]
             else:
-                matrices[name] = whole, start, math.prod(shape[:-1])
-        return WithVectors(_RowRanges(file, matrices), vectors)
-
-    def _give(self, name: str, shape: Shape) -> Weight:
-        self._given[name] = shape
-        return Weight(name, math.prod(shape[:-1]), shape[-1], "F32")
+                others[name] = msgspec.structs.replace(
+                    tensor, type=file.tensors[part.whole if part else name].type
+                )
+        return WithVectors(_WithParts(file, others, self._parts), vectors)
 
 
-class _RowRanges:
-    """Each tensor is given by one of the source's, its first row there, and its count of rows."""
-
-    def __init__(self, source: WeightSource, ranges: Mapping[str, tuple[str, int, int]]) -> None:
-        self._source, self._ranges = source, ranges
-        self.tensors = {
-            name: msgspec.structs.replace(source.tensors[whole], name=name, rows=rows)
-            for name, (whole, _, rows) in ranges.items()
-        }
+class _WithParts:
+    def __init__(self, source: WeightSource, tensors: dict[str, Weight], parts: dict[str, _Part]) -> None:
+        self._source, self.tensors, self._parts = source, tensors, parts
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        whole, first, _ = self._ranges[name]
-        return self._source.read(whole, first + start, first + stop)
+        if name not in self._parts:
+            return self._source.read(name, start, stop)
+        rows = self._parts[name].rows(start, stop)
+        return self._source.read(self._parts[name].whole, int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
 
 
 class WithVectors:

@@ -15,6 +15,7 @@ from kilnlm_toolchain.backend import SLOT_CONTEXT
 from kilnlm_toolchain.caches import CPU_PAGING, Paging
 from kilnlm_toolchain.cpu import formats as cpu_formats
 from kilnlm_toolchain.cuda import formats as cuda_formats
+from kilnlm_toolchain.cuda.support import missing_kernels
 from kilnlm_toolchain.tensors import Weight
 
 # The backends' NATIVE_TYPES, without the time that importing their kernels takes.
@@ -51,6 +52,7 @@ class GGUFReport(msgspec.Struct, tag="gguf", tag_field="kind"):
     memory: dict[str, Memory]  # by device, for a default export
     exportable: bool
     problems: list[str]
+    missing_kernels: dict[str, list[str]]  # for each device that cannot run it
 
 
 def inspect_gguf(path: Path) -> GGUFReport:
@@ -62,6 +64,7 @@ def inspect_gguf(path: Path) -> GGUFReport:
             types[tensor.type].stored_as = {
                 device: stored_type(tensor, kept) for device, kept in _NATIVE_TYPES.items()
             }
+    missing = {"cuda": lacking} if blueprint and (lacking := missing_kernels(blueprint.ops)) else {}
     tokenizer = [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")]
     return GGUFReport(
         name=model_name(file),
@@ -74,16 +77,21 @@ def inspect_gguf(path: Path) -> GGUFReport:
         chat_template="tokenizer.chat_template" in file.metadata,
         config=msgspec.to_builtins(blueprint.config) if blueprint else None,
         types=types,
-        memory={device: _memory(file, blueprint, device) for device in _PAGING if blueprint and not problems},
+        memory={
+            device: _memory(file, blueprint, device)
+            for device in _PAGING
+            if blueprint and not problems and device not in missing
+        },
         exportable=not problems,
         problems=problems,
+        missing_kernels=missing,
     )
 
 
 def _memory(file: GGUFFile, blueprint: Blueprint, device: str) -> Memory:
-    config, context = blueprint.config, min(blueprint.config.context, SLOT_CONTEXT)
+    context = min(blueprint.config.context, SLOT_CONTEXT)
     tensors = stored_source(blueprint.survey.source(file), _NATIVE_TYPES[device]).tensors
-    state = _PAGING[device].state(config.layers, default_cache_type(tensors))
+    state = _PAGING[device].state(blueprint.ops, default_cache_type(tensors))
     sizes = (cpu_formats.packed_bytes(each) if device == "cpu" else each.size for each in tensors.values())
     return Memory(context, sum(sizes), state.bytes(context))
 

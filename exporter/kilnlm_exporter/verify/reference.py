@@ -10,7 +10,7 @@ import torch
 
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_exporter.models.model import Transformer, new_caches
+from kilnlm_exporter.models.model import Transformer, new_states
 from kilnlm_toolchain.step import CacheType
 from kilnlm_toolchain.tensors import Weight, WeightSource, dequantize, row_blocks
 
@@ -21,6 +21,8 @@ class Trace(NamedTuple):
     residuals: list[np.ndarray]  # each value of the residual stream
     logits: np.ndarray  # [tokens, vocab]
     parts: list[str]  # what made each residual, such as "layer 3 (attention)"
+    # With experts, each position's least gap in any layer between a chosen expert's score and another's.
+    router_margins: np.ndarray | None
 
 
 class Reference:
@@ -41,12 +43,19 @@ class Reference:
     ) -> None:
         self._round_input = round_input or (_round_for if rounding else lambda x, _: x)
         self._config, self._source, self._dtype, self._rounding = config, source, dtype, rounding
-        # A matrix stays a description until one of the three ops below needs its values.
+        # A matrix stays a description until one of the ops below needs its values.
         weights: dict[str, Any] = {
             name: self._rows(tensor, 0, 1)[0] if tensor.rows == 1 else tensor
             for name, tensor in source.tensors.items()
         }
-        loading = {"embed": self._embed, "project": self._project, "head": self._head}
+        loading = {
+            "embed": self._embed,
+            "project": self._project,
+            "head": self._head,
+            "route": self._route,
+            "experts": self._experts,
+        }
+        self._margins: list[torch.Tensor] = []
         self._model = Transformer(config, weights, SimpleNamespace(**vars(ops) | loading))
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
@@ -59,15 +68,17 @@ class Reference:
         """Of the positions `rows` alone, if they are given."""
         kept = slice(None) if rows is None else [int(row) for row in rows]
         ids, positions = torch.tensor([int(token) for token in tokens]), torch.arange(len(tokens))
-        caches = new_caches(
-            self._config, 1, len(tokens), torch.float16 if self._rounding == "f16" else self._dtype
+        caches = new_states(
+            self._config, len(tokens), self._dtype, torch.float16 if self._rounding == "f16" else self._dtype
         )
+        self._margins.clear()
         family, run = (
             self._model.family,
             self._model.start(ids, torch.zeros_like(positions), positions, caches),
         )
         parts, stream = zip(*((part, x[kept]) for part, x in family.stream(run)), strict=True)
-        return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts))
+        margins = torch.stack(self._margins).amin(0)[kept].numpy() if self._margins else None
+        return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts), margins)
 
     def _embed(self, tokens: torch.Tensor, table: Weight, scale: float) -> torch.Tensor:
         used, indices = tokens.unique(return_inverse=True)
@@ -77,19 +88,56 @@ class Reference:
     def _project(
         self, x: torch.Tensor, norm: torch.Tensor | None, epsilon: float, matrices: list[Weight], *rest: Any
     ) -> list[torch.Tensor]:
-        x = self._rounded(ops.rms_norm(x, norm, epsilon), matrices)
+        x = self._rounded(
+            ops.rms_norm(x, norm, epsilon), [each for each in matrices if isinstance(each, Weight)]
+        )
         values = [
-            torch.cat([self._rows(matrix, *rows) for rows in row_blocks(matrix)]) for matrix in matrices
+            torch.cat([self._rows(each, *rows) for rows in row_blocks(each)])
+            if isinstance(each, Weight)
+            else each
+            for each in matrices
         ]
         return ops.project(x, None, epsilon, values, *rest)
 
+    def _route(self, scores: torch.Tensor, used: int, *rest: Any) -> torch.Tensor:
+        if used < scores.shape[1]:
+            self._margins.append(-scores.topk(used + 1).values[:, -2:].diff()[:, 0])
+        return torch.cat([ops.route(rows, used, *rest) for rows in scores.split(64)])
+
+    def _experts(
+        self, x: torch.Tensor, norm: torch.Tensor, epsilon: float, routes: torch.Tensor, *rest: Any
+    ) -> torch.Tensor:
+        """One expert at a time, on the rows that chose it."""
+        matrices, biases, gate, residual = rest
+        count, (numbers, shares) = matrices[2].rows // x.shape[1], routes.chunk(2, 1)
+        x, mixed = self._rounded(ops.rms_norm(x, norm, epsilon), matrices[:2]), torch.zeros_like(x)
+        for expert in numbers.unique().int().tolist():
+            rows, ranks = (numbers == expert).nonzero(as_tuple=True)
+            own = [
+                self._rows(each, expert * each.rows // count, (expert + 1) * each.rows // count)
+                for each in matrices
+            ]
+            added = [None if bias is None else bias.view(count, -1)[expert] for bias in biases]
+            (hidden,) = ops.project(x[rows], None, epsilon, own[:2], added[:2], gate, None)
+            (out,) = ops.project(
+                self._rounded(hidden, matrices[2:]), None, epsilon, own[2:], added[2:], None, None
+            )
+            mixed.index_add_(0, rows, out * shares[rows, ranks, None])
+        return mixed if residual is None else residual + mixed
+
     def _head(
-        self, x: torch.Tensor, norm: torch.Tensor, epsilon: float, matrix: Weight, bias: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        norm: torch.Tensor,
+        epsilon: float,
+        matrix: Weight,
+        bias: torch.Tensor | None,
+        cap: float,
     ) -> torch.Tensor:
         """In blocks of rows, since this matrix alone can take gigabytes as floats."""
         x = self._rounded(ops.rms_norm(x, norm, epsilon), [matrix])
         logits = torch.cat([x @ self._rows(matrix, *rows).T for rows in row_blocks(matrix)], 1)
-        return logits if bias is None else logits + bias
+        return ops.capped(logits if bias is None else logits + bias, cap)
 
     def _rows(self, tensor: Weight, start: int, stop: int) -> torch.Tensor:
         values = dequantize(self._source.read(tensor.name, start, stop), tensor.type)

@@ -20,7 +20,7 @@ from kilnlm_toolchain.cpu.weights import PARAMETER, WeightLayout
 from kilnlm_toolchain.entry_points import STOP, entry_functions
 from kilnlm_toolchain.mlir_text import fill
 from kilnlm_toolchain.schedule import ROWS, shape_of
-from kilnlm_toolchain.step import Attend, Head, Op, Project, Step, linears
+from kilnlm_toolchain.step import Attend, DeltaRule, Head, Op, Project, Step, linears
 from kilnlm_toolchain.tensors import WeightSource
 
 __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
@@ -86,6 +86,8 @@ def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
     if isinstance(op, Project | Head):
         projection = projection_of(op, isa_of(spec.target), spec.schedule.cpu)
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
+    if isinstance(op, DeltaRule):
+        return op.decays.width
     return op.kv_heads if isinstance(op, Attend) else 1
 
 

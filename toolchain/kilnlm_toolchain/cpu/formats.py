@@ -307,30 +307,26 @@ _Q3_K_FIELDS = (Field("quants", 96, repack=_pack_q3_k), Field("scales", 12), _SC
 _IQ4_XS_FIELDS = (_SCALE, Field("high_scales", 2, unit=2), Field("low_scales", 4), Field("low", 128))
 _iq4, _fp4 = _looked_up(_IQ4_LEVELS, 128), _looked_up(_FP4_LEVELS, 12)
 
-FORMATS: dict[str, FloatFormat | QuantFormat] = {
-    format.name: format
-    for format in (
-        FloatFormat(
-            "F32", 32, (Field("values", 128),), lambda b, unit: [b.word("values", unit).bits_as(F32)]
-        ),
-        FloatFormat("F16", 32, (Field("values", 64, unit=2),), lambda b, unit: [b.half("values", unit)]),
-        FloatFormat("BF16", 32, (Field("values", 64),), _bf16),
-        QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
-        QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4, _scale),
-        QuantFormat("IQ4_XS", 256, _IQ4_XS_FIELDS, 8, 128, _iq4, _iq4_xs_factors),
-        QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 12, _fp4, _power_of_two),
-        QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
-        QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
-        QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),
-        QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
-        QuantFormat("Q2_K", 256, _Q2_K_FIELDS, 2, 0, _q2_k, _q2_k_factors, scales=2),
-        QuantFormat("Q3_K", 256, _Q3_K_FIELDS, 3, 4, _q3_k, _q3_k_factors, scales=2),
-        QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _k_factors),
-        QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
-        QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
-        *map(_codebook_format, CODEBOOKS),
-    )
-}
+_ALL: tuple[FloatFormat | QuantFormat, ...] = (
+    FloatFormat("F32", 32, (Field("values", 128),), lambda b, unit: [b.word("values", unit).bits_as(F32)]),
+    FloatFormat("F16", 32, (Field("values", 64, unit=2),), lambda b, unit: [b.half("values", unit)]),
+    FloatFormat("BF16", 32, (Field("values", 64),), _bf16),
+    QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
+    QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4, _scale),
+    QuantFormat("IQ4_XS", 256, _IQ4_XS_FIELDS, 8, 128, _iq4, _iq4_xs_factors),
+    QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 12, _fp4, _power_of_two),
+    QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
+    QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
+    QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),
+    QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
+    QuantFormat("Q2_K", 256, _Q2_K_FIELDS, 2, 0, _q2_k, _q2_k_factors, scales=2),
+    QuantFormat("Q3_K", 256, _Q3_K_FIELDS, 3, 4, _q3_k, _q3_k_factors, scales=2),
+    QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _k_factors),
+    QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
+    QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
+    *map(_codebook_format, CODEBOOKS),
+)
+FORMATS = {format.name: format for format in _ALL}
 
 
 def panel_count(matrix: Weight) -> int:

@@ -18,12 +18,14 @@ from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.language import LIBRARY, LINE
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.schedule import FEW_ROWS
-from kilnlm_toolchain.step import Step, inputs, linears
+from kilnlm_toolchain.step import Experts, Step, matrices_read
+from kilnlm_toolchain.tensors import Weight
 
 CHUNK = 256  # rows in a prefill call
 BATCH = 64  # rows whose token one call chooses
 PAGE = CPU_PAGING.page_positions
 MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
+EXPERT_TILE = 64  # and an expert
 
 # The forms of activations that weights multiply, with the bytes of a slice. See kernels/operands.py.
 Form = Literal["floats", "bytes", "nibbles"]
@@ -51,7 +53,7 @@ class Machine:
         self.cache_element = ELEMENT_BYTES[step.cache_type]
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
-        self.state = CPU_PAGING.state(step.attentions, step.cache_type)
+        self.state = CPU_PAGING.state(step.ops, step.cache_type)
         self.scratch_start = scratch_start(self.state, step.context)
 
         shared = _Arena()
@@ -62,12 +64,15 @@ class Machine:
         heads = max(op.heads for op in step.attentions)
         self.partials = shared.take(FEW_ROWS * heads * MAX_THREADS * self.partial_bytes)
         self.logits = shared.take(BATCH * row_bytes(step.vocab))  # for sampling
+        if mixtures := [op for op in step.ops if isinstance(op, Experts)]:
+            self._place_experts(mixtures, shared)
         self.shared_bytes = shared.size
 
         private = _Arena()
-        slices = max(padded(value.width) for op in step.ops for value in inputs(op)) // SLICE
+        matrices = [matrix for op in step.ops for matrix in matrices_read(op)]
+        slices = max(padded(matrix.columns) for matrix in matrices) // SLICE
         rows = MAX_ROW_TILE + 1  # rows go in pairs
-        forms = {self.form(linear.matrix.type) for op in step.ops for linear in linears(op)}
+        forms = {self.form(matrix.type) for matrix in matrices}
         self.operands = {form: private.take(rows * slices * SLICE_BYTES[form]) for form in sorted(forms)}
         self.sums = [private.take(rows * PANEL * 4) for _ in range(2)]
         self.queries = private.take(self.query_tile * self.head_bytes)
@@ -78,7 +83,22 @@ class Machine:
         self.sampling = private.take(row_bytes(step.vocab))
         self.raw_logits = private.take(row_bytes(step.vocab))
         self.lone_rows, self.spans = (private.take(8 * self.chunk) for _ in range(2))  # of attention
+        self.row_factors = private.take(16 * self.chunk)  # of the delta rule
         self.private_bytes = private.size
+
+    def _place_experts(self, ops: list[Experts], shared: _Arena) -> None:
+        """See kernels/experts.py."""
+
+        def prepared(matrix: Weight) -> int:
+            return padded(matrix.columns) // SLICE * SLICE_BYTES[self.form(matrix.type)]
+
+        firsts = [matrix for op in ops for matrix in op.matrices()[:2]]
+        size, forms = self.chunk * max(map(prepared, firsts)), {self.form(matrix.type) for matrix in firsts}
+        self.expert_inputs = {form: shared.take(size) for form in sorted(forms)}
+        pairs = self.chunk * max(op.used for op in ops)
+        self.expert_pairs = shared.take(8 * pairs)
+        self.expert_groups = shared.take(16 * (1 + max(op.count for op in ops)))
+        self.expert_hidden = shared.take((pairs + 1) * max(prepared(op.matrices()[2]) for op in ops))
 
     def form(self, type: str) -> Form:
         format = FORMATS[type]

@@ -4,18 +4,19 @@
 
 So a worker reads two long streams at once, and a core's prefetcher keeps more lines under way than for one.
 Weights follow the order of their use. The strips of a gated projection's two matrices alternate, as one task
-needs both. Vectors are F32, padded to a panel.
+needs both. Experts follow one another, each laid out as a matrix. Vectors are F32, padded to a panel.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import msgspec
 import numpy as np
 
 from kilnlm_toolchain.backend import Parameter
-from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, Strips, panel_count, strip_bytes
+from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, STRIP, Strips, panel_count, strip_bytes
 from kilnlm_toolchain.cpu.values import Value, minimum
-from kilnlm_toolchain.step import Embed, Project, Step, linears, parts
+from kilnlm_toolchain.step import Embed, Experts, Op, Project, Step, linears, parts
 from kilnlm_toolchain.tensors import Weight, WeightSource, row_blocks
 
 PARAMETER = "weights"
@@ -33,21 +34,29 @@ def locate_panel(matrix: Value, panel: Value, panels: Value | int, stride: Value
     return Strips(matrix + (band_start + panel) * stride, minimum(panels - band_start, _BAND) * stride)
 
 
+def _matrix_groups(op: Op) -> list[tuple[Weight, ...]]:
+    if isinstance(op, Embed):
+        return [(op.table,)]
+    matrices = tuple(x.matrix for x in (op.linears if isinstance(op, Experts) else linears(op)))
+    if isinstance(op, Experts):
+        return [matrices[:2], matrices[2:]]
+    return [matrices] if isinstance(op, Project) and op.gate else [(matrix,) for matrix in matrices]
+
+
 class WeightLayout:
     def __init__(self, step: Step) -> None:
         self.offsets: dict[Weight, int] = {}
         self._groups: list[tuple[Weight, ...]] = []  # a vector, a matrix, or matrices that alternate
+        self._heights: dict[Weight, int] = {}  # the rows of a matrix, or of each of its experts
         self._end = 0
         for op in sorted(step.ops, key=lambda op: isinstance(op, Embed)):  # a tied table lies with the head
-            matrices = (op.table,) if isinstance(op, Embed) else tuple(x.matrix for x in linears(op))
+            groups, count = _matrix_groups(op), op.count if isinstance(op, Experts) else 1
             for vector in parts(op, Weight):
-                if vector not in matrices:
+                if not any(vector in group for group in groups):
                     self._place((vector,), 4 * padded(vector.columns))
-            gated = isinstance(op, Project) and op.gate
-            for group in [matrices] if gated else [(matrix,) for matrix in matrices]:
-                self._place(group, 2 * panel_count(group[0]) * sum(map(strip_bytes, group)))
-        self._matrices = {x.matrix for op in step.ops for x in linears(op)}
-        self._matrices |= {op.table for op in step.ops if isinstance(op, Embed)}
+            for group in groups:
+                self._heights[group[0]] = height = group[0].rows // count
+                self._place(group, count * padded(height) // STRIP * sum(map(strip_bytes, group)))
         self.size = self._end + _SLACK
 
     def _place(self, group: tuple[Weight, ...], size: int) -> None:
@@ -63,11 +72,16 @@ class WeightLayout:
     def _blocks(self, source: WeightSource) -> Iterator[np.ndarray]:
         for group in self._groups:
             first = group[0]
-            if first not in self._matrices:
+            if not (height := self._heights.get(first)):
                 yield np.pad(source.read(first.name, 0, 1)[0], (0, 4 * (-first.columns % PANEL)))
                 continue
-            for start in range(0, first.rows, _BAND * PANEL):
-                band = msgspec.structs.replace(first, rows=min(_BAND * PANEL, first.rows - start))
+            for expert, row in itertools.product(
+                range(0, first.rows, height), range(0, height, _BAND * PANEL)
+            ):
+                start, band = (
+                    expert + row,
+                    msgspec.structs.replace(first, rows=min(_BAND * PANEL, height - row)),
+                )
                 strips = np.empty((2, panel_count(band), sum(map(strip_bytes, group))), np.uint8)
                 for low, high in row_blocks(band, PANEL):
                     packed = [

@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+import msgspec
+
 from kilnlm_runtime import abi
 from kilnlm_runtime.manifest import Plan
 from kilnlm_runtime.state import SequenceState
@@ -12,7 +14,7 @@ from kilnlm_toolchain.caches import Paging, scratch_start
 from kilnlm_toolchain.entry_points import ROWS, STATE, STOP, entry_functions
 from kilnlm_toolchain.mlir_text import fill
 from kilnlm_toolchain.schedule import Overrides, Shape
-from kilnlm_toolchain.step import Step
+from kilnlm_toolchain.step import Recurrent, Step
 from kilnlm_toolchain.tensors import Weight, WeightSource, row_blocks
 
 ARCHIVE = "model.irpa"
@@ -40,8 +42,11 @@ def candidates(shape: Shape) -> list[Overrides]:
 
 def emit(spec: ModuleSpec) -> Emitted:
     step, chunk = spec.step, max(_CHUNK, spec.seq)
-    state = _PAGING.state(step.attentions, step.cache_type)
-    traced, cache_type, granule = _traced(step, state, max(step.context, spec.seq))
+    if any(isinstance(op, Recurrent) for op in step.ops):
+        # The whole state is seen as one type. Each row of a call holds a copy of its slot's recurrent state.
+        step, chunk = msgspec.structs.replace(step, cache_type="f32"), max(_BATCH, spec.seq)
+    state = _PAGING.state(step.ops, step.cache_type)
+    traced, cache_type, granule = _traced(step, state, max(step.context, spec.seq), chunk)
     paging_bytes = scratch_start(state, step.context)
     logits = f"tensor<?x{step.vocab}xf32>"
     values = {
@@ -49,7 +54,6 @@ def emit(spec: ModuleSpec) -> Emitted:
         "granule": granule,
         "paging_bytes": paging_bytes,
         "paging": f"tensor<{paging_bytes // 4}xi32>",
-        "seq": spec.seq,
         "bad_row": abi.BAD_ROW,
         "vocab": step.vocab,
         "width": step.width,
@@ -85,8 +89,8 @@ def emit(spec: ModuleSpec) -> Emitted:
 
 
 @functools.lru_cache(maxsize=1)  # the trace is the same for each target
-def _traced(step: Step, state: SequenceState, context: int) -> tuple[str, str, int]:
+def _traced(step: Step, state: SequenceState, context: int, chunk: int) -> tuple[str, str, int]:
     from kilnlm_exporter.build.stock.forward import Forward  # torch takes seconds to import
 
-    forward = Forward(step, state, context)
+    forward = Forward(step, state, context, chunk)
     return forward.mlir(), str(forward.cache_type), forward.granule

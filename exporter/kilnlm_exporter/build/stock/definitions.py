@@ -4,6 +4,8 @@ The state is seen as a table of granules, so small that every page and entry is 
 A page is [position][layer][keys, values]. `paging` is the state's header and page table, as i32.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,14 +23,30 @@ def _page(paging: Tensor, cache: int, slots: Tensor, pages: Tensor) -> Tensor:
 
 
 def extent(
-    rows: Tensor, paging: Tensor, *, vocab: int, context: int, page: int, units: tuple[int, ...]
+    rows: Tensor,
+    paging: Tensor,
+    *,
+    vocab: int,
+    context: int,
+    page: int,
+    units: tuple[int, ...],
+    recurrent: int,
 ) -> Tensor:
-    """How many places the rows may see: a run of slots, up to the furthest position. 0 if a row is bad."""
+    """How many places the rows may see: a run of slots, up to the furthest position. 0 if a row is bad.
+
+    `recurrent` is the number of the cache that has only one page, or -1.
+    """
     tokens, slots, positions = rows.unbind()
     pages = positions.div(page, rounding_mode="trunc")
-    bounded = [(tokens, vocab), (slots, paging[0]), (positions, context), (pages, paging[1])]
+    bounded: list[tuple[Tensor, Any]] = [
+        (tokens, vocab),
+        (slots, paging[0]),
+        (positions, context),
+        (pages, paging[1]),
+    ]
     for cache, size in enumerate(units):
-        bounded.append((_page(paging, cache, slots, pages) - paging[2], paging[3] - paging[2] - size + 1))
+        start = _page(paging, cache, slots, pages * (cache != recurrent))
+        bounded.append((start - paging[2], paging[3] - paging[2] - size + 1))
     faults = torch.cat([(value < 0).int() + (value >= limit).int() for value, limit in bounded])
     places = (slots.amax(0, keepdim=True) - slots.amin() + 1) * (positions.amax() + 1)
     return places * (faults.amax() == 0).int()
@@ -62,6 +80,11 @@ def locate(
     return [own, granule(slots.amin() + run, index - run * length).where(seen.amax(0) > 0, own.amin()), seen]
 
 
+def locate_state(rows: Tensor, paging: Tensor, *, cache: int, unit: int) -> Tensor:
+    """The granule of each row's recurrent state. `unit` is the granules in one."""
+    return _page(paging, cache, rows[1], rows[1] * 0) * unit
+
+
 def embed(rows: Tensor, table: Tensor, *, scale: float) -> Tensor:
     return ops.embed(rows[0], table, scale)
 
@@ -85,6 +108,7 @@ def attend(
     rotation: Maybe,
     q_norm: Maybe,
     k_norm: Maybe,
+    sinks: Maybe,
     own: Tensor,
     sources: Tensor,
     seen: Tensor,
@@ -95,26 +119,60 @@ def attend(
     pairing: str,
     epsilon: float,
     scale: float,
+    cap: float,
+    v_norm: bool,
 ) -> list[Tensor]:
-    q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon)
+    q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
     within = layer + torch.arange(2 * k.shape[1] // cache.shape[1], dtype=torch.int32, device=k.device)
     cache = cache.index_put(
         ((own[:, None] + within).flatten(),), entries.reshape(-1, cache.shape[1]).to(cache.dtype)
     )
     held = F.embedding(sources[:, None] + within, cache).flatten(1).unflatten(1, entries.shape[1:])
-    return [ops.mix(q, held, seen > 0, scale), cache]
+    return [ops.mix(q, held, seen > 0, scale, cap, sinks), cache]
 
 
-def add_norm(x: Tensor, norm: Tensor, residual: Tensor, *, epsilon: float) -> Tensor:
-    return ops.add_norm(x, norm, epsilon, residual)
+def add_norm(x: Tensor, norm: Tensor, residual: Maybe, scale: Maybe, *, epsilon: float) -> Tensor:
+    return ops.add_norm(x, norm, epsilon, residual, scale)
+
+
+def multiply(x: Tensor, by: Tensor, *, start: int, width: int, gate: str) -> Tensor:
+    return ops.multiply(x, start, width, by, gate)
+
+
+def route(scores: Tensor, scales: Maybe, *, used: int, normalise: bool) -> Tensor:
+    return ops.route(scores, used, normalise, scales)
+
+
+def experts(
+    x: Tensor,
+    norm: Tensor,
+    residual: Maybe,
+    routes: Tensor,
+    *weights: Any,
+    epsilon: float,
+    gate: str,
+    alone: bool,
+) -> Tensor:
+    """`weights` alternates matrices and biases. A row that is `alone` reads only its own experts."""
+    if alone:
+        count, (numbers, shares) = weights[4].shape[0] // x.shape[1], routes[0].chunk(2)
+        weights = tuple(
+            None
+            if each is None
+            else F.embedding(numbers.int(), each.view(count, -1)).view(-1, *each.shape[1:])
+            for each in weights
+        )
+        routes = torch.cat([torch.arange(numbers.shape[0], dtype=x.dtype, device=x.device), shares])[None]
+    matrices = [matrix.float() for matrix in weights[::2]]
+    return ops.experts(x, norm, epsilon, routes, matrices, list(weights[1::2]), gate, residual)
 
 
 def hidden(x: Tensor, norm: Tensor, *, epsilon: float) -> Tensor:
     return ops.rms_norm(x, norm, epsilon)
 
 
-def head(x: Tensor, norm: Tensor, matrix: Tensor, bias: Maybe, *, epsilon: float) -> Tensor:
-    return ops.head(x, norm, epsilon, matrix.float(), bias)
+def head(x: Tensor, norm: Tensor, matrix: Tensor, bias: Maybe, *, epsilon: float, cap: float) -> Tensor:
+    return ops.head(x, norm, epsilon, matrix.float(), bias, cap)
 
 
 def greedy(logits: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from kilnlm_exporter.build.stock import definitions
+from kilnlm_exporter.build.stock import definitions, recurrent
 from kilnlm_exporter.build.stock.tracing import Tracer, Type, Value
 from kilnlm_runtime import abi
 from kilnlm_runtime.state import UNIT, SequenceState
@@ -12,13 +12,19 @@ from kilnlm_toolchain.step import (
     Activation,
     AddNorm,
     Attend,
+    Convolve,
     Embed,
+    Experts,
+    Multiply,
     Norm,
     Op,
     Project,
+    Recurrent,
     Rotation,
+    Route,
     Step,
     outputs,
+    stateful,
 )
 from kilnlm_toolchain.tensors import Weight
 
@@ -31,8 +37,9 @@ _PLACES = Type("i32", ("places",))
 class Forward:
     """Writes the functions that the templates beside this file call."""
 
-    def __init__(self, step: Step, state: SequenceState, context: int) -> None:
+    def __init__(self, step: Step, state: SequenceState, context: int, chunk: int) -> None:
         self._step, self._state, self._context, self._tracer = step, state, context, Tracer()
+        self._chunk = chunk
         self.granule = math.gcd(UNIT, *(size for cache in state.caches for _, size in cache.layers))
         self.cache_type = Type(step.cache_type, ("granules", self.granule // ELEMENT_BYTES[step.cache_type]))
         self._paging = Value("%paging", Type("i32", (scratch_start(state, step.context) // 4,)))
@@ -46,6 +53,7 @@ class Forward:
             "context": self._context,
             "page": state.page_positions,
             "units": units,
+            "recurrent": len(units) - 1 if state.recurrent else -1,
         }
         # IREE makes a matrix-vector kernel only if it knows that there is one row.
         for name, count in _COUNTS.items():
@@ -70,7 +78,7 @@ class Forward:
             f'"util.global"() <{{sym_name = "layer_{op.layer}", sym_visibility = "private", {_NO_INLINING}, '
             f"type = {_SCALAR}, initial_value = dense<{state.locate(op.layer)[1] // self.granule}> "
             f": {_SCALAR}}}> : () -> ()"
-            for op in self._step.attentions
+            for op in stateful(self._step.ops)
         ]
         return "\n".join([*weights, *layers, *self._tracer.functions])
 
@@ -82,10 +90,10 @@ class Forward:
         values: dict[Activation | None, Value | None] = {None: None}
         for op in step.ops[:-1]:
             types = [Type("f32", (count, out.width)) for out in outputs(op)]
-            if isinstance(op, Attend):
-                *results, cache = self._attend(
-                    op, values, located[self._state.locate(op.layer)[0]], cache, types
-                )
+            if isinstance(op, Attend | Recurrent):
+                layer = self._tracer.define(f"util.global.load @layer_{op.layer} : {_SCALAR}", _SCALAR)
+                kept = [*located[self._state.locate(op.layer)[0]], layer, cache]
+                *results, cache = self._stateful(op, values, kept, [*types, cache.type])
             else:
                 results = self._stateless(op, values, rows, types)
             values.update(zip(outputs(op), results, strict=True))
@@ -93,6 +101,14 @@ class Forward:
 
     def _locate(self, index: int, rows: Value, blank: Value) -> list[Value]:
         state, cache, count = self._state, self._state.caches[index], rows.type.shape[1]
+        if cache.recurrent:
+            arguments, own = [rows, self._paging], [Type("i32", (count,))]
+            return [
+                rows,
+                *self._tracer.call(
+                    definitions.locate_state, [*arguments], own, cache=index, unit=UNIT // self.granule
+                ),
+            ]
         return self._tracer.call(
             definitions.locate,
             [rows, self._paging, blank],
@@ -109,26 +125,54 @@ class Forward:
             return call(definitions.embed, [rows, weight(op.table)], types, scale=op.scale)
         if isinstance(op, Rotation):
             return call(definitions.rotation, [rows, weight(op.frequencies)], types, magnitude=op.magnitude)
-        assert isinstance(op, Project | AddNorm)
-        arguments = [values[op.x], weight(op.norm), values[op.residual]]
+        if isinstance(op, Multiply):
+            inputs = [values[op.x], values[op.by]]
+            return call(definitions.multiply, inputs, types, start=op.start, width=op.out.width, gate=op.gate)
+        if isinstance(op, Route):
+            inputs = [values[op.scores], weight(op.scales)]
+            return call(definitions.route, inputs, types, used=op.used, normalise=op.normalise)
+        assert isinstance(op, Project | AddNorm | Experts)
+        inputs, epsilon = [values[op.x], weight(op.norm), values[op.residual]], _epsilon(op.norm)
         if isinstance(op, AddNorm):
-            return call(definitions.add_norm, arguments, types, epsilon=op.norm.epsilon)
-        arguments += [weight(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
-        return call(definitions.project, arguments, types, epsilon=_epsilon(op.norm), gate=op.gate)
+            return call(definitions.add_norm, [*inputs, weight(op.scale)], types, epsilon=epsilon)
+        weights = [weight(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
+        if isinstance(op, Project):
+            return call(definitions.project, inputs + weights, types, epsilon=epsilon, gate=op.gate)
+        inputs += [values[op.routes], *weights]
+        return call(
+            definitions.experts, inputs, types, epsilon=epsilon, gate=op.gate, alone=rows.type.shape[1] == 1
+        )
 
-    def _attend(
-        self, op: Attend, values: dict, located: list[Value], cache: Value, types: list[Type]
+    def _stateful(
+        self, op: Attend | Recurrent, values: dict, kept: list[Value], types: list[Type]
     ) -> list[Value]:
-        layer = self._tracer.define(f"util.global.load @layer_{op.layer} : {_SCALAR}", _SCALAR)
-        inputs = [values[activation] for activation in (op.q, op.k, op.v, op.rotation)]
-        return self._tracer.call(
-            definitions.attend,
-            [*inputs, self._weight(op.q_norm), self._weight(op.k_norm), *located, layer, cache],
-            [*types, cache.type],
-            size=op.head_size,
-            pairing=op.pairing,
-            epsilon=_epsilon(op.q_norm or op.k_norm),
-            scale=op.scale,
+        """`kept` locates the op's part of the state, and ends with the cache."""
+        call, weight = self._tracer.call, self._weight
+        if isinstance(op, Attend):
+            inputs = [values[activation] for activation in (op.q, op.k, op.v, op.rotation)]
+            return call(
+                definitions.attend,
+                [*inputs, *map(weight, (op.q_norm, op.k_norm, op.sinks)), *kept],
+                types,
+                size=op.head_size,
+                pairing=op.pairing,
+                epsilon=op.v_epsilon or _epsilon(op.q_norm or op.k_norm),
+                scale=op.scale,
+                cap=op.cap,
+                v_norm=op.v_epsilon is not None,
+            )
+        if isinstance(op, Convolve):
+            return call(recurrent.convolve, [values[op.x], weight(op.weights), *kept], types, gate=op.gate)
+        inputs = [values[activation] for activation in (op.qkv, op.decays, op.strengths, op.gates)]
+        inputs += [weight(op.rates), weight(op.biases), weight(op.norm), *kept]
+        most = 1 if types[0].shape[0] == 1 else self._chunk
+        return call(
+            recurrent.delta_rule,
+            inputs,
+            types,
+            key_heads=op.key_heads,
+            epsilon=op.norm.epsilon,
+            most_rows=most,
         )
 
     def _write_head(self, name: str, count: int | str) -> None:
@@ -136,7 +180,7 @@ class Forward:
         x = Value("%x", Type("f32", (count, op.x.width)))
         weights = map(self._weight, (op.norm, op.linear.matrix, op.linear.bias))
         type = Type("f32", (count, self._step.vocab))
-        (logits,) = call(definitions.head, [x, *weights], [type], epsilon=op.norm.epsilon)
+        (logits,) = call(definitions.head, [x, *weights], [type], epsilon=op.norm.epsilon, cap=op.cap)
         (tokens,) = call(definitions.greedy, [logits], [Type("i32", (count,))])
         self._tracer.finish(f"head_{name}", [x], [logits, tokens])
         if name == "many":

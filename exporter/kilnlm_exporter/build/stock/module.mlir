@@ -53,14 +53,6 @@ util.func private @step_on_tensors(%rows: tensor<3x?xi32>, %first: index, %state
   util.return %logits, %tokens, %after : tensor<?x${vocab}xf32>, tensor<?xi32>, tensor<?xi8>
 }
 
-util.func private @run_redecode(%rows: tensor<3x?xi32>, %state: tensor<?xi8>) -> tensor<${seq}xi32> {
-  %c0 = arith.constant 0 : index
-  %seq = arith.constant ${seq} : index
-  %logits, %best, %after = util.call @step_on_tensors(%rows, %c0, %state) : ${step_on_tensors}
-  %tokens = flow.tensor.reshape %best : tensor<?xi32>{%seq} -> tensor<${seq}xi32>
-  util.return %tokens : tensor<${seq}xi32>
-}
-
 util.func private @run_hidden(%rows: tensor<3x?xi32>, %skip: i32, %state: tensor<?xi8>) -> (tensor<?x${width}xf32>, tensor<?xi8>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index

@@ -1,6 +1,21 @@
 """One file for each family: its forward pass, GGUF keys, tensor names and checkpoints."""
 
-from kilnlm_exporter.models.families import gemma3, granite, llama, mistral3, phi3, qwen2, qwen3, smollm3
+from kilnlm_exporter.models.families import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3moe,
+    qwen35,
+    smollm3,
+)
 from kilnlm_exporter.models.family import Family
 
 # By `general.architecture`.
@@ -8,9 +23,17 @@ FAMILIES: dict[str, type[Family]] = {
     "llama": llama.Llama,
     "qwen2": qwen2.Qwen2,
     "qwen3": qwen3.Qwen3,
+    "qwen3moe": qwen3moe.Qwen3Moe,
+    "qwen35": qwen35.Qwen35,
+    "qwen35moe": qwen35.Qwen35Moe,
     "smollm3": smollm3.SmolLM3,
+    "gemma2": gemma2.Gemma2,
     "gemma3": gemma3.Gemma3,
+    "gemma4": gemma4.Gemma4,
     "granite": granite.Granite,
+    "granitemoe": granite.GraniteMoe,
+    "lfm2": lfm2.Lfm2,
     "phi3": phi3.Phi3,
     "mistral3": mistral3.Mistral3,
+    "gpt-oss": gpt_oss.GptOss,
 }

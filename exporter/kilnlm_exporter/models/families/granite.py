@@ -1,4 +1,4 @@
-"""Granite: Llama with scales on the embedding, the scores, each branch and the logits.
+"""Granite, with or without experts: Llama with scales on embedding, scores, branches and logits.
 
 None needs arithmetic of its own. The stream is kept divided by the branches' scale, which a norm cannot tell
 once its epsilon is divided by the square. The logits' scale goes into the last norm's weights.
@@ -7,6 +7,7 @@ once its epsilon is divided by the square. The logits' scale goes into the last 
 from typing import TYPE_CHECKING
 
 from kilnlm_exporter.models.families.llama import Llama
+from kilnlm_exporter.models.family import Checkpoints
 from kilnlm_exporter.models.hf_config import HFConfig, Keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Run
@@ -38,8 +39,27 @@ class GraniteConfig(HFConfig, kw_only=True):
         return super().keys(problems) | scales
 
 
+class GraniteMoeConfig(GraniteConfig, kw_only=True):
+    model_type = "granitemoe"
+    classes = ("GraniteMoeForCausalLM",)
+    modules = HFConfig.modules | {
+        "block_sparse_moe.router.layer": "ffn_gate_inp",
+        "block_sparse_moe.input_linear": "ffn_gate_up_exps",
+        "block_sparse_moe.output_linear": "ffn_down_exps",
+    }
+
+    num_local_experts: int = 8
+    num_experts_per_tok: int = 2
+
+    def keys(self, problems: list[str]) -> Keys:
+        return super().keys(problems) | {
+            "expert_count": self.num_local_experts,
+            "expert_used_count": self.num_experts_per_tok,
+        }
+
+
 class Granite(Llama):
-    checkpoints = (GraniteConfig,)
+    checkpoints: Checkpoints = (GraniteConfig,)
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
@@ -55,15 +75,19 @@ class Granite(Llama):
 
     def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
         mixed = block.attention(
-            x, self.heads[at], self.ropes[at], "neighbours", self.windows[at], self.score_scale
+            x, self.heads[at], self.ropes[at], "neighbours", self.windows[at], scale=self.score_scale
         )
         return block.add(x, mixed, "attn_output")
 
     def output_norm(self, run: Run) -> "Tensor":
         scaled = Derived(
-            "output_norm.scaled", self.width, "output_norm.weight", lambda x: x / self.logit_divisor
+            "output_norm.scaled", (self.width,), "output_norm.weight", lambda x: x / self.logit_divisor
         )
         return run.weights.derive(scaled)
 
     def output_bias(self, run: Run) -> None:
         """It has none."""
+
+
+class GraniteMoe(Granite):
+    checkpoints = (GraniteMoeConfig,)

@@ -1,11 +1,12 @@
-"""Llama and Mistral. The other families state how they differ from this one."""
+"""Llama, Mistral and Mixtral. The other families state how they differ from this one."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
+from kilnlm_exporter.models.experts import read_mixture
 from kilnlm_exporter.models.family import Checkpoints, Family, Stream
-from kilnlm_exporter.models.hf_config import HFConfig
+from kilnlm_exporter.models.hf_config import HFConfig, Keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
-from kilnlm_exporter.models.layers import Block, read_heads, read_rotated
+from kilnlm_exporter.models.layers import Block, Heads, read_heads, read_rotated
 from kilnlm_exporter.models.rope import DEFAULT_BASE, Rope, read_rope
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class LlamaConfig(HFConfig, kw_only=True):
 
 class MistralConfig(HFConfig, kw_only=True):
     model_type = "mistral"
-    classes = ("MistralForCausalLM", "Mistral3ForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("MistralForCausalLM", "Mistral3ForConditionalGeneration")
 
     num_key_value_heads: int | None = 8
     max_position_embeddings: int = 131072
@@ -32,15 +33,42 @@ class MistralConfig(HFConfig, kw_only=True):
         return self.sliding_layers([True] * self.num_hidden_layers)
 
 
+class MixtralConfig(MistralConfig, kw_only=True):
+    model_type = "mixtral"
+    classes = ("MixtralForCausalLM",)
+    modules = HFConfig.modules | {
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "block_sparse_moe.experts.w1": "ffn_gate_exps",
+        "block_sparse_moe.experts.w3": "ffn_up_exps",
+        "block_sparse_moe.experts.w2": "ffn_down_exps",
+    }
+
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1e6
+    sliding_window: int | None = None
+    num_local_experts: int = 8
+    num_experts_per_tok: int = 2
+
+    def keys(self, problems: list[str]) -> Keys:
+        return super().keys(problems) | {
+            "expert_count": self.num_local_experts,
+            "expert_used_count": self.num_experts_per_tok,
+        }
+
+
 class Llama(Family):
-    checkpoints: Checkpoints = (LlamaConfig, MistralConfig)
+    checkpoints: Checkpoints = (LlamaConfig, MistralConfig, MixtralConfig)
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
-        self.heads = read_heads(keys, self.width, self.depth)
-        self.ffn_widths = keys.integers("feed_forward_length", [None] * self.depth)
         self.windows = self.read_windows(keys)
-        ropes = self.read_ropes(keys, read_rotated(keys, self.heads[0].size))
+        self.heads = self.read_heads(keys)
+        self.mixture = read_mixture(keys)
+        unused = 0 if self.mixture else None
+        self.ffn_widths = keys.integers(
+            "feed_forward_length", [unused] * self.depth, least=int(not self.mixture)
+        )
+        ropes = self.read_ropes(keys)
         rotates = keys.flags("attention.rope_pattern", self.depth) or self.rotating_layers(keys)
         self.ropes = [rope if rotating else None for rope, rotating in zip(ropes, rotates, strict=True)]
 
@@ -49,7 +77,11 @@ class Llama(Family):
         sliding = keys.flags("attention.sliding_window_pattern", self.depth) or [False] * self.depth
         return [keys.integer("attention.sliding_window", 0, least=0) if each else 0 for each in sliding]
 
-    def read_ropes(self, keys: Hyperparameters, rotated: int) -> list[Rope]:
+    def read_heads(self, keys: Hyperparameters) -> list[Heads]:
+        return read_heads(keys, self.width, self.depth)
+
+    def read_ropes(self, keys: Hyperparameters) -> list[Rope]:
+        rotated = read_rotated(keys, self.heads[0].size)
         return [read_rope(keys, rotated, keys.real("rope.freq_base", DEFAULT_BASE, above=1.0))] * self.depth
 
     def rotating_layers(self, keys: Hyperparameters) -> list[bool]:
@@ -58,11 +90,14 @@ class Llama(Family):
     def layer(self, x: "Tensor", block: Block) -> Stream:
         x = self.attention(x, block, block.index)
         yield "attention", x
-        yield "feed-forward", self.feed_forward(x, block, block.index)
+        yield from self.feed_forward(x, block, block.index)
 
     def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
         mixed = block.attention(x, self.heads[at], self.ropes[at], "neighbours", self.windows[at])
         return block.add(x, mixed, "attn_output")
 
-    def feed_forward(self, x: "Tensor", block: Block, at: int) -> "Tensor":
-        return block.add(x, block.gated(x, self.ffn_widths[at], "silu"), "ffn_down")
+    def feed_forward(self, x: "Tensor", block: Block, at: int) -> Stream:
+        if self.mixture:
+            yield from self.mixture.layer(x, block, "ffn_norm")
+        else:
+            yield "feed-forward", block.add(x, block.gated(x, self.ffn_widths[at], "silu"), "ffn_down")

@@ -8,6 +8,7 @@ import numpy as np
 
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.families.qwen2 import Qwen2
+from kilnlm_exporter.models.family import Stream
 from kilnlm_exporter.models.hf_config import HFConfig, Keys, RopeParameters
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block
@@ -66,7 +67,7 @@ class Phi3(Qwen2):
         self.stretched = original < keys.integer("context_length")
         self.long = self.stretched and (context or 0) > original
         super().__init__(keys, context)
-        self.ignored = (_SHORT if self.long else _LONG,)
+        self.ignored += (_SHORT if self.long else _LONG,)
         if self.stretched and not self.long:
             self.context = original
 
@@ -74,9 +75,10 @@ class Phi3(Qwen2):
         window = keys.integer("attention.sliding_window", 0, least=0)
         return [window if window < self.context else 0] * self.depth
 
-    def read_ropes(self, keys: Hyperparameters, rotated: int) -> list[Rope]:
-        plain, divisors = super().read_ropes(keys, rotated)[0], _LONG if self.long else _SHORT
+    def read_ropes(self, keys: Hyperparameters) -> list[Rope]:
+        plain, divisors = super().read_ropes(keys)[0], _LONG if self.long else _SHORT
         return [dataclasses.replace(plain, divisors=divisors, needs_divisors=self.stretched)] * self.depth
 
-    def feed_forward(self, x: "Tensor", block: Block, at: int) -> "Tensor":
-        return block.add(x, block.gated(x, self.ffn_widths[at], "silu", fused="ffn_up"), "ffn_down")
+    def feed_forward(self, x: "Tensor", block: Block, at: int) -> Stream:
+        block.fuse("ffn_up", dict.fromkeys(["ffn_gate", "ffn_up"], self.ffn_widths[at]), self.width)
+        return super().feed_forward(x, block, at)

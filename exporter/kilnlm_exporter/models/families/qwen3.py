@@ -1,9 +1,10 @@
 """Qwen3: as Qwen2, with a norm on each head of Q and K."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.families.qwen2 import Qwen2Config
+from kilnlm_exporter.models.family import Checkpoints
 from kilnlm_exporter.models.hf_config import ATTENTION
 from kilnlm_exporter.models.layers import Block
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 class Qwen3Config(Qwen2Config, kw_only=True):
     model_type = "qwen3"
-    classes = ("Qwen3ForCausalLM", "Qwen3Model")
+    classes: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM", "Qwen3Model")
 
     head_dim: int | None = 128
 
@@ -22,7 +23,7 @@ class Qwen3Config(Qwen2Config, kw_only=True):
 
 
 class Qwen3(Llama):
-    checkpoints = (Qwen3Config,)
+    checkpoints: Checkpoints = (Qwen3Config,)
 
     def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
         norms = "attn_q_norm", "attn_k_norm"

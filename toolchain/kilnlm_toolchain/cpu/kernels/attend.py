@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, load_cached, pages_of, position_head, store_entry
-from kilnlm_toolchain.cpu.kernels.numerics import exp, lane_indices, reduce, total
+from kilnlm_toolchain.cpu.kernels.numerics import capped, exp, lane_indices, reduce, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import (
     LINE,
@@ -62,6 +62,7 @@ class _Call:
     q: Value
     out: Value
     q_norm: Value
+    sinks: Value
     rotation: Value
     cache: Value
     layer: Value
@@ -72,8 +73,14 @@ class _Call:
         """The first position that a row sees."""
         return maximum(self.frame.position(row) + 1 - self.window, 0)
 
-    def result(self, row: Value, head: Value) -> Value:
-        return self.frame.shared + self.out + row * row_bytes(self.heads.width) + head * (4 * self.heads.size)
+    def write(self, row: Value, head: Value, weighted: Value, top: Value, sum: Value) -> None:
+        """`sum` is of the weights, each `exp(score - top)`."""
+        if self.heads.sinks:
+            sum += exp((self.frame.weights + self.sinks + 4 * head).load(F32) - top)
+        place = (
+            self.frame.shared + self.out + row * row_bytes(self.heads.width) + head * (4 * self.heads.size)
+        )
+        place.store(weighted * (1 / sum))
 
     def partial(self, lone: Value, head: Value, stretch: Value, stretches: Value) -> Value:
         index = (lone * self.heads.count + head) * stretches + stretch
@@ -82,31 +89,33 @@ class _Call:
 
 @kernel
 def attend(place: Value, heads: Heads, *arguments: Value) -> None:
-    q, k, v, out, q_norm, k_norm, rotation, cache, layer, window = arguments
+    """`first` is 0, unless the keys and values are shared."""
+    q, k, v, out, q_norm, k_norm, sinks, rotation, cache, layer, window, first = arguments
     frame, m = Frame(place), machine()
 
     def store(row: Value, kv_head: Value) -> None:
-        store_entry(place, heads, k, v, k_norm, rotation, cache, layer, row, kv_head)
+        if not heads.shared:
+            store_entry(place, heads, k, v, k_norm, rotation, cache, layer, row, kv_head)
 
     # Rows that read each other's entries need them stored first. Otherwise each stores its own, below.
-    with when(frame.all_apart.equals(0)):
+    with when(frame.all_apart.equals(0) & (not heads.shared)):
         for task in tasks(frame, ceil_div(frame.rows, SLICE) * heads.kv_count):
             start = task // heads.kv_count * SLICE
             for row in loop(start, minimum(start + SLICE, frame.rows)):
                 store(row, task % heads.kv_count)
 
-    call = _Call(frame, heads, q, out, q_norm, rotation, cache, layer, window, store)
-    spans, lone_rows = _sort_rows(frame, math.lcm(m.query_tile, heads.group) // heads.group)
+    call = _Call(frame, heads, q, out, q_norm, sinks, rotation, cache, layer, window, store)
+    spans, lone_rows = _sort_rows(frame, first, math.lcm(m.query_tile, heads.group) // heads.group)
     with when(spans > 0):
         _attend_spans(call, spans)
     with when(lone_rows > 0):
         _attend_lone_rows(call, lone_rows)
 
 
-def _sort_rows(frame: Frame, span: int) -> tuple[Value, Value]:
+def _sort_rows(frame: Frame, least: Value, span: int) -> tuple[Value, Value]:
     """List spans of up to `span` rows as i32 (first, end), and lone rows as i64. Returns their counts."""
-    spans, lone_rows, first = Variable(0), Variable(0), Variable(0)
-    for end in loop(1, frame.rows + 1):
+    spans, lone_rows, first = Variable(0), Variable(0), Variable(least)
+    for end in loop(least + 1, frame.rows + 1):
         row = minimum(end, frame.rows - 1)
         follows = frame.slot(row).equals(frame.slot(end - 1))
         with when(~(follows & frame.position(row).equals(frame.position(end - 1) + 1))):
@@ -233,6 +242,10 @@ class _Tile:
         for index in loop(0, self._size):
             row, _ = self._row_and_head(index)
             seen = (call.oldest(row) - start, call.frame.position(row) - start)
+            if call.heads.cap:
+                for at in loop(0, count, SLICE):
+                    scores = self._scores + index * m.score_bytes + 4 * at
+                    scores.store(capped(scores.load(F32[SLICE]), call.heads.cap))
             running = self._totals + 8 * index, self._mixed + index * m.head_bytes
             _exponentiate(self._scores + index * m.score_bytes, count, *seen, *running, call.heads.size)
 
@@ -249,8 +262,8 @@ class _Tile:
 
     def write_results(self) -> None:
         for index in loop(0, self._size):
-            total = (self._totals + 8 * index + 4).load(F32)
-            self._call.result(*self._row_and_head(index)).store(self._weighted(index) * (1 / total))
+            totals = ((self._totals + 8 * index + at).load(F32) for at in (0, 4))
+            self._call.write(*self._row_and_head(index), self._weighted(index), *totals)
 
     def write_partials(self, lone: Value, stretch: Value, stretches: Value) -> None:
         for index in loop(0, self._size):
@@ -342,4 +355,4 @@ def _merge(call: _Call, lone: Value, row: Value, head: Value, stretches: Value) 
         weight = exp((partial + totals_at).load(F32) - top.value)
         sum.value = multiply_add(weight, (partial + totals_at + 4).load(F32), sum.value)
         merged.value = multiply_add(weight, partial.load(F32[size]), merged.value)
-    call.result(row, head).store(merged.value * (1 / sum.value))
+    call.write(row, head, merged.value, top.value, sum.value)

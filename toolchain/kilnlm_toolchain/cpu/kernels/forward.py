@@ -7,12 +7,15 @@ from kilnlm_toolchain.cpu.formats import panel_count
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.kernels.argmax import best_token
 from kilnlm_toolchain.cpu.kernels.attend import attend
+from kilnlm_toolchain.cpu.kernels.experts import Mixture, experts
 from kilnlm_toolchain.cpu.kernels.frame import FRAME_BYTES, Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import Heads
 from kilnlm_toolchain.cpu.kernels.numerics import inverse_rms, reduce
 from kilnlm_toolchain.cpu.kernels.pages import note_whether_apart, rows_are_valid
 from kilnlm_toolchain.cpu.kernels.project import Matrix, Projection, head, project
-from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, rotation
+from kilnlm_toolchain.cpu.kernels.recurrent import DeltaHeads, convolve, delta_rule
+from kilnlm_toolchain.cpu.kernels.routing import route
+from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, multiply, rotation
 from kilnlm_toolchain.cpu.kernels.sample import Request, records_are_valid, sample
 from kilnlm_toolchain.cpu.kernels.tasks import prefetch_when_idle, tasks
 from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when, while_
@@ -25,14 +28,21 @@ from kilnlm_toolchain.step import (
     Activation,
     AddNorm,
     Attend,
+    Convolve,
+    DeltaRule,
     Embed,
+    Experts,
     Head,
+    Multiply,
     Norm,
     Op,
     Project,
     Rotation,
+    Route,
     Step,
     linears,
+    matrices_read,
+    stateful,
 )
 from kilnlm_toolchain.tensors import Weight
 
@@ -51,6 +61,7 @@ def projection_of(op: Project | Head, isa: Isa, rules: tuple[Rule, ...]) -> Proj
         tuple(knobs_for(shape_of(op, rows), isa, rules) for rows in ROWS),
         op.gate if isinstance(op, Project) else None,
         isinstance(op, Project) and op.residual is not None,
+        op.cap if isinstance(op, Head) else 0.0,
     )
 
 
@@ -111,14 +122,14 @@ class Forward:
                 (frame.out + line * (4 * width) + at).store(select(normed, value * factor * weight, value))
 
     def _ops(self, frame: Frame, limit: Value) -> None:
-        last_attention = self._step.ops.index(self._step.attentions[-1])
+        last_to_keep = self._step.ops.index(stateful(self._step.ops)[-1])
         clock = Variable(machine().isa.clock())
         for index, op in enumerate(self._step.ops):
             with when(limit > index):
-                if linears(op) or index == 0:
+                if matrices_read(op) or index == 0:
                     self._look_ahead(frame, index)
-                # Once the cache is complete, only the rows whose output is wanted go on.
-                self._op(frame, op, frame.first if index > last_attention else constant(0))
+                # Once the state is complete, only the rows whose output is wanted go on.
+                self._op(frame, op, frame.first if index > last_to_keep else constant(0))
                 clock.value = _record_ticks(frame.place, constant(index), clock.value)
 
     def _look_ahead(self, frame: Frame, index: int) -> None:
@@ -144,8 +155,49 @@ class Forward:
                 embed(place, at(table), at(out), table.type, table.columns, scale)
             case Rotation(out, frequencies, magnitude):
                 rotation(place, at(frequencies), at(out), frequencies.columns, magnitude)
-            case AddNorm(out, x, norm):
-                add_norm(place, first, at(x), at(norm), at(out), x.width, norm.epsilon)
+            case AddNorm(out, x, norm, residual, scale):
+                sizes = x.width, norm.weight.columns
+                add_norm(
+                    place,
+                    first,
+                    at(x),
+                    at(norm),
+                    at(scale) if scale else None,
+                    at(out),
+                    *sizes,
+                    norm.epsilon,
+                    bool(residual),
+                )
+            case Multiply(out, x, start, by, gate):
+                multiply(
+                    place, first, at(x) + 4 * start, at(by), at(out), (x.width, by.width, out.width), gate
+                )
+            case Route(out, scores, normalise, scales):
+                route(
+                    place,
+                    first,
+                    at(scores),
+                    at(scales) if scales else None,
+                    at(out),
+                    scores.width,
+                    op.used,
+                    normalise,
+                )
+            case Experts(out, x, norm, routes):
+                pairs = zip(op.matrices(), op.linears, strict=True)
+                matrices = tuple(
+                    Matrix(each.type, each.rows, linear.bias is not None) for each, linear in pairs
+                )
+                mixture = Mixture(op.count, op.used, norm.epsilon, matrices, op.gate, op.residual is not None)
+                offsets = [at(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
+                experts(place, mixture, first, at(x), at(norm), at(routes), at(out), *offsets)
+            case Convolve(out, x, weights, gate, layer):
+                kept = map(constant, machine().state.locate(layer))
+                convolve(place, x.width, op.taps, gate, at(x), at(weights), at(out), *kept)
+            case DeltaRule():
+                shape = DeltaHeads(op.decays.width, op.key_heads, op.norm.weight.columns, op.norm.epsilon)
+                parts: tuple = op.qkv, op.decays, op.strengths, op.gates, op.rates, op.biases, op.norm, op.out
+                delta_rule(place, shape, *map(at, parts), *map(constant, machine().state.locate(op.layer)))
             case Head(x, norm, linear):
                 head(place, self._projection(op), at(x), at(norm), at(linear.matrix), at(linear.bias))
             case Project(outs, x, norm):
@@ -154,14 +206,16 @@ class Forward:
                 offsets = [at(part) for linear, out in triples for part in (linear.matrix, linear.bias, out)]
                 project(place, self._projection(op), first, at(x), at(norm), *offsets)
             case Attend():
-                pairs = op.rotation.width // 2 if op.rotation else 0
-                epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm)
-                heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *epsilons)
-                offsets = [at(part) for part in (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.rotation)]
-                cache, before = machine().state.locate(op.layer)
-                attend(
-                    place, heads, *offsets, *map(constant, (cache, before * PAGE, op.window or _NO_WINDOW))
-                )
+                self._attend(place, op, first)
+
+    def _attend(self, place: Value, op: Attend, first: Value) -> None:
+        pairs = op.rotation.width // 2 if op.rotation else 0
+        epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm), op.v_epsilon
+        extras = op.cap, op.sinks is not None, op.shared
+        heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *epsilons, *extras)
+        offsets = map(self._offset, (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.sinks, op.rotation))
+        cache, before = machine().state.locate(op.layer)
+        attend(place, heads, *offsets, *map(constant, (cache, before * PAGE, op.window or _NO_WINDOW)), first)
 
 
 @kernel

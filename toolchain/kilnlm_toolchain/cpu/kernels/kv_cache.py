@@ -25,6 +25,10 @@ class Heads:
     pairing: Pairing
     q_epsilon: float | None  # of the norm, if there is one
     k_epsilon: float | None
+    v_epsilon: float | None
+    cap: float
+    sinks: bool
+    shared: bool
 
     @property
     def group(self) -> int:
@@ -111,6 +115,8 @@ def store_entry(place: Value, heads: Heads, *arguments: Value) -> None:
     for index in loop(0, heads.size):
         (column + index * (SLICE * element)).store((key + index * element).load(I16 if element == 2 else I32))
 
+    value = frame.shared + v + head
+    factor = 1 if heads.v_epsilon is None else inverse_rms(value, heads.size, heads.v_epsilon)
     for index in loop(0, heads.size, SLICE):
         target = keys + (pages.half + (index * PAGE + position * SLICE) * element)
-        target.store(_narrow(load_slice(frame.shared + v + head, index, heads.size)))
+        target.store(_narrow(load_slice(value, index, heads.size) * factor))

@@ -16,7 +16,7 @@ from kilnlm_toolchain.cpu.values import (
     multiply_add,
     select,
 )
-from kilnlm_toolchain.step import Gate
+from kilnlm_toolchain.step import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
@@ -64,11 +64,34 @@ def log(x: Value) -> Value:
     return guess
 
 
+def softplus(x: Value) -> Value:
+    small = exp(minimum(x, x * -1))
+    # Adding 1 would lose most of a small number's digits.
+    return maximum(x, 0) + select(
+        small < 1 / 32, small * polynomial(small, [1, -1 / 2, 1 / 3, -1 / 4, 1 / 5]), log(1 + small)
+    )
+
+
+def capped(x: Value, cap: float) -> Value:
+    """`cap * tanh(x / cap)`, or `x` if `cap` is 0. An infinity becomes NaN, so that it stays an error."""
+    return cap - 2 * cap / (1 + exp(x * (2 / cap))) + x * 0 if cap else x
+
+
 def open_gate(gate: Gate, x: Value) -> Value:
-    """Both gates are `x * sigmoid(something)`."""
-    scale = -2 * math.sqrt(2 / math.pi)
-    negated = x * -1 if gate == "silu" else x * multiply_add(x * x, 0.044715 * scale, scale)
-    return x / (1 + exp(negated))
+    if gate == "identity":
+        return x
+    if gate == "gelu":
+        scale = -2 * math.sqrt(2 / math.pi)
+        return x / (1 + exp(x * multiply_add(x * x, 0.044715 * scale, scale)))
+    if gate == "clamped":
+        x = minimum(x, CLAMPED_LIMIT)
+    return (1 if gate == "sigmoid" else x) / (1 + exp(x * (-CLAMPED_SLOPE if gate == "clamped" else -1)))
+
+
+def gated(gate: Gate, x: Value, up: Value) -> Value:
+    if gate == "clamped":
+        up = minimum(maximum(up, -CLAMPED_LIMIT), CLAMPED_LIMIT) + 1
+    return open_gate(gate, x) * up
 
 
 def load_slice(row: Value, column: Value, width: int, padding: float = 0) -> Value:

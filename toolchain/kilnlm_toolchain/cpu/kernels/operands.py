@@ -73,8 +73,11 @@ def prepare(
             values = load_slice(source, column, width)
             if norm is not None and factor is not None:
                 values = values * factor * (norm + 4 * column).load(F32[SLICE])
-            place = out + (column // SLICE * rows + row) * SLICE_BYTES[form]
-            if form == "floats":
-                place.store(values)
-            else:
-                QuantizedSlice(place).write(values, form)
+            write_slice(out + (column // SLICE * rows + row) * SLICE_BYTES[form], values, form)
+
+
+def write_slice(place: Value, values: Value, form: Form) -> None:
+    if form == "floats":
+        place.store(values)
+    else:
+        QuantizedSlice(place).write(values, form)

@@ -11,7 +11,7 @@ from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.kernels.argmax import offer_logits
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm, gemv
-from kilnlm_toolchain.cpu.kernels.numerics import open_gate
+from kilnlm_toolchain.cpu.kernels.numerics import capped, gated
 from kilnlm_toolchain.cpu.kernels.operands import prepare
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when
@@ -49,6 +49,7 @@ class Projection:
     knobs: tuple[Knobs, ...]  # for 1, 2 to 8, and more rows
     gate: Gate | None = None
     residual: bool = False
+    cap: float = 0.0  # on logits
 
     @property
     def panels(self) -> int:
@@ -149,9 +150,9 @@ def _gated(tile: _Tile, panel: Value, linears: Sequence[Sequence[Value]], gate: 
     (_, gate_bias, out), (_, up_bias, _) = linears
     gates, ups = (tile.multiply(matrices[i], linears[i][0], panel, buffer=i) for i in range(2))
     for row in loop(0, tile.rows):
-        opened = open_gate(gate, _result(frame, matrices[0], gates, row, gate_bias, panel))
+        opening = _result(frame, matrices[0], gates, row, gate_bias, panel)
         target = frame.shared + out + (tile.start + row) * row_bytes(matrices[0].rows) + panel * SUM_BYTES
-        target.store(opened * _result(frame, matrices[1], ups, row, up_bias, panel))
+        target.store(gated(gate, opening, _result(frame, matrices[1], ups, row, up_bias, panel)))
 
 
 @kernel
@@ -161,7 +162,7 @@ def head(place: Value, projection: Projection, x: Value, norm: Value, weights: V
     for tile, panel in _panels(frame, projection, frame.first, x, norm):
         sums = tile.multiply(matrix, weights, panel)
         for row in loop(0, tile.rows):
-            logits = _result(frame, matrix, sums, row, bias, panel)
+            logits = capped(_result(frame, matrix, sums, row, bias, panel), projection.cap)
             wanted = frame.output.equals(Output.LOGITS) | frame.output.equals(Output.SAMPLES)
             with when(wanted):
                 target = frame.logits + 4 * ((tile.start + row - frame.first) * matrix.rows + panel * PANEL)

@@ -5,12 +5,13 @@ import math
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, WORDS, Block, FloatFormat, QuantFormat
 from kilnlm_toolchain.cpu.kernels.argmax import forget_best
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, polynomial
+from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, open_gate, polynomial
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import kernel, loop
 from kilnlm_toolchain.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, multiply_add
 from kilnlm_toolchain.cpu.weights import locate_panel
+from kilnlm_toolchain.step import Gate
 
 # They sum to 2 pi. The first two have so few bits that whole turns come off a large angle exactly.
 _TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
@@ -78,14 +79,38 @@ def rotation(place: Value, frequencies: Value, out: Value, pairs: int, magnitude
 
 @kernel
 def add_norm(
-    place: Value, first: Value, x: Value, norm: Value, out: Value, width: int, epsilon: float
+    place: Value,
+    first: Value,
+    x: Value,
+    norm: Value,
+    scale: Value | None,
+    out: Value,
+    width: int,
+    size: int,
+    epsilon: float,
+    adding: bool,
+) -> None:
+    frame, vector = Frame(place), F32[SLICE if size == width else math.gcd(size, SLICE)]
+    for task in tasks(frame, frame.rows - first):
+        for run in loop(0, 4 * width, 4 * size):
+            source, target = (frame.shared + at + (first + task) * row_bytes(width) + run for at in (x, out))
+            factor = inverse_rms(source, size, epsilon)
+            for at in loop(0, 4 * size, vector.size):
+                values, weights = ((p + at).load(vector) for p in (source, frame.weights + norm))
+                sum = multiply_add(values * factor, weights, (target + at).load(vector) if adding else 0)
+                (target + at).store(sum if scale is None else sum * (frame.weights + scale).load(F32))
+
+
+@kernel
+def multiply(
+    place: Value, first: Value, x: Value, by: Value, out: Value, widths: tuple[int, int, int], gate: Gate
 ) -> None:
     frame = Frame(place)
     for task in tasks(frame, frame.rows - first):
-        source, target = (frame.shared + at + (first + task) * row_bytes(width) for at in (x, out))
-        factor = inverse_rms(source, width, epsilon)
-        for at in loop(0, 4 * width, 4 * SLICE):
-            values, weights, stream = (
-                (p + at).load(F32[SLICE]) for p in (source, frame.weights + norm, target)
-            )
-            (target + at).store(multiply_add(values * factor, weights, stream))
+        source, factors, target = (
+            frame.shared + at + (first + task) * row_bytes(width)
+            for at, width in zip((x, by, out), widths, strict=True)
+        )
+        for at in loop(0, 4 * widths[2], 4 * SLICE):
+            factor = factors.load(F32) if widths[1] == 1 else (factors + at).load(F32[SLICE])
+            (target + at).store((source + at).load(F32[SLICE]) * open_gate(gate, factor))

@@ -1,0 +1,175 @@
+"""Qwen3.5's text model, with or without experts: gated DeltaNet in most layers, else gated attention.
+
+Its RoPE has sections for an image's time, height and width. In a text those are all the same position.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kilnlm_exporter.models.families.llama import Llama
+from kilnlm_exporter.models.family import Checkpoints, Stream
+from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopeParameters
+from kilnlm_exporter.models.hf_tensors import Tensors, swapped_axes
+from kilnlm_exporter.models.hyperparameters import Hyperparameters
+from kilnlm_exporter.models.layers import MAX_HEAD_SIZE, MAX_TAPS, Block
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_PERIOD = 4
+
+
+class Qwen35Config(HFConfig, kw_only=True):
+    model_type = "qwen3_5_text"
+    classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    layer_kinds = ("full_attention", "linear_attention")
+    modules = HFConfig.modules | {
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+        **{f"mlp.shared_expert.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")},
+    }
+    parameters = HFConfig.parameters | {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
+
+    num_key_value_heads: int | None = 4
+    head_dim: int | None = 256
+    max_position_embeddings: int = 32768
+    partial_rotary_factor: float | None = 0.25
+    full_attention_interval: int = _PERIOD
+    linear_conv_kernel_dim: int = 4
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+
+    def biased(self) -> tuple[str, ...]:
+        return ATTENTION * self.attention_bias
+
+    def rope_keys(self, scaling: RopeParameters, problems: list[str]) -> Keys:
+        rotated = int(self.head_size * scaling.partial_rotary_factor)
+        sections = [(rotated // 2 + 2 - index) // 3 for index in range(3)]
+        return self.scaling_keys(scaling, problems) | {
+            "rope.dimension_count": rotated,
+            "rope.dimension_sections": [*sections, 0],
+        }
+
+    def keys(self, problems: list[str]) -> Keys:
+        keys = {
+            "ssm.conv_kernel": self.linear_conv_kernel_dim,
+            "ssm.state_size": self.linear_key_head_dim,
+            "ssm.group_count": self.linear_num_key_heads,
+            "ssm.time_step_rank": self.linear_num_value_heads,
+            "ssm.inner_size": self.linear_num_value_heads * self.linear_value_head_dim,
+            "full_attention_interval": self.full_attention_interval,
+        }
+        recurrent = [kind == "linear_attention" for kind in self.layer_types or ()]
+        return (
+            super().keys(problems) | keys | ({"attention.recurrent_layers": recurrent} if recurrent else {})
+        )
+
+    def arrange(self, tensors: Tensors) -> None:
+        """transformers keeps together the value heads that share a key head. GGUF deals them out in turn."""
+        super().arrange(tensors)
+        shared, size = self.linear_num_key_heads, self.linear_key_head_dim
+        heads, elements = (
+            swapped_axes(shared, self.linear_num_value_heads // shared, each) for each in (1, size)
+        )
+        channels = np.concatenate([np.arange(2 * shared * size), 2 * shared * size + elements])
+        for name, tensor in tensors.items():
+            match name.split(".", 2)[-1]:
+                case "attn_qkv.weight":
+                    tensors[name] = tensor.reordered(channels)
+                case "ssm_conv1d.weight":
+                    tensors[name] = tensor.reordered(channels).changed(lambda values: values.squeeze(1))
+                case "attn_gate.weight":
+                    tensors[name] = tensor.reordered(elements)
+                case "ssm_alpha.weight" | "ssm_beta.weight" | "ssm_dt.bias":
+                    tensors[name] = tensor.reordered(heads)
+                case "ssm_a":
+                    tensors[name] = tensor.reordered(heads).changed(lambda values: -np.exp(values))
+                case "ssm_out.weight":
+                    tensors[name] = tensor.with_columns(elements)
+                case own if name.endswith("norm.weight") and own != "ssm_norm.weight":
+                    tensors[name] = tensor.changed(lambda values: values + 1)
+
+
+class Qwen35MoeConfig(Qwen35Config, kw_only=True):
+    model_type = "qwen3_5_moe_text"
+    classes = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+
+    intermediate_size: int = 0
+    num_key_value_heads: int | None = 2
+    num_experts: int = 256
+    num_experts_per_tok: int = 8
+    moe_intermediate_size: int = 512
+    shared_expert_intermediate_size: int = 512
+
+    def keys(self, problems: list[str]) -> Keys:
+        return super().keys(problems) | {
+            "expert_count": self.num_experts,
+            "expert_used_count": self.num_experts_per_tok,
+            "expert_feed_forward_length": self.moe_intermediate_size,
+            "expert_shared_feed_forward_length": self.shared_expert_intermediate_size,
+        }
+
+
+class Qwen35(Llama):
+    checkpoints: Checkpoints = (Qwen35Config,)
+
+    def __init__(self, keys: Hyperparameters, context: int | None) -> None:
+        super().__init__(keys, context)
+        period = keys.integer("full_attention_interval", _PERIOD)
+        given = keys.flags("attention.recurrent_layers", self.depth + self.drafting_layers)
+        self.recurrent = given or [number % period > 0 for number in range(1, self.depth + 1)]
+        self.taps = keys.integer("ssm.conv_kernel", least=2, most=MAX_TAPS)
+        self.size = keys.integer("ssm.state_size", most=MAX_HEAD_SIZE)
+        self.key_heads, self.value_heads = keys.integer("ssm.group_count"), keys.integer("ssm.time_step_rank")
+        keys.expect("ssm.inner_size", self.value_heads * self.size)
+        if self.value_heads % self.key_heads:
+            keys.refuse(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
+
+    def layer(self, x: "Tensor", block: Block) -> Stream:
+        at = block.index
+        x = self.delta_net(x, block) if self.recurrent[at] else self.attention(x, block, at)
+        yield "DeltaNet" if self.recurrent[at] else "attention", x
+        if self.mixture:
+            yield from self.mixture.layer(x, block, "post_attention_norm", switch="ffn_gate_inp_shexp")
+        else:
+            hidden = block.gated(x, self.ffn_widths[at], "silu", "post_attention_norm")
+            yield "feed-forward", block.add(x, hidden, "ffn_down")
+
+    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+        heads = self.heads[at]
+        gated_queries = dict.fromkeys(["attn_q", "attn_q_gate"], heads.count * heads.size)
+        block.fuse("attn_q", gated_queries, self.width, groups=heads.count, always=True)
+        q, gates, k, v = block.project(x, gated_queries | heads.rows, "attn_norm")
+        mixed = block.attend(q, (k, v), heads, self.ropes[at], "halves", norms=("attn_q_norm", "attn_k_norm"))
+        return block.add(x, block.multiply(mixed, gates, "sigmoid"), "attn_output")
+
+    def delta_net(self, x: "Tensor", block: Block) -> "Tensor":
+        heads, size = self.value_heads, self.size
+        wide = {"attn_qkv": (2 * self.key_heads + heads) * size, "attn_gate": heads * size}
+        narrow = {"ssm_beta": heads, "ssm_alpha": heads}
+        block.fuse("attn_qkv_gate", wide, self.width)
+        block.fuse("ssm_beta_alpha", narrow, self.width)
+        qkv, gates, strengths, decays = block.project(x, wide | narrow, "attn_norm")
+        qkv = block.convolve(qkv, "ssm_conv1d", self.taps, "silu")
+        rates, biases = (
+            block.run.weights.need(f"blk.{block.index}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")
+        )
+        norm = block.weight("ssm_norm", size)
+        mixed = block.recur(
+            block.run.ops.delta_rule, qkv, decays, strengths, gates, rates, biases, norm, block.epsilon
+        )
+        return block.add(x, mixed, "ssm_out")
+
+
+class Qwen35Moe(Qwen35):
+    checkpoints = (Qwen35MoeConfig,)
