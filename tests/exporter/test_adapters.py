@@ -75,6 +75,12 @@ CASES = {
     ),
     "whole matrices": ("qwen2", {}, {"modules_to_save": ["lm_head", "embed_tokens"]}),
     "fused tensors": ("phi3", {}, {}),
+    "DeltaNet's order of heads": (
+        "qwen3_5_text",
+        {"num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+        {},
+    ),
     "gemma": ("gemma3_text", {"head_dim": 16}, {}),
 }
 

@@ -18,8 +18,9 @@ from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.families import FAMILIES
+from kilnlm_exporter.models.hf_tensors import swapped_axes
 from kilnlm_exporter.models.problems import type_problems
-from kilnlm_exporter.models.weights import Shapes
+from kilnlm_exporter.models.weights import Shape, Shapes
 from kilnlm_runtime.errors import ModelFileError
 from kilnlm_toolchain.tensors import read_floats
 
@@ -58,6 +59,8 @@ class Replacement:
 
 
 Update = LowRank | Replacement
+Order = np.ndarray | slice
+_ALL = slice(None)
 
 
 class _PeftConfig(msgspec.Struct):
@@ -114,7 +117,6 @@ def peft_updates(folder: Path, config: ModelConfig, shapes: Shapes, problems: li
 
     updates: list[Update] = []
     for (module, name), parts in modules.items():
-        order = _row_order(config, name, shapes)
         if whole := parts.pop("weight", None) or parts.pop("base_layer.weight", None):
             if name not in (EMBEDDING, OUTPUT) or whole.shape != shapes[name]:
                 problems.append(f"it replaces {quoted(module)} with a matrix of the shape {whole.shape}")
@@ -128,8 +130,12 @@ def peft_updates(folder: Path, config: ModelConfig, shapes: Shapes, problems: li
         if parts and _fits(name, a_shape, b_shape, shapes, problems) and a and b:
             rank = a_shape[0]
             scale = _alpha(settings, module) / (math.sqrt(rank) if settings.use_rslora else rank)
-            readers = functools.partial(_floats, a, flip), functools.partial(_floats, b, flip, order)
-            updates.append(LowRank(name, scale, *readers))
+            rows, columns = _orders(config, name, shapes[name])
+            read_a, read_b = (
+                functools.partial(_floats, a, flip, _ALL, columns),
+                functools.partial(_floats, b, flip, rows, _ALL),
+            )
+            updates.append(LowRank(name, scale, read_a, read_b))
     return updates
 
 
@@ -158,24 +164,33 @@ def _alpha(settings: _PeftConfig, module: str) -> float:
 
 
 def _gguf_name(config: ModelConfig, match: re.Match[str]) -> str | None:
-    if "linear_attn" in match["kind"]:  # GGUF orders its heads differently
-        return None
     kinds: Any = getattr(FAMILIES[config.architecture], "checkpoints", ())
     module = next((kind.modules[match["kind"]] for kind in kinds if match["kind"] in kind.modules), None)
     layer = match["layer"]
     return module and (f"blk.{layer}.{module}.weight" if layer else f"{module}.weight")
 
 
-def _row_order(config: ModelConfig, name: str, shapes: Shapes) -> np.ndarray | None:
-    """transformers rotates the two halves of a head together, where some GGUF files rotate neighbours."""
-    if config.pairing == "halves" or not re.search(r"\.attn_[qk]\.", name) or name not in shapes:
-        return None
-    return np.arange(shapes[name][0]).reshape(-1, 2, config.head_size // 2).swapaxes(1, 2).ravel()
+def _orders(config: ModelConfig, name: str, shape: Shape) -> tuple[Order, Order]:
+    """Where GGUF's rows and columns lie in transformers' matrix."""
+    module = name.split(".")[-2]
+    if module in ("attn_q", "attn_k") and config.pairing == "neighbours":
+        return swapped_axes(2, config.head_size // 2, outer=shape[0] // config.head_size), _ALL
+    if not config.architecture.startswith("qwen35"):
+        return _ALL, _ALL
+    # GGUF deals DeltaNet's value heads out to the key heads in turn.
+    shared, count, size = (
+        config.keys[f"{config.architecture}.ssm.{key}"]
+        for key in ("group_count", "time_step_rank", "state_size")
+    )
+    heads, values = (swapped_axes(shared, count // shared, each) for each in (1, size))
+    channels = np.concatenate([np.arange(2 * shared * size), 2 * shared * size + values])
+    rows = {"attn_qkv": channels, "attn_gate": values, "ssm_alpha": heads, "ssm_beta": heads}
+    return rows.get(module, _ALL), values if module == "ssm_out" else _ALL
 
 
-def _floats(tensor: StoredTensor, flip: bool, order: np.ndarray | None = None) -> np.ndarray:
+def _floats(tensor: StoredTensor, flip: bool, rows: Order, columns: Order) -> np.ndarray:
     values = tensor.read(0, tensor.shape[0]).astype(np.float32)
-    return values.T if flip else values if order is None else values[order]
+    return (values.T if flip else values)[rows][:, columns]
 
 
 def _fits(name: str, a: tuple[int, ...], b: tuple[int, ...], shapes: Shapes, problems: list[str]) -> bool:
