@@ -6,12 +6,17 @@ The libraries are imported where they are needed, as every start of a command wo
 import functools
 import os
 import platform
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 # Linux has these, and no library reads them. Elsewhere they are absent, which means no limit.
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
+_PERFORMANCE_CORES = Path("/sys/devices/cpu_core/cpus")  # of Intel's hybrid CPUs
+
+# Of the fastest core's. Arm's little cores mostly have under 40%, and its middle ones over 45%.
+_LEAST_CAPACITY = 0.42
 
 # The names of Linux and archspec, for the features that LLVM spells differently.
 _LLVM_NAMES = {
@@ -50,10 +55,10 @@ def cpu_name() -> str:
 
 
 def default_threads() -> int:
-    """One for each physical core that this process may use, as two on a core only contend for it."""
+    """One for each fast physical core that this process may use, as two on a core only contend for it."""
     if hasattr(os, "sched_getaffinity"):
         siblings = "cpu{}/topology/thread_siblings_list"
-        cores = len({_read(_CPUS / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+        cores = len({_read(_CPUS / siblings.format(cpu)) or cpu for cpu in _fast(os.sched_getaffinity(0))})
     else:
         import psutil
 
@@ -61,6 +66,20 @@ def default_threads() -> int:
     # Threads spin while they wait for each other, which would burn a container's CPU quota.
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return max(1, min(cores, quota[0] // quota[1])) if quota else cores
+
+
+def without_little_cores(capacities: Mapping[int, int]) -> list[int]:
+    """Every thread waits for the slowest, many times in each step."""
+    least = _LEAST_CAPACITY * max(capacities.values())
+    return [core for core, capacity in capacities.items() if capacity >= least]
+
+
+def _fast(cpus: Collection[int]) -> list[int]:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(_PERFORMANCE_CORES))
+    listed = [cpu for cpu in cpus if any(int(first) <= cpu <= int(last or first) for first, last in spans)]
+    if len(listed) >= len(cpus) / 2:  # a laptop with two of them needs the others
+        return listed
+    return without_little_cores({cpu: int(_read(_CPUS / f"cpu{cpu}/cpu_capacity") or 0) for cpu in cpus})
 
 
 def available_memory() -> int:

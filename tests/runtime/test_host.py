@@ -16,6 +16,7 @@ def machine(tmp_path, monkeypatch):
     """Eight cores with two threads each. Returns a function that writes the cgroup's files."""
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
     monkeypatch.setattr(host, "_CPUS", tmp_path)
+    monkeypatch.setattr(host, "_PERFORMANCE_CORES", tmp_path / "performance")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
 
     def write(files):
@@ -31,6 +32,9 @@ def machine(tmp_path, monkeypatch):
     ("files", "threads"),
     [
         ({}, 8),
+        ({"performance": "0-4,5,8-13"}, 6),
+        ({"performance": "0-1,8-9"}, 8),
+        ({f"cpu{n}/cpu_capacity": 1024 if n % 8 < 3 else 300 for n in range(16)}, 3),
         ({"cpu.max": "max 100000"}, 8),
         ({"cpu.max": "250000 100000"}, 2),
         ({"cpu.max": "50000 100000"}, 1),

@@ -1,13 +1,10 @@
-"""Which of a phone's cores to run on. Every thread waits for the slowest, many times in each step."""
+"""What a phone's cores can do, and which to run on."""
 
 import re
 
 from kilnlm_runtime import host
 from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.android.adb import Phone
-
-# Of the fastest core's capacity. Little cores mostly have under 40%, and middle ones over 45%.
-_LEAST_SHARE = 0.42
 
 
 def features(phone: Phone) -> frozenset[str]:
@@ -35,6 +32,6 @@ def choose_cores(phone: Phone, count: int | None = None) -> list[int]:
             raise UsageError(f"{phone.serial} has {len(online)} cores. Choose --threads of at most that.")
         return sorted(sorted(online, key=lambda core: -speed[core])[:count])
     if capacity:
-        return [core for core in online if speed[core] >= _LEAST_SHARE * max(speed.values())]
+        return host.without_little_cores(speed)
     # A frequency says little of a core's speed, but the little ones have the lowest.
     return [core for core in online if speed[core] > min(speed.values())] or online
