@@ -47,8 +47,20 @@ util.func private @survey(%tokens: tensor<${seq}xi32>, %kept_view: !hal.buffer_v
 }
 
 // Returns the outputs up to `end`, and the state.
-util.func private @compute(%start: index, %end: index, %tokens_view: !hal.buffer_view, %outputs_view: !hal.buffer_view, %view: !hal.buffer_view)
+util.func private @compute(%start: index, %end: index, %tokens: !hal.buffer_view, %outputs: !hal.buffer_view, %state: !hal.buffer_view)
+    -> (!hal.buffer_view, !hal.buffer_view) {
+  // IREE 3.11 garbles the 64-bit arguments of a call that is not inlined.
+  %from = arith.index_cast %start : index to i32
+  %to = arith.index_cast %end : index to i32
+  %results:2 = util.call @compute_apart(%from, %to, %tokens, %outputs, %state)
+      : (i32, i32, !hal.buffer_view, !hal.buffer_view, !hal.buffer_view) -> (!hal.buffer_view, !hal.buffer_view)
+  util.return %results#0, %results#1 : !hal.buffer_view, !hal.buffer_view
+}
+
+util.func private @compute_apart(%from: i32, %to: i32, %tokens_view: !hal.buffer_view, %outputs_view: !hal.buffer_view, %view: !hal.buffer_view)
     -> (!hal.buffer_view, !hal.buffer_view) attributes {inlining_policy = #util.inline.never} {
+  %start = arith.index_cast %from : i32 to index
+  %end = arith.index_cast %to : i32 to index
   %c0 = arith.constant 0 : index
   %seq = arith.constant ${seq} : index
   %none = arith.constant ${no_token} : i32
@@ -118,19 +130,22 @@ util.func private @advance_recurrent(%from: index, %length: index, %tokens: !hal
   util.return %results#0, %results#1 : !hal.buffer_view, !hal.buffer_view
 }
 
-// Tokens that no input has, which also stand for no outputs; and an empty state.
-util.func private @nothing_kept() -> (!hal.buffer_view, !hal.buffer_view) attributes {inlining_policy = #util.inline.never} {
+// Tokens that no input has, no outputs, and an empty state. IREE 3.11 would lose one view that stood for two.
+util.func private @nothing_kept() -> (!hal.buffer_view, !hal.buffer_view, !hal.buffer_view) attributes {inlining_policy = #util.inline.never} {
   %c0 = arith.constant 0 : index
   %slots = arith.constant ${slots} : index
   %seq = arith.constant ${seq} : index
   %no = arith.constant false
   %none = arith.constant ${no_token} : i32
+  %lowest = arith.constant -2147483648 : i32
+  %unseen = flow.tensor.splat %lowest : tensor<${seq}xi32>
   %blank = flow.tensor.splat %none : tensor<${seq}xi32>
   %state = util.call @fixed_state(%slots, %seq, %no, %no) : (index, index, i1, i1) -> tensor<?xi8>
   %size = tensor.dim %state, %c0 : tensor<?xi8>
+  %unseen_view = hal.tensor.export %unseen : tensor<${seq}xi32> -> !hal.buffer_view
   %blank_view = hal.tensor.export %blank : tensor<${seq}xi32> -> !hal.buffer_view
   %view = hal.tensor.export %state : tensor<?xi8>{%size} -> !hal.buffer_view
-  util.return %blank_view, %view : !hal.buffer_view, !hal.buffer_view
+  util.return %unseen_view, %blank_view, %view : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
 }
 
 util.func public @redecode_cached(%given: tensor<1x${seq}xi32>) -> tensor<${seq}xi32> {
@@ -146,8 +161,8 @@ util.func public @redecode_cached(%given: tensor<1x${seq}xi32>) -> tensor<${seq}
     %state = util.global.load @kept_state : !hal.buffer_view
     scf.yield %tokens, %outputs, %state : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
   } else {
-    %blank, %state = util.call @nothing_kept() : () -> (!hal.buffer_view, !hal.buffer_view)
-    scf.yield %blank, %blank, %state : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
+    %unseen, %blank, %state = util.call @nothing_kept() : () -> (!hal.buffer_view, !hal.buffer_view, !hal.buffer_view)
+    scf.yield %unseen, %blank, %state : !hal.buffer_view, !hal.buffer_view, !hal.buffer_view
   }
   %flat = flow.tensor.reshape %given : tensor<1x${seq}xi32> -> tensor<${seq}xi32>
   %key, %length = util.call @survey(%flat, %kept#0, %kept#1) : (tensor<${seq}xi32>, !hal.buffer_view, !hal.buffer_view) -> (index, index)
