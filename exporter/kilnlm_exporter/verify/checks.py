@@ -22,7 +22,6 @@ from kilnlm_runtime.errors import DeviceMemoryError, NumericalError, UsageError
 from kilnlm_runtime.tokenizer import Tokenizer
 from kilnlm_toolchain import llama_cpp_peer
 from kilnlm_toolchain.agreement import compare_logits, perplexity, shortfalls
-from kilnlm_toolchain.step import Embed, residual_of
 from kilnlm_toolchain.stored import spec_of
 
 PEER = "llama.cpp"
@@ -248,8 +247,7 @@ class _Verifier:
                 "To learn which layer departs, export with --graph kv and custom kernels."
             )
             return
-        ops = enumerate(self.step.ops, 1)
-        ends = [end for end, op in ops if isinstance(op, Embed) or residual_of(op)]
+        ends = [index + 1 for index in self.step.stream]
         self.report.first_departure = self.expected.first_departure(
             runs.residuals(self.engine, self.expected.tokens, prompt, short, end)[self.expected.positions]
             for end in ends

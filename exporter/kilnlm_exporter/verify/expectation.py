@@ -58,7 +58,7 @@ class Expectation:
         positions: Sequence[int],
     ) -> None:
         self._model, self._slack, self.tokens, self.positions = model, rounding.slack, tokens, positions
-        self._quantile = 1 - _REROUTED_SHARE if getattr(model.config, "experts", 0) else 1.0
+        self._quantile = 1 - _REROUTED_SHARE if model.config.experts else 1.0
         if rounding.exact_types:
             stored = stored_source(stored, rounding.exact_types)
         self._exact = Reference(model.config, model.source).trace(tokens, positions)
