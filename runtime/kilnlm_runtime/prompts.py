@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kilnlm_runtime.answers.dialect import Dialect
-from kilnlm_runtime.answers.form import Form, Forms, Reasoning
+from kilnlm_runtime.answers.form import Form, Forms
 from kilnlm_runtime.answers.reader import Reader
 from kilnlm_runtime.answers.tools import checked_tools
 from kilnlm_runtime.conversation import Message, for_template
@@ -83,7 +83,7 @@ class JobMaker:
             tail = for_template(messages[-1:])[0]["content"]
         else:
             tail = self._tokenizer.decode(tokens[-_PROMPT_TAIL:], special=True)
-        reasoning = _reasoning(dialect, tail, continued)
+        reasoning = dialect.reasoning and dialect.reasoning.after(tail, continued)
         if reasoning and reasoning.begun and chat.reasoning_effort == "none":  # the template has no switch
             tokens += self._tokenizer.encode(reasoning.closing + "\n\n", add_bos=False)
             reasoning = None
@@ -202,19 +202,6 @@ def token_ids(tokens: Iterable[int]) -> list[int]:
     except TypeError:
         pass
     raise PromptError("Token ids must be a flat list of integers. `tokenizer.encode(text)` makes one.")
-
-
-def _reasoning(dialect: Dialect, tail: str, continued: bool) -> Reasoning | None:
-    """None if the answer can have none. `tail` is the prompt's end, or the message that goes on."""
-    if not dialect.reasoning_marks:
-        return None
-    opening, closing = dialect.reasoning_marks
-    if continued:
-        begun = tail.rfind(opening) > tail.rfind(closing)
-        possible = begun or not tail
-    else:
-        begun, possible = tail.rstrip().endswith(opening), not tail.rstrip().endswith(closing)
-    return Reasoning(opening, closing, dialect.token(opening), begun) if possible else None
 
 
 def _greedy_only() -> UsageError:

@@ -8,37 +8,33 @@ import msgspec
 import numpy as np
 import pytest
 
+from kilnlm_runtime.answers.dialect import Dialect
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.options import checked_chat_options
 from kilnlm_runtime.prompts import JobMaker
 from tests.support import llama_cpp_source
+from tests.support.schemas import SCHEMAS as VARIED
 from tests.support.schemas import validate
 from tests.support.vocabularies import load, small_tokenizer
 
-CONTROL = [
-    "<s>",
-    "</s>",
-    "<|im_start|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|start_header_id|>",
-    "<|end_header_id|>",
-    "<|end_of_text|>",
-    "[INST]",
-    "[/INST]",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "[CALL_ID]",
-    "[TOOL_RESULTS]",
-    "[THINK]",
-    "[/THINK]",
-    "<start_of_turn>",
-]
-ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "</s>")
+NAMES = """<s> </s> <|im_start|> <|im_end|> <|eot_id|> <|start_header_id|> <|end_header_id|> <|end_of_text|>
+    [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [THINK] [/THINK] <start_of_turn>
+    <|tool_call|> <|tool_call_start|> <|tool_call_end|> <|turn> <turn|> <|tool_response> <|channel> <channel|>
+    <|start|> <|end|> <|channel|> <|message|> <|constrain|> <|call|> <|return|>"""
+CONTROL = NAMES.split()
+GEMMA_MARKS = ["<|tool_call>", "<tool_call|>", '<|"|>']  # control tokens in a checkpoint, and not in a GGUF
+ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "</s>", "<|tool_response>", "<|call|>")
+STARTS = ("<tool_call>", "[TOOL_CALLS]", '{"name"', "<|tool_call", " to=functions.")
 END = 258
 QWEN, LLAMA = "Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct"
+GEMMA, GPT_OSS = "google-gemma-4-31B-it", "openai-gpt-oss-120b"
+OTHER_NOTATIONS = ["Qwen3.5-4B", "Qwen3-Coder", GEMMA, "LFM2.5-8B-A1B"]
 OWN_FORMAT = [
+    *OTHER_NOTATIONS,
+    "LFM2-8B-A1B",
+    "ibm-granite-granite-3.3-2B-Instruct",
+    GPT_OSS,
     "Qwen-Qwen2.5-7B-Instruct",
     QWEN,
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
@@ -75,7 +71,9 @@ QUESTION = {"role": "user", "content": "WHERE?"}
 class Family:
     def __init__(self, manifest, folder, name, pieces):
         """`pieces` are more tokens."""
-        self.tokenizer = small_tokenizer(folder, CONTROL, pieces, template=llama_cpp_source.template(name))
+        control = CONTROL + [mark for mark in GEMMA_MARKS if mark not in pieces]
+        self.tokenizer = small_tokenizer(folder, control, pieces, template=llama_cpp_source.template(name))
+        self.closing = getattr(Dialect(self.tokenizer).reasoning, "closing", None)
         model = msgspec.structs.replace(manifest.model, vocab=len(self.tokenizer))
         self._maker = JobMaker(msgspec.structs.replace(manifest, model=model), self.tokenizer, 20_000)
 
@@ -89,15 +87,15 @@ class Family:
         """The calls as the template itself writes them."""
         prompt = self.prompt(conversation(calls), tools=TOOLS)
         text = prompt[prompt.index("WHERE?") :]
-        start = min(text.index(mark) for mark in ("<tool_call>", "[TOOL_CALLS]", '{"name"') if mark in text)
+        start = min(text.index(mark) for mark in STARTS if mark in text)
         text = text[start:]
         return text[: min(text.index(end) for end in ENDS if end in text)]
 
     def tokens(self, text):
-        """A token for each byte, but for the control tokens outside JSON's strings."""
-        pieces = text.replace(' [ARGS]"', "\0").split("\0")
+        """A token for each byte, but for the control tokens outside the arguments."""
+        pieces = text.replace(" [ARGS]", "\0").split("\0")
         tokens = [self.tokenizer.encode(piece, add_bos=False) for piece in pieces]
-        joined = [*tokens[0], *(token for rest in tokens[1:] for token in [*b' [ARGS]"', *rest])]
+        joined = [*tokens[0], *(token for rest in tokens[1:] for token in [*b" [ARGS]", *rest])]
         return [byte for token in joined for byte in self.tokenizer.token_bytes(token) or [token]]
 
     def play(self, tokens, **options):
@@ -120,8 +118,15 @@ class Family:
         for token in self.tokenizer.encode(start, add_bos=False):
             assert token in self.allowed(job)
             job.accept(token)
+        seen = job.reasoning_tokens
         while not job.done:
-            job.accept(rng.choice(self.allowed(job)))
+            # It leaves any reasoning at once, as chance would never close it.
+            closing = (
+                self.tokenizer.encode(self.closing, add_bos=False) if job.reasoning_tokens > seen else []
+            )
+            for token in closing or [rng.choice(self.allowed(job))]:
+                job.accept(token)
+            seen = job.reasoning_tokens if closing else seen
         return job.result()
 
     def allowed(self, job):
@@ -158,16 +163,16 @@ def calls_of(result):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("name", OWN_FORMAT)
 def test_calls_are_read_back_as_the_template_writes_them_byte_by_byte(family, name, choice):
-    model, calls = family(name), CALLS[:1] if "meta-llama" in name else CALLS
+    model, calls = family(name), CALLS[:1] if "meta-llama" in name or name == GPT_OSS else CALLS
     assert "You can call these tools" not in model.prompt([QUESTION], tools=TOOLS)
-    result = model.play(model.written(calls), tools=TOOLS, tool_choice=choice)
+    result = model.play(model.written(calls), tools=TOOLS, tool_choice=choice, reasoning_effort="none")
     assert (calls_of(result), result.text, result.finish_reason) == (calls, "", "tool_calls")
     assert len({call["id"] for call in result.tool_calls}) == len(calls)
     answers = [{"role": "tool", "tool_call_id": call["id"], "content": "FOUND"} for call in result.tool_calls]
     assert model.prompt([QUESTION, result.message, *answers], tools=TOOLS).count("FOUND") == len(calls)
 
 
-@pytest.mark.parametrize("name", [QWEN, LLAMA])
+@pytest.mark.parametrize("name", [QWEN, LLAMA, "Qwen3-Coder"])
 def test_a_token_may_end_anywhere_in_reasoning_or_a_call(family, name):
     calls = [("find", {"text": "}"})]
     before = "<think>\nSO\n</think>\n\nLOOK\n" if name == QWEN else ""
@@ -188,8 +193,7 @@ def test_whatever_the_mask_allows_is_a_call_that_fits(family, name):
     model, names = family(name, "<tool_call>", "</tool_call>"), set()
     for seed in range(12):
         result = model.ramble(seed, tools=TOOLS, tool_choice="required", reasoning_effort="none")
-        if result.reasoning is None:
-            assert (result.finish_reason, result.text) == ("tool_calls", "")
+        assert (result.finish_reason, result.text) == ("tool_calls", "")
         for call in result.tool_calls:
             names.add(call["function"]["name"])
             validate(call["function"]["arguments"], SCHEMAS[call["function"]["name"]])
@@ -216,6 +220,61 @@ def test_tools_and_their_results_never_become_control_tokens(family, name):
 
     model = family(name)
     assert controls("".join(CONTROL)) == controls("plain")
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces"), [*((name, []) for name in OTHER_NOTATIONS[1:]), (GEMMA, GEMMA_MARKS)]
+)
+def test_other_notations_keep_to_varied_schemas(family, name, pieces):
+    model = family(name, *pieces)
+    for seed, schema in enumerate(VARIED.values()):
+        if "$defs" not in schema and schema.get("type") != "object":
+            schema = {"type": "object", "properties": {"it": schema}, "required": ["it"]}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        options = {"tool_choice": tools[0], "reasoning_effort": "none", "max_tokens": 400}
+        result = model.ramble(seed, tools=tools, **options)
+        assert result.tool_calls or result.finish_reason == "length"
+        for call in result.tool_calls:
+            validate(call["function"]["arguments"], schema)
+
+
+@pytest.mark.parametrize("name", OTHER_NOTATIONS)
+def test_other_notations_are_read_by_the_schema(family, name):
+    maybe = {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}
+    kinds = {"a": maybe, "b": maybe, "c": {"type": "boolean"}, "d": {"type": "number"}}
+    kinds |= {
+        "e": {"type": "array", "items": {"type": "string"}},
+        "f": {"$ref": "#/$defs/inner"},
+        "g": {"type": "string"},
+    }
+    inner = {"type": "object", "properties": {"k": {"enum": ["x", "y"]}}}
+    schema = {"type": "object", "properties": kinds, "$defs": {"inner": inner}}
+    arguments = {
+        "a": "12",
+        "b": None,
+        "c": True,
+        "d": -1.5,
+        "e": ["p, q", "(}"],
+        "f": {"k": "y"},
+        "g": " two\nlines ",
+    }
+    model, tools = family(name), [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    result = model.play(model.written([("f", arguments)]), tools=tools, reasoning_effort="none")
+    assert calls_of(result) == [("f", arguments)]
+
+
+def test_the_channels_of_gpt_oss(family):
+    model, thought = family(GPT_OSS), "<|channel|>analysis<|message|>SO<|end|><|start|>assistant"
+    call = "<|channel|>commentary to=functions.find_all <|constrain|>json<|message|>{}"
+    result = model.play(
+        f"{thought}<|channel|>commentary<|message|>LOOK<|end|><|start|>assistant{call}", tools=TOOLS
+    )
+    assert (result.reasoning, result.text, calls_of(result)) == ("SO", "LOOK", CALLS[1:])
+    assert "FOUND" in model.prompt(
+        [QUESTION, result.message, {"role": "tool", "content": "FOUND"}], tools=TOOLS
+    )
+    result = model.play(f"{thought}<|channel|>final<|message|>7", regex="[0-9]")
+    assert (result.reasoning, result.text) == ("SO", "7")
 
 
 def test_the_choice_of_tools(family):
@@ -285,6 +344,8 @@ def test_bad_tools_are_refused_by_name(family, options, cause):
         (QWEN, {"reasoning_effort": "none"}, "<think>A", (None, "<think>A")),
         ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", {}, "A\n</think>\n\nC", ("A", "C")),
         ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", {"reasoning_effort": "none"}, "C", (None, "C")),
+        (GEMMA, {"reasoning_effort": "low"}, "<|channel>thought\nA\n<channel|>C", ("A", "C")),
+        (GPT_OSS, {}, "<|channel|>final<|message|>C", (None, "C")),
         ("mistralai-Ministral-3-14B-Reasoning-2512", {}, "[THINK]A[/THINK]C", ("A", "C")),
     ],
 )

@@ -1,31 +1,61 @@
 """How each family of models writes a tool call."""
 
+import hashlib
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kilnlm_runtime.answers import notations
+
+NAME = r"[A-Za-z0-9_.:/-]{1,128}"  # of a tool
+_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+class Either:
+    """The first choice is the usual one."""
+
+    def __init__(self, *choices: "str | Pieces") -> None:
+        self.choices = [(choice,) if isinstance(choice, str) else choice for choice in choices]
+
 
 # Text stands for itself, and a pattern for whatever it matches.
-Pieces = tuple[str | re.Pattern[str], ...]
+Pieces = tuple[str | re.Pattern[str] | Either, ...]
 
 
 @dataclass(frozen=True)
 class CallFormat:
     """Calls read: opening, call, then separator and call any number of times, then closing.
 
-    A call reads: before_name, the name, before_arguments, a JSON object, after_arguments.
+    A call reads: before_name, the name, before_arguments, the arguments, after_arguments.
     """
 
     sign: str  # in the template's own rendering of a call to `probe`, less all white space
     triggers: tuple[str, ...]  # the text with which the first call starts
-    before_name: Pieces
-    before_arguments: Pieces
+    before_name: Pieces = ()
+    before_arguments: Pieces = ()
     after_arguments: Pieces = ()
     opening: Pieces = ()
     separator: Pieces | None = None  # None: one call in a turn
     closing: Pieces = ()
-    name: re.Pattern[str] = re.compile(r'"name": "([^"]+)"')  # finds the name, in text that fits the format
+    notation: notations.Keyed | None = None  # of the arguments, if not JSON
     unmarked: bool = False  # a call is bare JSON: known by a tool's name, at the start of the answer
-    short_ids: bool = False  # the template takes only ids of nine letters and digits
+    acceptable: Callable[[dict[str, Any]], dict[str, Any]] = (
+        dict  # makes a message one that the template takes
+    )
+
+    @cached_property
+    def head(self) -> re.Pattern[str]:
+        """Finds a call's name and the start of its arguments, in text that fits the format."""
+        return re.compile(
+            f"{_pattern(self.before_name)}({NAME}){_pattern(self.before_arguments)}{self._start}"
+        )
+
+    @property
+    def _start(self) -> str:
+        return {None: r"(?=\{)", notations.TAGS: r"(?=[{<])"}.get(self.notation, r"(?=[{(])")
 
     def triggers_for(self, names: Sequence[str]) -> list[str]:
         if self.unmarked:
@@ -33,38 +63,100 @@ class CallFormat:
         return list(self.triggers)
 
     def literals(self) -> str:
-        parts = (self.opening, self.before_name, self.before_arguments, self.after_arguments, self.closing)
-        return " ".join(piece for part in parts for piece in part if isinstance(piece, str))
+        pieces = self.opening + self.before_name + self.before_arguments + self.after_arguments + self.closing
+        return " ".join([*_literals(pieces), self.notation.quote if self.notation else ""])
+
+    def write(self, functions: Sequence[dict[str, Any]]) -> str:
+        """For a template that leaves earlier calls out."""
+        calls = []
+        for function in functions:
+            given = function["arguments"]
+            keyed = self.notation.write(given) if self.notation and isinstance(given, dict) else None
+            before = (*self.before_name, function["name"], *self.before_arguments)
+            calls.append(
+                _usual((*before, keyed or json.dumps(given, ensure_ascii=False), *self.after_arguments))
+            )
+        return _usual((*self.opening, _usual(self.separator or ()).join(calls), *self.closing))
 
 
-_ID = re.compile("[A-Za-z0-9]{9}")
+def _pattern(pieces: Pieces) -> str:
+    def one(piece: str | re.Pattern[str] | Either) -> str:
+        if isinstance(piece, Either):
+            return f"(?:{'|'.join(map(_pattern, piece.choices))})"
+        return re.escape(piece) if isinstance(piece, str) else piece.pattern
 
-HERMES = CallFormat(  # Qwen, Granite 4 and many fine-tunes; also the generic form
+    return "".join(map(one, pieces))
+
+
+def _literals(pieces: Pieces) -> list[str]:
+    nested = [choice for piece in pieces if isinstance(piece, Either) for choice in piece.choices]
+    return [piece for piece in pieces if isinstance(piece, str)] + [
+        t for each in nested for t in _literals(each)
+    ]
+
+
+def _usual(pieces: Pieces) -> str:
+    return "".join(_usual(p.choices[0]) if isinstance(p, Either) else str(p) for p in pieces)
+
+
+def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
+    def short(given: object) -> str:
+        fits = _ID.fullmatch(str(given))
+        return fits[0] if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id"))}
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in calls]}
+    return message
+
+
+def _with_one_text_before_a_call(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": ""} if "tool_calls" in message and "thinking" in message else message
+
+
+HERMES = CallFormat(  # Qwen 2.5 and 3, Granite 4 and many fine-tunes; also the generic form
     sign='<tool_call>{"name":"probe","arguments":',
     triggers=("<tool_call>",),
-    before_name=("<tool_call>", re.compile(r"\n?"), '{"name": "'),
+    before_name=("<tool_call>", Either("\n", ()), '{"name": "'),
     before_arguments=('", "arguments": ',),
     after_arguments=("}\n</tool_call>",),
     separator=("\n",),
 )
+QWEN_TAGS = CallFormat(  # Qwen 3.5 and Qwen3-Coder
+    sign="<tool_call><function=probe>",
+    triggers=("<tool_call>",),
+    before_name=("<tool_call>\n<function=",),
+    before_arguments=(">\n",),
+    after_arguments=("</function>\n</tool_call>",),
+    separator=("\n",),
+    notation=notations.TAGS,
+)
 LLAMA_3 = CallFormat(
     sign='{"name":"probe","parameters":',
     triggers=('{"name": "', '{"type": "function", "name": "'),
-    before_name=(re.compile(r'\{("type": "function", )?"name": "'),),
+    before_name=(Either('{"name": "', '{"type": "function", "name": "'),),
     before_arguments=('", "parameters": ',),
     after_arguments=("}",),
     unmarked=True,
 )
-MISTRAL_LIST = CallFormat(  # Mistral 7B v0.3 and NeMo
-    sign='[TOOL_CALLS][{"name":"probe","arguments":',
-    triggers=("[TOOL_CALLS]",),
-    opening=("[TOOL_CALLS]", re.compile(r" ?\[")),
+GRANITE_3 = CallFormat(
+    sign="<|tool_call|>followedby",
+    triggers=("<|tool_call|>",),
+    opening=("<|tool_call|>", Either("[", " [")),
     before_name=('{"name": "',),
     before_arguments=('", "arguments": ',),
-    after_arguments=(re.compile(rf'(, "id": "{_ID.pattern}")?\}}'),),
+    after_arguments=("}",),
     separator=(", ",),
     closing=("]",),
-    short_ids=True,
+)
+MISTRAL_LIST = replace(  # Mistral 7B v0.3 and NeMo
+    GRANITE_3,
+    sign='[TOOL_CALLS][{"name":"probe","arguments":',
+    triggers=("[TOOL_CALLS]",),
+    opening=("[TOOL_CALLS]", Either("[", " [")),
+    after_arguments=(Either("}", (', "id": "', _ID, '"}')),),
+    acceptable=_with_short_ids,
 )
 MISTRAL_ARGS = CallFormat(  # Devstral and Ministral 3
     sign="[TOOL_CALLS]probe[ARGS]",
@@ -72,11 +164,48 @@ MISTRAL_ARGS = CallFormat(  # Devstral and Ministral 3
     before_name=("[TOOL_CALLS]",),
     before_arguments=("[ARGS]",),
     separator=(),
-    name=re.compile(r"\[TOOL_CALLS\]([^\[]+)\["),
-    short_ids=True,
+    acceptable=_with_short_ids,
 )
 MISTRAL_IDS = replace(  # Mistral Small 3.2
     MISTRAL_ARGS, sign="[TOOL_CALLS]probe[CALL_ID]", before_arguments=("[CALL_ID]", _ID, "[ARGS]")
 )
+GEMMA_4 = CallFormat(
+    sign="<|tool_call>call:probe{",
+    triggers=("<|tool_call>",),
+    before_name=("<|tool_call>call:",),
+    after_arguments=("<tool_call|>",),
+    separator=(),
+    notation=notations.GEMMA,
+)
+LFM2 = CallFormat(
+    sign="Listoftools:",
+    triggers=("<|tool_call_start|>",),
+    opening=("<|tool_call_start|>[",),
+    separator=(", ",),
+    closing=("]<|tool_call_end|>",),
+    notation=notations.PYTHON,
+)
+HARMONY = CallFormat(  # gpt-oss, which names the tool before its channel or after it
+    sign="to=functions.probe<|channel|>",
+    triggers=("<|channel|>commentary to=functions.", "to=functions."),
+    before_name=(Either("<|channel|>commentary ", " ", ()), "to=functions."),
+    before_arguments=(
+        Either((), "<|channel|>commentary"),
+        Either(" <|constrain|>json", "<|constrain|>json", " json", ()),
+        "<|message|>",
+    ),
+    acceptable=_with_one_text_before_a_call,
+)
 
-FORMATS = (HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL_ARGS, MISTRAL_IDS)
+FORMATS = (
+    HERMES,
+    QWEN_TAGS,
+    LLAMA_3,
+    GRANITE_3,
+    MISTRAL_LIST,
+    MISTRAL_ARGS,
+    MISTRAL_IDS,
+    GEMMA_4,
+    LFM2,
+    HARMONY,
+)

@@ -1,20 +1,19 @@
 """What a chat template knows of tools and reasoning, and a generic form for the tools that it does not."""
 
-import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from kilnlm_runtime.answers.call_formats import FORMATS, HERMES, CallFormat
+from kilnlm_runtime.answers.reasoning import STYLES
 from kilnlm_runtime.answers.schemas import plain_json
 from kilnlm_runtime.answers.tools import Tools
 from kilnlm_runtime.conversation import Message, for_template, with_parsed_arguments
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.tokenizer import Tokenizer
 
-_REASONING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_PROBE_NUMBER = 7654321
 _INSTRUCTIONS = """You can call these tools:
 
 {tools}
@@ -33,29 +32,34 @@ class Dialect:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.template = tokenizer, tokenizer.chat_template
-        known = (pair for pair in _REASONING_MARKS if pair[1] in (self.template or "") or self.token(pair[1]))
-        self.reasoning_marks = next(known, None)
+        known = [style for style in STYLES if style.sign in (self.template or "")]
+        self.reasoning = next(iter(known or (style for style in STYLES if self._is_token(style.sign))), None)
 
-    def token(self, text: str) -> int | None:
-        """The one token that spells the text, if there is one."""
+    def _is_token(self, text: str) -> bool:
         tokens = self._tokenizer.encode(text, add_bos=False)
-        return next(
-            (t for t in tokens if self._tokenizer.token_bytes(t, special=True) == text.encode()), None
-        )
+        return any(self._tokenizer.token_bytes(token, special=True) == text.encode() for token in tokens)
 
     @cached_property
     def own_format(self) -> CallFormat | None:
-        """None unless the template both lists tools and writes calls in a way that we can read."""
+        """None unless the template both lists tools and has calls written in a way that we can read."""
+        text = self._sample
+        return next((format for format in FORMATS if format.sign in text and "A_PROBE" in text), None)
+
+    @cached_property
+    def _sample(self) -> str:
         parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
         tool = {"name": "probe", "description": "A_PROBE", "parameters": parameters}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+        call = {
+            "id": "a" * 9,
+            "type": "function",
+            "function": {"name": "probe", "arguments": {"x": _PROBE_NUMBER}},
+        }
         messages: list[Message] = [
             {"role": "user", "content": "?"},
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": "1"},
         ]
-        text = self._try(messages, tools=[{"type": "function", "function": tool}])
-        return next((format for format in FORMATS if format.sign in text and "A_PROBE" in text), None)
+        return self._try(messages, tools=[{"type": "function", "function": tool}])
 
     @property
     def call_format(self) -> CallFormat:
@@ -69,14 +73,15 @@ class Dialect:
             return messages, {}
         if self.own_format is None:
             return self._generic(for_template(messages), tools), {}
-        if self.own_format.short_ids:
-            messages = [_with_short_ids(message) for message in for_template(messages)]
+        messages = list(map(self.own_format.acceptable, for_template(messages)))
+        if str(_PROBE_NUMBER) not in self._sample:
+            messages = [_with_calls_as_text(message, self.own_format) for message in messages]
         return messages, {"tools": tools.shown} if tools else {}
 
     def _generic(self, messages: list[dict[str, Any]], tools: Tools | None) -> list[dict[str, Any]]:
         runs: list[list[dict[str, Any]]] = []
         for previous, message in zip([{}, *messages], messages, strict=False):
-            turn = _as_plain_turn(with_parsed_arguments(message))
+            turn = _as_plain_turn(message)
             # Many templates insist that the user and the assistant take turns.
             if previous.get("role") != "tool" or turn["role"] != "user":
                 runs.append([])
@@ -117,26 +122,12 @@ def _uses_tools(messages: Any) -> bool:
 def _as_plain_turn(message: Message) -> dict[str, Any]:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    turn, lines = dict(message), [message["content"]] if message["content"] else []
-    for call in turn.pop("tool_calls", ()):
-        written = {"name": call["function"]["name"], "arguments": call["function"]["arguments"]}
-        lines += [
-            "<tool_call>",
-            json.dumps(plain_json(written, "messages"), ensure_ascii=False),
-            "</tool_call>",
-        ]
-    return turn | {"content": "\n".join(lines)}
+    return _with_calls_as_text(message, HERMES)
 
 
-def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
-    def short(given: object) -> str:
-        fits = re.fullmatch("[A-Za-z0-9]{9}", str(given))
-        return fits[0] if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(message.get("tool_call_id"))}
-    if "tool_calls" in message:
-        return message | {
-            "tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]
-        }
-    return message
+def _with_calls_as_text(message: Message, format: CallFormat) -> dict[str, Any]:
+    turn = dict(with_parsed_arguments(message))
+    if calls := turn.pop("tool_calls", None):
+        written = format.write(plain_json([call["function"] for call in calls], "messages"))
+        turn["content"] = f"{turn['content']}\n{written}" if turn["content"] else written
+    return turn

@@ -9,7 +9,9 @@ import numpy as np
 
 from kilnlm_runtime.abi import mask_words
 from kilnlm_runtime.answers.call_formats import CallFormat
-from kilnlm_runtime.answers.markers import Markers, StopStrings, control_tokens
+from kilnlm_runtime.answers.call_grammar import CallGrammar
+from kilnlm_runtime.answers.markers import StopStrings, control_tokens
+from kilnlm_runtime.answers.reasoning import Reasoning
 from kilnlm_runtime.answers.tools import Tools
 from kilnlm_runtime.options import OptionError, Options
 from kilnlm_runtime.tokenizer import Tokenizer
@@ -19,18 +21,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Reasoning:
-    opening: str
-    closing: str
-    opening_token: int | None
-    begun: bool  # by the prompt
-
-
-@dataclass(frozen=True)
 class Calls:
     format: CallFormat
-    triggers: Markers
-    required: bool
+    tools: Tools
+    triggers: list[str]
     # For a call that starts in free text. None if the whole answer has a grammar, which covers calls too.
     grammar: "Matcher | None"
     spell: Callable[[str], list[int]]
@@ -43,6 +37,7 @@ class Form:
     grammar: "Matcher | None" = None  # of all that follows any reasoning
     verbatim: bool = False  # white space at the start belongs to that grammar
     reasoning: Reasoning | None = None
+    opening: "Matcher | None" = None  # of the reasoning, which may come before a grammar
     unfinished: np.ndarray | None = None  # a mask without the end tokens, for reasoning before a grammar
     stops_after_reasoning: bool = False
     calls: Calls | None = None
@@ -65,9 +60,13 @@ class Forms:
         if tools or options.constraint:
             self._constrain(form, options, tools)
         if reasoning:
-            form.shown |= control_tokens(self._tokenizer, reasoning.opening + reasoning.closing)
+            form.shown |= control_tokens(
+                self._tokenizer, " ".join([reasoning.opening, reasoning.closing, *reasoning.headers])
+            )
             form.stops_after_reasoning = any(reasoning.closing in stop for stop in options.stop_strings)
             if form.grammar:
+                grammars = self._grammars()
+                form.opening = grammars.compile(f"start: {grammars.literal(reasoning.opening)}", "messages")
                 allowed = np.arange(32 * mask_words(self._vocab)) < self._vocab
                 allowed[list(self._tokenizer.end_tokens)] = False
                 form.unfinished = np.packbits(allowed, bitorder="little").view(np.int32)
@@ -80,7 +79,12 @@ class Forms:
         form.verbatim = options.constraint in ("regex", "grammar")
         gap = GAP if form.reasoning and not form.verbatim else ""
         if options.constraint:
-            form.grammar = grammars.compile(f"start: {gap} @answer", options.constraint, answer)
+            lead = (
+                grammars.literal(form.reasoning.headers[0])
+                if form.reasoning and form.reasoning.headers
+                else gap
+            )
+            form.grammar = grammars.compile(f"start: {lead} @answer", options.constraint, answer)
         if not offer:
             return
         tools, format = offer
@@ -89,22 +93,19 @@ class Forms:
             form.grammar = calls
         elif form.grammar:
             form.grammar |= calls
-        triggers = Markers(format.triggers_for(list(tools.callable)))
-        form.calls = Calls(format, triggers, tools.required, None if form.grammar else calls, grammars.tokens)
+        triggers = format.triggers_for(list(tools.callable))
+        form.calls = Calls(format, tools, triggers, None if form.grammar else calls, grammars.tokens)
         form.shown |= control_tokens(self._tokenizer, format.literals())
 
     def _calls_grammar(self, tools: Tools, format: CallFormat, gap: str) -> "Matcher":
-        """Tries the tools one by one if they fail together, to name the one at fault."""
         grammars = self._grammars()
-        try:
-            return grammars.compile(f"start: {gap} calls\n{tools.lark(format, grammars.literal)}", "tools")
-        except OptionError:
-            for name, schema in tools.callable.items():
-                try:
-                    grammars.compile("start: @answer", "tools", {"json_schema": schema})
-                except OptionError as error:
-                    raise OptionError(f"The parameters of {name} cannot be used. {error}", "tools") from None
-            raise
+        for name, schema in tools.callable.items():  # one by one, to name the one at fault
+            try:
+                grammars.check_schema(schema, "tools")
+            except OptionError as error:
+                raise OptionError(f"The parameters of {name} cannot be used. {error}", "tools") from None
+        calls = CallGrammar(tools, format, grammars.literal)
+        return grammars.compile(f"start: {gap} {calls.start}\n{calls.rules()}", "tools")
 
     def _grammars(self) -> "Grammars":
         from kilnlm_runtime.answers.grammars import Grammars  # spares free text the import

@@ -81,7 +81,9 @@ class Matcher:
 
     def _drop_failed(self) -> None:
         if not (sound := [native for native in self._natives if not native.is_error()]):
-            raise PromptError(f"The grammar cannot go on: {_cause(self._natives[0])}. Simplify it.")
+            raise PromptError(
+                f"The grammar cannot go on: {_brief(self._natives[0].get_error())}. Simplify it."
+            )
         self._natives = sound
 
 
@@ -94,6 +96,7 @@ class Grammars:
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(self._spelling), eos_token=list(tokenizer.end_tokens) or None
         )
+        self.literal = functools.lru_cache(1024)(self._literal_anew)
         self._compile = functools.lru_cache(32)(self._compile_anew)
 
     def compile(self, lark: str, option: str, answer: dict[str, Any] | None = None) -> Matcher:
@@ -101,7 +104,12 @@ class Grammars:
         grammars = [{"lark_grammar": lark}, *([{"name": "answer", **answer}] if answer else [])]
         return self._compile(json.dumps({"grammars": grammars}), option)
 
-    def literal(self, text: str) -> str:
+    def check_schema(self, schema: dict[str, Any], option: str) -> None:
+        definition = json.dumps({"grammars": [{"json_schema": schema}]})
+        if problem := LLMatcher.validate_grammar(definition, limits=_LIMITS):
+            raise _invalid(option, _brief(problem))
+
+    def _literal_anew(self, text: str) -> str:
         """Lark for this very text, with the control tokens that it names."""
         return " ".join(
             f"<[{piece}]>" if isinstance(piece, int) else json.dumps(piece) for piece in self._pieces(text)
@@ -123,7 +131,7 @@ class Grammars:
         native = LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
         native.compute_bitmask()  # some impossible grammars show only now
         if native.is_error():
-            raise _invalid(option, _cause(native))
+            raise _invalid(option, _brief(native.get_error()))
         return Matcher([native], mask_words(self._vocabulary.vocab_size))
 
 
@@ -170,8 +178,8 @@ def requested_grammar(options: Options) -> dict[str, Any] | None:
     return None
 
 
-def _cause(native: LLMatcher) -> str:
-    return " ".join(native.get_error().partition("<non-verbose/>")[0].split())[:400].rstrip(".")
+def _brief(problem: str) -> str:
+    return " ".join(problem.partition("<non-verbose/>")[0].split())[:400].rstrip(".")
 
 
 def _invalid(option: str, cause: str) -> OptionError:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kilnlm_runtime.answers.form import Form
 from kilnlm_runtime.answers.markers import Markers
+from kilnlm_runtime.answers.notations import ObjectEnd
 from kilnlm_runtime.results import Part, PartKind
 from kilnlm_runtime.tokenizer import Decoder
 
@@ -28,12 +29,16 @@ class Reader:
         self._trim = False  # drop white space until other text comes
         self._matcher: Matcher | None = None
         self._phase: Callable[[], bool]
+        self._headers = form.reasoning.headers if form.reasoning else ()
+        self._triggers = Markers(form.calls.triggers if form.calls else ())
         if form.reasoning and form.reasoning.begun:
             self._begin_reasoning()
         else:
             self._begin_answer()
             if form.reasoning:
                 self._answer, self._phase = self._phase, self._opening
+                if self._matcher and form.opening:
+                    self._matcher |= form.opening.copy()
 
     @property
     def complete(self) -> bool:
@@ -47,11 +52,7 @@ class Reader:
     def mask(self) -> np.ndarray | None:
         if self.is_reasoning:
             return self._form.unfinished
-        mask = self._matcher.mask() if self._matcher else None
-        if mask is not None and (token := self._opening_token) is not None:
-            mask = mask.copy()
-            mask.view(np.uint8)[token // 8] |= 1 << token % 8
-        return mask
+        return self._matcher.mask() if self._matcher else None
 
     def masks_after(self, draft: list[int]) -> list[np.ndarray]:
         return self._matcher.masks_after(draft) if self._matcher and self._phase != self._opening else []
@@ -60,10 +61,8 @@ class Reader:
         return self._matcher.forced() if self._matcher else []
 
     def add(self, token: int) -> None:
-        if self._matcher and token != self._opening_token:
+        if self._matcher:
             self._matcher.consume(token)
-            if self._phase == self._opening:
-                self._phase = self._answer
         self._held += self._form.shown.get(token) or self._decoder.add(token)
         while self._held and not self.stopped and self._phase():
             pass
@@ -75,14 +74,6 @@ class Reader:
         elif self._phase not in (self._between_calls, self._arguments) and not self.stopped:
             self._add_text(rest)
         self._emit("text", self._before_stop)
-
-    @property
-    def _opening_token(self) -> int | None:
-        return (
-            self._form.reasoning.opening_token
-            if self._form.reasoning and self._phase == self._opening
-            else None
-        )
 
     def _opening(self) -> bool:
         assert self._form.reasoning
@@ -119,34 +110,34 @@ class Reader:
         form, calls = self._form, self._form.calls
         self._matcher = form.grammar.copy() if form.grammar else None
         self._trim = bool(form.grammar and not form.verbatim)
-        if calls and calls.required:
+        only_at_start = bool(calls and (form.grammar or calls.format.unmarked))
+        self._marks = Markers([*self._headers, *(calls.triggers if calls and not only_at_start else ())])
+        if calls and calls.tools.required:
             self._phase = self._between_calls
-        elif calls and (form.grammar or calls.format.unmarked):
-            self._phase = self._call_or_text
         else:
-            self._phase = self._text_and_calls if calls else self._text
+            self._phase = self._call_or_text if only_at_start else self._text
 
     def _call_or_text(self) -> bool:
-        assert self._form.calls
-        triggers, text = self._form.calls.triggers, self._held.lstrip()
-        if triggers.find(text) == 0 and self._begin_calls(text):
+        text = self._held.lstrip()
+        if self._triggers.find(text) == 0 and self._begin_calls(text):
             return True
-        if triggers.may_begin(text):
+        if self._triggers.may_begin(text):
             return False
         self._phase = self._text
         return True
 
-    def _text_and_calls(self) -> bool:
-        assert self._form.calls
-        triggers, text = self._form.calls.triggers, self._held
-        if (at := triggers.find(text)) is None:
-            self._add_text(self._take(len(text[: triggers.settled(text)].rstrip())))
-            return False
-        self._add_text(text[:at].rstrip() if self._begin_calls(text[at:]) else self._take(at + 1))
-        return True
-
     def _text(self) -> bool:
-        self._add_text(self._take(len(self._held)))
+        text = self._held
+        if not self._marks:
+            self._add_text(self._take(len(text)))
+        elif (at := self._marks.find(text)) is None:
+            self._add_text(self._take(len(text[: self._marks.settled(text)].rstrip())))
+        elif header := next((each for each in self._headers if text.startswith(each, at)), None):
+            self._add_text(self._take(at + len(header))[:at])
+            return True
+        else:
+            self._add_text(text[:at].rstrip() if self._begin_calls(text[at:]) else self._take(at + 1))
+            return True
         return False
 
     def _begin_calls(self, text: str) -> bool:
@@ -162,25 +153,32 @@ class Reader:
         return True
 
     def _between_calls(self) -> bool:
-        """The grammar has checked the text, so the first brace after a name opens the arguments."""
         assert self._form.calls
         self._emit("text", self._before_stop)
         self._before_stop = ""
-        name = self._form.calls.format.name.search(self._held)
-        if not name or (brace := self._held.find("{", name.end())) < 0:
+        if not (head := self._form.calls.format.head.search(self._held)):
             return False
-        self._take(brace)
-        self._call, self._object = Part("call", name[1], _call_id()), _ObjectEnd()
+        self._take(head.end())
+        self._call, self._object = Part("call", head[1], _call_id()), ObjectEnd()
         self._written, self._phase, self._trim = "", self._arguments, False
         self._parts.append(self._call)
         return True
 
     def _arguments(self) -> bool:
-        end = self._object.find(self._held)
-        piece = self._take(end or len(self._held))
+        """JSON is passed on as it comes, and another notation once it has ended."""
+        calls = self._form.calls
+        assert calls
+        if notation := calls.format.notation:
+            if not (found := notation.read(self._held, calls.tools.callable[self._call.text])):
+                return False
+            piece, ended = found[0], True
+            self._take(found[1])
+        else:
+            end = self._object.find(self._held)
+            piece, ended = self._take(end or len(self._held)), end is not None
         self._written += piece
         self._parts.append(Part("arguments", piece))
-        if end:
+        if ended:
             function = {"name": self._call.text, "arguments": self._written}
             self.calls.append({"id": self._call.id, "type": "function", "function": function})
             self._phase = self._between_calls
@@ -205,26 +203,6 @@ class Reader:
         if text := self._form.stops.visible(text.lstrip() if self._trim else text):
             self._trim = False
             self._parts.append(Part(kind, text))
-
-
-class _ObjectEnd:
-    """Follows a valid JSON object, piece by piece."""
-
-    def __init__(self) -> None:
-        self._depth, self._in_string, self._escaped = 0, False, False
-
-    def find(self, piece: str) -> int | None:
-        """The index after the object's last brace, if that is in this piece."""
-        for index, character in enumerate(piece):
-            if self._escaped or character == "\\":
-                self._escaped = not self._escaped
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string and character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return index + 1
-        return None
 
 
 def _call_id() -> str:

@@ -7,7 +7,7 @@ from kilnlm_runtime.options import OptionError
 
 MAX_DEPTH = 64
 # One way to space the text, so that the model cannot pad it for ever, and what lies between values is forced.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _BRANCHES = ("allOf", "anyOf", "oneOf")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", *_BRANCHES)
@@ -34,7 +34,7 @@ def for_grammar(schema: dict[str, Any], option: str) -> dict[str, Any]:
     schema = plain_json(schema, option)
     _narrow(schema, close=not _merges(schema))
     chosen = schema.get("x-guidance")
-    return schema | {"x-guidance": _LAYOUT | (chosen if isinstance(chosen, dict) else {})}
+    return schema | {"x-guidance": LAYOUT | (chosen if isinstance(chosen, dict) else {})}
 
 
 def _children(value: Any) -> list[Any]:

@@ -1,21 +1,20 @@
-"""The tools that a caller offers: their checks, and the grammar of calls to them."""
+"""The tools that a caller offers, checked."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from kilnlm_runtime.answers import schemas
-from kilnlm_runtime.answers.call_formats import CallFormat, Pieces
+from kilnlm_runtime.answers.call_formats import NAME
 from kilnlm_runtime.options import OptionError, checked
 
 MAX_TOOLS = 512
 
 
 class _Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}\Z")]
+    name: Annotated[str, Meta(pattern=rf"^{NAME}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
@@ -37,24 +36,6 @@ class Tools:
     callable: dict[str, dict[str, Any]]  # the schema of each one that the answer may call
     required: bool
     parallel: bool
-
-    def lark(self, format: CallFormat, literal: Callable[[str], str]) -> str:
-        """Defines the rule `calls`."""
-
-        def rule(pieces: Pieces) -> str:
-            return " ".join(literal(p) if isinstance(p, str) else f"/{p.pattern}/" for p in pieces)
-
-        more = f"({rule(format.separator)} call)*" if self.parallel and format.separator is not None else ""
-        choices = " | ".join(f"tool_{number}" for number in range(len(self.callable)))
-        lines = [
-            f"calls: {rule(format.opening)} call {more} {rule(format.closing)}",
-            f"call: {rule(format.before_name)} ({choices}) {rule(format.after_arguments)}",
-        ]
-        for number, (name, schema) in enumerate(self.callable.items()):
-            # One lexeme, or a name that starts another would be taken too early.
-            named = rule((name + str(format.before_arguments[0]), *format.before_arguments[1:]))
-            lines.append(f"tool_{number}: {named} %json {json.dumps(schema)}")
-        return "\n".join(lines)
 
 
 def checked_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> Tools | None:
