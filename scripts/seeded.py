@@ -49,6 +49,8 @@ def random_rows(type: str, rows: int, columns: int, deviation: float, rng: np.ra
 def _whole(tensor: Weight, rng: np.random.Generator) -> np.ndarray:
     if tensor.rows == 1 and "norm" in tensor.name:
         return quantize(rng.uniform(0.5, 1.5, (1, tensor.columns)), tensor.type)
+    if tensor.name.endswith("ssm_a"):  # a state must fade
+        return quantize(rng.uniform(-0.3, -0.01, (1, tensor.columns)), tensor.type)
     if tensor.rows == 1 and tensor.name.endswith("frequencies"):
         return quantize(np.geomspace(1, 1e-4, tensor.columns)[None], tensor.type)
     return random_rows(tensor.type, tensor.rows, tensor.columns, tensor.columns**-0.5, rng)

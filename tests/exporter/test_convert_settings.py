@@ -13,6 +13,7 @@ from kilnlm_runtime.errors import UnsupportedModelError
 from tests.support.checkpoints import (
     SIZES,
     TOKENS,
+    convert_with_llama_cpp,
     edit_json,
     edit_weights,
     save_checkpoint,
@@ -74,6 +75,27 @@ CONFIGS = {
         | {"rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}}
         | {"layer_types": ..., "_sliding_window_pattern": ..., "sliding_window_pattern": 2},
     ),
+    "experts whose weights are not normalised": (
+        "qwen3_moe",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+        {"norm_topk_prob": ...},
+    ),
+    "LFM2's older names": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+        {"layer_types": ..., "full_attn_idxs": [1], "intermediate_size": ..., "block_ff_dim": 96},
+    ),
+    "Gemma 2's own scale, and no caps": (
+        "gemma2",
+        GEMMA
+        | {"query_pre_attn_scalar": 40, "attn_logit_softcapping": None, "final_logit_softcapping": None},
+        {},
+    ),
+    "Gemma 4's older name for its larger heads": (
+        "gemma4_text",
+        GEMMA | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
+        {"per_layer_config": ..., "global_head_dim": 32},
+    ),
     "YaRN with its original length outside": (
         "llama",
         {},
@@ -103,6 +125,28 @@ def test_the_text_model_of_one_that_also_sees(tmp_path):
     torch.manual_seed(0)
     save_model(tmp_path, Gemma3ForConditionalGeneration(config))
     assert_as_in_transformers(tmp_path, loader="Gemma3ForConditionalGeneration")
+
+
+def test_gpt_oss_keeps_its_mxfp4_blocks(tmp_path):
+    """Its published checkpoints hold them. llama.cpp's converter is the judge."""
+    config = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 16}
+
+    def packed(weights):
+        changes = {}
+        for name, weight in weights.items():
+            if name.endswith("_proj") and "experts" in name:
+                shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
+                changes[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+                changes |= {name: None, f"{name}_scales": torch.randint(120, 125, shape, dtype=torch.uint8)}
+        return changes
+
+    edit_weights(save_checkpoint(tmp_path, "gpt_oss", **config), packed)
+    edit_json(tmp_path / "config.json", {"quantization_config": {"quant_method": "mxfp4"}})
+    convert_with_llama_cpp([tmp_path])
+    ours, theirs = converted(tmp_path), open_model(tmp_path / "theirs.gguf")
+    assert sum(tensor.type == "MXFP4" for tensor in ours.source.tensors.values()) == 6
+    logits = [Reference(model.config, model.source).logits(TOKENS) for model in (ours, theirs)]
+    assert np.abs(logits[0] - logits[1]).max() < 1e-4
 
 
 @pytest.fixture(scope="module")

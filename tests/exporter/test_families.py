@@ -9,14 +9,17 @@ import pytest
 import kilnlm
 from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.checks import verify
 from kilnlm_exporter.verify.inspect_gguf import inspect_gguf
 from kilnlm_exporter.verify.reference import Reference
+from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
 from tests.support.checkpoints import TOKENS, convert_with_llama_cpp, save_checkpoint, transformers_logits
-from tests.support.tiny_models import TEXT
+from tests.support.emulation import Emulated
+from tests.support.tiny_models import TEXT, write_tiny_hybrid
 
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 LONGROPE = {
@@ -205,6 +208,16 @@ def test_cuda_names_what_it_lacks(folders, tmp_path, name, words):
         kilnlm.export(folders[name] / "theirs.gguf", tmp_path / "bundle", ["cpu", "cuda-sm_80"])
     report = inspect_gguf(folders[name] / "theirs.gguf")
     assert ", ".join(report.missing_kernels["cuda"]) == words and list(report.memory) == ["cpu"]
+
+
+def test_verify_passes_a_quantised_hybrid_and_an_arm_module_gives_the_same_tokens(tmp_path):
+    gguf, target = write_tiny_hybrid(tmp_path / "a.gguf"), "android-arm64-i8mm"
+    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", target], graphs=["kv"]))
+    report = verify(bundle.path, gguf)
+    assert report.passed, report
+    tokens = list(Emulated(bundle, target, tmp_path / "phone").generate(TOKENS, 16))
+    logits = bundle.engine("cpu").logits(sequence_rows(TOKENS + tokens[:-1]), last=len(tokens))
+    assert len(tokens) > 8 and shortfalls(logits, tokens).max() < 0.05
 
 
 def test_longrope_keeps_to_the_original_context_unless_a_longer_one_is_fixed(folders):

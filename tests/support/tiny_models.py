@@ -10,7 +10,7 @@ import numpy as np
 
 from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_toolchain.tensors import Weight, quantize
-from scripts.presets import synthetic_vocabulary
+from scripts.presets import Preset, qwen35_keys, synthetic_vocabulary, write_preset
 from scripts.seeded import random_rows
 
 # 68 tokens, one for each byte. With an odd vocabulary, llama-results needs a multiple of 4.
@@ -92,6 +92,14 @@ def write_tiny(
     entries |= {f"{architecture}.{key}": value for key, value in (usual | (keys or {})).items()}
     entries |= metadata or {}
     write_gguf(path, {key: value for key, value in entries.items() if value is not None}, source)
+    return path
+
+
+def write_tiny_hybrid(path, quant="q8_0"):
+    """A `qwen35moe` with a recurrent layer and an attending one, and the same vocabulary."""
+    experts = {"expert_count": 6, "expert_used_count": 2, "expert_shared_feed_forward_length": 32}
+    keys = qwen35_keys(1, 2, size=32) | experts | {"full_attention_interval": 2}
+    write_preset(Preset(300, 1024, 2, 64, 96, 2, 1, 1e3, True, 0, "qwen35moe", keys), quant, path)
     return path
 
 

@@ -129,6 +129,28 @@ class Compiled:
             return [up * (x / (1 + np.exp(-x)) if op.gate == "silu" else gelu)]
         return [outs[0] + values[op.residual]] if op.residual else outs
 
+    def _route(self, op, values, tokens):
+        scores = values[op.scores]
+        chosen = np.argsort(-scores)[:, : op.used]
+        shares = np.exp(np.take_along_axis(scores, chosen, 1))
+        shares /= (shares if op.normalise else np.exp(scores)).sum(1, keepdims=True)
+        return [np.hstack([chosen, shares * (self.weight(op.scales)[chosen] if op.scales else 1)])]
+
+    def _experts(self, op, values, tokens):
+        x, out, routes = self._normed(values[op.x], op.norm), values[op.residual].copy(), values[op.routes]
+
+        def linear(x, which, expert):
+            return self._linear(x, op.linears[which]).reshape(len(x), op.count, -1)[:, expert]
+
+        for expert in range(op.count):
+            gate, up = linear(x, 0, expert), linear(x, 1, expert)
+            if op.gate == "clamped":
+                gate, up = np.minimum(gate, 7), np.clip(up, -7, 7) + 1
+            hidden = up * gate / (1 + np.exp(-gate * (1.702 if op.gate == "clamped" else 1)))
+            shares = (routes[:, op.used :] * (routes[:, : op.used] == expert)).sum(1, keepdims=True)
+            out += shares * linear(hidden, 2, expert)
+        return [out]
+
     def _addnorm(self, op, values, tokens):
         return [values[op.residual] + self._normed(values[op.x], op.norm)]
 

@@ -52,7 +52,7 @@ def fusions():
     return builder.finish(context=len(TOKENS))
 
 
-def check_each_piece(compiled, count, threads=2):
+def check_each_piece(compiled, count, threads=2, typical=2e-5, worst=2e-5):
     """Each piece starts from the module's own stream, so that the two round the same values to 8 bits."""
     engine, ops, tokens = compiled.engine(threads), compiled.step.ops, TOKENS[:count]
     rows = sequence_rows(tokens)
@@ -62,7 +62,8 @@ def check_each_piece(compiled, count, threads=2):
         if getattr(op, "residual", None):
             values[outputs(op)[0]] = actual = engine.residual(rows, done).astype(np.float64)
             before = values[op.residual]
-            assert row_errors(actual - before, expected - before).max() < 2e-5, ops[done - 2]
+            errors = row_errors(actual - before, expected - before)
+            assert np.median(errors) < typical and errors.max() < worst, ops[done - 2]
     expected = compiled.expected(ops[-1:], tokens, values)
     assert row_errors(engine.logits(rows), expected).max() < 1e-5
     assert engine.prefill(rows) == expected[-1].argmax()
