@@ -188,6 +188,13 @@ def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, route):
     assert {"llama.cpp logits", "llama.cpp token ids"} < set(failures(verify(bundle, tiny_gguf, "llama.cpp")))
 
 
+def test_against_llama_cpp_with_an_odd_vocabulary_and_any_length_of_text(tmp_path):
+    require_program(llama_cpp_peer.PROGRAM)
+    bundle = kilnlm.export(write_tiny(tmp_path / "a.gguf", vocab=259), tmp_path / "bundle", graphs=["kv"])
+    for text in ("FIVE.", "SIXES.", "SEVENS."):
+        assert failures(verify(bundle, against="llama.cpp", text=text, long=0)) == []
+
+
 @pytest.mark.parametrize(
     ("text", "tokens", "positions"), [("x", 2, 1), ("Some words. " * 999, 5000, 255)], ids=["short", "long"]
 )

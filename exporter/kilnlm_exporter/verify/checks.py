@@ -155,6 +155,11 @@ class _Verifier:
             self._find_departure(len(short), len(prompt))
 
     def compare_with_peer(self, model: SourceModel) -> None:
+        # llama-results aborts unless the vocabulary or the text has a multiple of 4 tokens.
+        for filler in [" a", " a", " a", "."] * 3:
+            if len(self.ids) % 4:
+                self.text += filler
+                self.ids = self.tokenizer.encode(self.text, special=False)
         ids, theirs = llama_cpp_peer.results(model.file.paths[0], self.text, 2 * len(self.ids) + 8)
         self._check_ids(f"{PEER} token ids", ids)
         ids, theirs = ids[: self.length], theirs[: self.length]
