@@ -49,7 +49,7 @@ def android(
 
     assert prompt is not None
     maker = JobMaker(opened.manifest, Tokenizer.load(opened.path, opened.manifest.tokenizer))
-    options = Options(max_tokens=max_tokens, mode="kv")
+    options = Options(max_tokens=min(max_tokens, opened.manifest.model.context), mode="kv")
     messages = [{"role": "user", "content": prompt}]
     job = maker.for_chat(messages, options, {}) if as_chat else maker.for_prompt(prompt, options)
 

@@ -14,19 +14,20 @@ from hypothesis import strategies as st
 import kilnlm
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_toolchain.android.generation import needed_memory
+from tests.exporter.test_families import QWEN35
 from tests.support.cached_redecode import check_edits, edits
+from tests.support.checkpoints import save_checkpoint
 from tests.support.emulation import CPUS, Emulated
 from tests.support.needs import require, require_program
 from tests.support.tiny_models import TEXT, write_tiny
 
 TARGET = "android-arm64-i8mm"
 SEQ = 24
+WINDOW = {"attention.sliding_window": 5, "attention.sliding_window_pattern": 2}
 MODELS = {
-    "dense": {},
-    "windowed": {
-        "architecture": "gemma3",
-        "keys": {"attention.sliding_window": 5, "attention.sliding_window_pattern": 2},
-    },
+    "dense": write_tiny,
+    "windowed": lambda path: write_tiny(path, "gemma3", keys=WINDOW),
+    "recurrent": lambda path: kilnlm.convert(save_checkpoint(path.parent, "qwen3_5_text", **QWEN35), path),
 }
 
 
@@ -130,7 +131,7 @@ def app(tmp_path_factory):
 @pytest.mark.large
 @pytest.mark.parametrize("model", MODELS)
 def test_cached_redecode_equals_redecode_under_qemu(old_python, app, tmp_path, model):
-    gguf, bundle = write_tiny(tmp_path / "a.gguf", **MODELS[model]), tmp_path / "bundle"
+    gguf, bundle = MODELS[model](tmp_path / "a.gguf"), tmp_path / "bundle"
     options = ["--target", TARGET, "--graph", "redecode", "--seq", str(SEQ)]
     old_python("-m", "kilnlm", "export", gguf, "-o", bundle, *options)
     assert len(set(app(bundle, "redecode", list(range(1, SEQ + 1))))) > 4
