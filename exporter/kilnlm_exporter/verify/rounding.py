@@ -24,7 +24,7 @@ class Rounding:
 def rounding_of(kernels: str, architecture: str) -> Rounding:
     if kernels == "stock":
         return Rounding(lambda x, _: _as_summed(x), 1.2)
-    return Rounding(_on_cuda, 2.0, _FLOATS) if architecture == "cuda" else Rounding(_on_cpu, 1.2)
+    return Rounding(_on_cuda, 1.4, _FLOATS) if architecture == "cuda" else Rounding(_on_cpu, 1.2)
 
 
 def _on_cpu(x: torch.Tensor, type: str) -> torch.Tensor:
