@@ -158,6 +158,14 @@ def test_serve_names_a_port_that_is_taken(run, tiny_bundle):
     assert "Choose another --host or --port" in err
 
 
+def test_serve_names_a_ray_address_where_nothing_listens(run, tiny_bundle):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        status, _, err = run("serve", tiny_bundle, "--port", 0, "--replicas", 2, "--ray-address", address)
+    assert (status, f"Cannot reach Ray at {address}" in err) == (1, True)
+
+
 def test_terminal_controls_are_spelled_out():
     assert printable("a\x1b[31m\r\x9b\u202e\té\n") == "a\\x1b[31m\\r\\x9b\\u202e\té\n"
 

@@ -263,6 +263,15 @@ def test_other_notations_are_read_by_the_schema(family, name):
     assert calls_of(result) == [("f", arguments)]
 
 
+def test_granite_may_put_the_arguments_first(family):
+    """As Granite 3.1 1B-A400M does, whatever its template says."""
+    calls = [*CALLS, CALLS[0]]
+    listed = [{"arguments": arguments, "name": name} for name, arguments in calls]
+    listed[1] = dict(reversed(listed[1].items()))
+    text = "<tool_call>" + json.dumps(listed, ensure_ascii=False)
+    assert calls_of(family("ibm-granite-granite-3.3-2B-Instruct").play(text, tools=TOOLS)) == calls
+
+
 def test_the_channels_of_gpt_oss(family):
     model, thought = family(GPT_OSS), "<|channel|>analysis<|message|>SO<|end|><|start|>assistant"
     call = "<|channel|>commentary to=functions.find_all <|constrain|>json<|message|>{}"

@@ -131,7 +131,7 @@ def test_a_stop_string_across_tokens(model):
     assert model.generate("HELLO", stop=text[-3:] + "never", **options).text == text
 
 
-def test_sentencepiece_spaces_and_bos(tmp_path):
+def test_sentencepiece_spaces_and_bos(tmp_path, tiny_bundle):
     words = [f"\u2581{number}" for number in range(41)]
     vocabulary = {
         "model": "llama",
@@ -146,6 +146,9 @@ def test_sentencepiece_spaces_and_bos(tmp_path):
     assert (continuation.prompt_tokens, continuation.text) == ([1, 260], " 7 7")
     assert model.generate("<s>1", **options).prompt_tokens == [1, 260]
     assert model.chat([{"role": "user", "content": "1"}], **options).text == "7 7"
+    assert model.chat([{"role": "user", "content": "1"}], regex=" 7 8").text == " 7 8"
+    with pytest.raises(UsageError, match="another vocabulary"):
+        kilnlm.load(tiny_bundle, draft=tmp_path / "bundle")
 
 
 def test_stop_token_ids(model):

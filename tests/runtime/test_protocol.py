@@ -7,12 +7,14 @@ from collections import defaultdict
 import numpy as np
 import openai
 import pytest
+from hypothesis import given, settings, strategies
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from kilnlm_runtime.model import Model
+from tests.support.json_mutations import mutations
 from tests.support.schemas import validate
 from tests.support.serving import serving
 
@@ -169,6 +171,44 @@ def test_tokenize_and_detokenize(server):
     pieces = server.http.post("/tokenize", json={"content": text, "with_pieces": True}).json()["tokens"]
     assert [each["piece"] for each in pieces] == [[195], [169], "<|im_end|>"]
     assert server.http.post("/detokenize", json={"tokens": [300]}).status_code == 400
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+NESTED = {
+    "$defs": {"d": SCHEMA},
+    "properties": {"a": {"items": {"$ref": "#/$defs/d"}}, "b": {"anyOf": [SCHEMA]}},
+}
+SOUND = {
+    "chat/completions": {
+        "messages": [
+            *MESSAGES,
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "content": "1"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION | {"parameters": NESTED}}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": NESTED}},
+        "stop_token_ids": [1],
+    },
+    "completions": {"prompt": [[1], "A"], "n": 2, "echo": True, "logprobs": 1, "grammar": 'root ::= "a"'},
+    "responses": {
+        "input": [*MESSAGES, {"type": "function_call", "name": "f"}, {"type": "function_call_output"}],
+        "tools": [{"type": "function", **FUNCTION}],
+        "text": {"format": {"type": "json_object"}},
+    },
+    "embeddings": {"input": [[1], "A"], "dimensions": 3},
+    "tokenize": {"content": "A", "with_pieces": True},
+    "detokenize": {"tokens": [1, 2]},
+}
+
+
+@pytest.mark.parametrize("route", SOUND)
+@settings(max_examples=60)
+@given(data=strategies.data())
+def test_a_damaged_body_is_answered_or_refused(server, route, data):
+    sound = SOUND[route] | ({"max_tokens": 3} if route.endswith(("completions", "responses")) else {})
+    reply = server.http.post(f"/v1/{route}", content=data.draw(mutations(sound)))
+    assert reply.status_code in (200, 400), reply.text
 
 
 def test_only_the_named_origin_may_call(server):

@@ -11,6 +11,7 @@ from typing import Any
 from kilnlm_runtime.answers import notations
 
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"  # of a tool
+ARGUMENTS_FIRST = ('{"arguments": ', ', "name": "')  # before the arguments, and before the name
 _ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -42,6 +43,7 @@ class CallFormat:
     closing: Pieces = ()
     notation: notations.Keyed | None = None  # of the arguments, if not JSON
     unmarked: bool = False  # a call is bare JSON: known by a tool's name, at the start of the answer
+    either_order: bool = False  # a call is a JSON object, whose arguments may come before its name
     acceptable: Callable[[dict[str, Any]], dict[str, Any]] = (
         dict  # makes a message one that the template takes
     )
@@ -56,6 +58,17 @@ class CallFormat:
     @property
     def _start(self) -> str:
         return {None: r"(?=\{)", notations.TAGS: r"(?=[{<])"}.get(self.notation, r"(?=[{(])")
+
+    def name_first(self, text: str) -> str | None:
+        """The text, with its next call turned round if need be. None while that call has not ended."""
+        at, head = text.find(ARGUMENTS_FIRST[0]), self.head.search(text)
+        if not self.either_order or at < 0 or (head and head.start() < at):
+            return text
+        rest = text[at + len(ARGUMENTS_FIRST[0]) :]
+        end = notations.ObjectEnd().find(rest)
+        if not end or not (name := re.match(f'{ARGUMENTS_FIRST[1]}({NAME})"', rest[end:])):
+            return None
+        return f'{{"name": "{name[1]}", "arguments": {rest[:end]}{rest[end + name.end() :]}'
 
     def triggers_for(self, names: Sequence[str]) -> list[str]:
         if self.unmarked:
@@ -142,13 +155,14 @@ LLAMA_3 = CallFormat(
 )
 GRANITE_3 = CallFormat(
     sign="<|tool_call|>followedby",
-    triggers=("<|tool_call|>",),
-    opening=("<|tool_call|>", Either("[", " [")),
+    triggers=("<|tool_call|>", "<tool_call>"),  # 3.1's template asks for the first, and it writes the second
+    opening=(Either("<|tool_call|>", "<tool_call>"), Either("[", " [")),
     before_name=('{"name": "',),
     before_arguments=('", "arguments": ',),
     after_arguments=("}",),
     separator=(", ",),
     closing=("]",),
+    either_order=True,
 )
 MISTRAL_LIST = replace(  # Mistral 7B v0.3 and NeMo
     GRANITE_3,
@@ -156,6 +170,7 @@ MISTRAL_LIST = replace(  # Mistral 7B v0.3 and NeMo
     triggers=("[TOOL_CALLS]",),
     opening=("[TOOL_CALLS]", Either("[", " [")),
     after_arguments=(Either("}", (', "id": "', _ID, '"}')),),
+    either_order=False,
     acceptable=_with_short_ids,
 )
 MISTRAL_ARGS = CallFormat(  # Devstral and Ministral 3

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-from kilnlm_runtime.answers.call_formats import CallFormat, Either, Pieces
+from kilnlm_runtime.answers.call_formats import ARGUMENTS_FIRST, CallFormat, Either, Pieces
 from kilnlm_runtime.answers.notations import Keyed, is_bare_text
 from kilnlm_runtime.answers.plain_schemas import (
     Schema,
@@ -24,13 +24,16 @@ class CallGrammar:
     def __init__(self, tools: Tools, format: CallFormat, literal: Callable[[str], str]) -> None:
         """`literal` gives the Lark for a text, which may name control tokens."""
         self._literal, self._names = literal, dict[str, str]()
-        choices = []
+        named, turned = [], []
         for name, schema in tools.callable.items():
             self._root, self._values = schema, dict[tuple[int, int], str]()
-            keyed = format.notation and self._object(schema, format.notation, 0)
-            choices.append(f"{self._pieces((name, *format.before_arguments))} {keyed or self._json(schema)}")
-        before, after = self._pieces(format.before_name), self._pieces(format.after_arguments)
-        call = self._rule(f"{before} {self._either(choices)} {after}")
+            arguments = (format.notation and self._object(schema, format.notation, 0)) or self._json(schema)
+            named.append(f"{self._pieces((name, *format.before_arguments))} {arguments}")
+            turned.append(arguments + " " + json.dumps(f'{ARGUMENTS_FIRST[1]}{name}"'))
+        orders = [f"{self._pieces(format.before_name)} {self._either(named)}"]
+        if format.either_order:
+            orders.append(f"{literal(ARGUMENTS_FIRST[0])} {self._either(turned)}")
+        call = self._rule(f"{self._either(orders)} {self._pieces(format.after_arguments)}")
         more = f"({self._pieces(format.separator)} {call})*" if format.separator is not None else ""
         calls = f"{call} {more}" if tools.parallel else call
         self.start = f"{self._pieces(format.opening)} {calls} {self._pieces(format.closing)}"

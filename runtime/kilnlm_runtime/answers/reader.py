@@ -156,9 +156,10 @@ class Reader:
         assert self._form.calls
         self._emit("text", self._before_stop)
         self._before_stop = ""
-        if not (head := self._form.calls.format.head.search(self._held)):
+        format = self._form.calls.format
+        if not (head := format.head.search(format.name_first(self._held) or "")):
             return False
-        self._take(head.end())
+        self._held = head.string[head.end() :]
         self._call, self._object = Part("call", head[1], _call_id()), ObjectEnd()
         self._written, self._phase, self._trim = "", self._arguments, False
         self._parts.append(self._call)

@@ -3,10 +3,12 @@
 import logging
 import os
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from kilnlm_runtime.errors import DeviceError
 
@@ -15,10 +17,11 @@ from kilnlm_runtime.errors import DeviceError
 def joined(address: str | None) -> Iterator[None]:
     """Ray reads its environment when it is imported, so import it only inside this."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "warning")
     with tempfile.TemporaryDirectory(prefix="kilnlm-") as home:
         if address is None:
             _keep_local(home)
+        else:
+            _check_reachable(address)
         import ray
 
         local = {} if address else {"include_dashboard": False, "object_store_memory": 100 << 20}
@@ -39,6 +42,16 @@ def keep_replica_local() -> None:
 
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would go on trying for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port:
+            socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise DeviceError(f"Cannot reach Ray at {address}: {error}. Check --ray-address.") from None
 
 
 def _keep_local(home: str) -> None:
