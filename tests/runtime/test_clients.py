@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field
 
 import kilnlm
 from kilnlm_exporter.convert.to_gguf import checkpoint_folder
-from tests.support.needs import require, require_program
+from tests.support import llama_server
+from tests.support.needs import require
 from tests.support.schemas import SCHEMAS, validate
 from tests.support.serving import serving
 
@@ -201,9 +202,7 @@ def test_lm_eval_gets_the_log_likelihoods_of_transformers(server, checkpoint, tm
 
 def test_embeddings_are_those_of_llama_cpp(server, gguf):
     texts = ["The cat sat on the mat.", "Ein Text über Straßen, 京都", "word " * 300 + "end"]
-    options = ["-t", "1", "-c", "512", "--pooling", "last", "--embd-output-format", "array", "--no-warmup"]
-    command = [require_program("llama-embedding"), "-m", gguf, *options, "-p", "\n".join(texts)]
-    expected = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    expected = llama_server.embeddings(gguf, texts, "last")
     found = [item.embedding for item in server.client.embeddings.create(model="smol", input=texts).data]
-    cosines = np.array(found) @ np.array(expected).T
+    cosines = np.array(found) @ expected.T
     assert cosines.diagonal().min() > 0.999 > cosines[~np.eye(3, dtype=bool)].max()

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.errors import BundleError, ContextFullError, NumericalError, PromptError, UsageError
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.options import checked_options
-from tests.support.needs import require_program
+from tests.support import llama_server
 from tests.support.tiny_models import TEXT, write_tiny
 
 END, CONTEXT, SEQ = 257, 256, 64
@@ -203,15 +202,14 @@ def test_the_prompts_log_probabilities(model, reference_logits, max_tokens):
 
 @pytest.mark.parametrize("pooling", ["last", "mean", "cls"])
 def test_embeddings_follow_the_files_pooling_as_llama_cpp_does(tiny_bundle, tiny_gguf, pooling):
-    texts = [TEXT[:3], (TEXT * 4)[:CONTEXT], TEXT]
-    options = ["-t", "1", "-c", "1024", "--pooling", pooling, "--embd-output-format", "array"]
-    command = [require_program("llama-embedding"), "-m", tiny_gguf, *options, "-p", "\n".join(texts)]
-    expected = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    texts = [TEXT[:3], (TEXT * 4)[: CONTEXT - 2], TEXT]
+    expected = llama_server.embeddings(tiny_gguf, texts, pooling)
     summary = msgspec.structs.replace(Bundle(tiny_bundle).manifest.model, pooling=pooling)
     model = Model(changed_bundle(tiny_bundle, model=summary), threads=1)
     found = model.embed(texts)
     assert (found.dtype, model.embed([]).shape) == (np.float32, (0, 64))
-    np.testing.assert_allclose(found, expected, atol=1e-3)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert len(model.embed(["A" * CONTEXT])) == 1
     with pytest.raises(ContextFullError):
         model.embed(["A" * (CONTEXT + 1)])
 

@@ -30,6 +30,7 @@ SCHEMA = {"type": "object", "properties": {"x": {"enum": ["é", "}"]}}, "require
 FUNCTION = {"name": "f", "description": "F", "parameters": SCHEMA}
 # A new line starts another call, and the limit falls before the third's name.
 TWO_CALLS = {"tool_choice": "required", "extra_body": {"logit_bias": {"10": 100}, "max_tokens": 150}}
+AT_ONCE = {"123": 100, "125": 100}  # the braces, so that no reasoning comes first
 ORIGIN = "http://localhost:3000"
 
 
@@ -79,8 +80,11 @@ def test_response_formats(server):
         )
         return reply.choices[0].message.content
 
-    validate(answer({"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}), SCHEMA)
-    assert json.loads(answer({"type": "json_object"}, logit_bias={"125": 100})) == {}
+    validate(
+        answer({"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}, logit_bias=AT_ONCE),
+        SCHEMA,
+    )
+    assert json.loads(answer({"type": "json_object"}, logit_bias=AT_ONCE)) == {}
 
 
 def test_parallel_calls_stream_as_they_come_whole(server):
@@ -123,7 +127,10 @@ def test_a_final_message_goes_on(server, model):
     ("options", "types", "status"),
     [
         (
-            {"text": {"format": {"type": "json_schema", "name": "x", "schema": SCHEMA}}},
+            {
+                "text": {"format": {"type": "json_schema", "name": "x", "schema": SCHEMA}},
+                "extra_body": {"logit_bias": AT_ONCE},
+            },
             ["message"],
             "completed",
         ),
