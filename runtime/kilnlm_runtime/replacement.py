@@ -62,7 +62,7 @@ def move_incoming(folder: Path) -> None:
 def _edition(folder: Path) -> object:
     """Differs after each replacement, and is INCOMING during one."""
     with suppress(OSError, ValueError):
-        if any((folder / INCOMING).iterdir()):
+        if not (folder / INCOMING).is_symlink() and any((folder / INCOMING).iterdir()):
             return INCOMING
     with suppress(OSError, ValueError):
         status = (folder / MANIFEST_FILE).stat()

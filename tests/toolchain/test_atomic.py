@@ -122,6 +122,13 @@ def test_a_manifest_cannot_have_a_file_outside_removed(bundle, tmp_path):
     assert (tmp_path / "outside").exists()
 
 
+def test_a_reader_moves_nothing_in_from_outside(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(replacement, "_PATIENCE_SECONDS", 0)
+    other = write_bundle(tmp_path / "other", 2)
+    (bundle / replacement.INCOMING).symlink_to(other)
+    assert (read_whole(bundle, lambda: edition_of(bundle)), edition_of(other)) == (1, 2)
+
+
 def test_files_that_are_linked_from_the_old_bundle_stay(bundle):
     with atomic_bundle(bundle) as folder:
         for name in NAMES:
