@@ -48,7 +48,7 @@ def test_an_honest_bundle_passes_and_its_source_is_found(tiny_bundle, tiny_gguf)
     report = verify(tiny_bundle)
     assert (failures(report), report.source) == ([], str(tiny_gguf))
     assert [check.name for check in report.checks] == [
-        *("files", "token ids", "logits", "greedy", "redecode", "generate"),
+        *("files", "token ids", "logits", "greedy", "redecode", "redecode_cached", "generate"),
         *("batch", "batch tokens", "sampling", "long context"),
     ]
     assert report.reference.kl < 1e-8 and report.reference.top1 == 1
@@ -133,8 +133,9 @@ def scaled_where(affected):
         (Engine, "logits", scaled_where(lambda row, rows: len(rows) == 2), "logits"),
         (runs, "generate", lambda real: lambda *given: real(*given)[:-1], "generate"),
         (runs, "generate", lambda real: lambda *given: [*real(*given)[:-1], 7], "generate"),
+        (runs, "redecode_cached", lambda real: lambda *given: np.roll(real(*given), 1), "redecode_cached"),
     ],
-    ids=["temperature", "one slot", "late positions", "two rows", "cut short", "last token"],
+    ids=["temperature", "one slot", "late positions", "two rows", "cut short", "last token", "shifted"],
 )
 def test_a_fault_on_one_path_fails_that_check_alone(tiny_bundle, monkeypatch, owner, function, spoil, check):
     monkeypatch.setattr(owner, function, spoil(getattr(owner, function)))

@@ -17,7 +17,7 @@ from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.engine import sequence_rows
+from kilnlm_runtime.engine import Engine, sequence_rows
 from kilnlm_runtime.errors import DeviceMemoryError, NumericalError, UsageError
 from kilnlm_runtime.tokenizer import Tokenizer
 from kilnlm_toolchain import llama_cpp_peer
@@ -142,8 +142,7 @@ class _Verifier:
                 self._check_logits(short, len(prompt))
             positions = range(len(prompt) - 1, len(short))
             self.report.first_differing_token = self._check_tokens("greedy", positions, greedy)
-            if "redecode" in self.manifest.graphs:
-                self._check_redecode()
+            self._check_redecode()
             if self.has_cache:
                 self._check_generate(prompt, greedy)
                 self._check_batch(short)
@@ -207,10 +206,15 @@ class _Verifier:
                 )
 
     def _check_redecode(self) -> None:
-        with self._running("redecode"):
-            positions = [position for position in self.expected.positions if position < self.engine.seq]
-            successors = self.engine.redecode(self.expected.tokens[: positions[-1] + 1])
-            self._check_tokens("redecode", positions, successors[positions].tolist())
+        positions = [position for position in self.expected.positions if position < self.engine.seq]
+        for name, run in (("redecode", Engine.redecode), ("redecode_cached", runs.redecode_cached)):
+            if name in self.engine.plan.entry_points:
+                with self._running(name):
+                    successors = run(self.engine, self.expected.tokens[: positions[-1] + 1])
+                    if successors.min() < 0:
+                        raise NumericalError
+                    given = [position for position in positions if position < len(successors)]
+                    self._check_tokens(name, given, successors[given].tolist())
 
     def _check_generate(self, prompt: list[int], greedy: list[int]) -> None:
         with self._running("generate"):
@@ -307,6 +311,6 @@ class _Verifier:
         except NumericalError:
             self.report.add(name, False, "the module's logits are not finite")
         except DeviceMemoryError:
-            if name not in ("batch", "sampling", "generate", "long context"):
+            if name not in ("redecode_cached", "generate", "batch", "sampling", "long context"):
                 raise
             self.report.notes.append(f"The check `{name}` did NOT run: the device has too little memory.")

@@ -37,6 +37,16 @@ def generate(engine: Engine, prompt: list[int], steps: int) -> list[int]:
     return engine.module.download(answer).tolist()
 
 
+def redecode_cached(engine: Engine, tokens: list[int]) -> np.ndarray:
+    """The successors, after two calls on shorter texts. Padding hides those of any final zeros but one."""
+    for length in (len(tokens) // 2, len(tokens) - 1, len(tokens)):
+        padded = np.array([tokens[:length] + [0] * (engine.seq - length)])
+        successors = engine.module.download(
+            engine.module.call("redecode_cached", engine.module.upload(padded))
+        )
+    return successors[: min(len(tokens), len(np.trim_zeros(tokens, "b")) + 1)]
+
+
 def in_mixed_calls(call: Call, tokens: list[int], prompt: int) -> Iterator[tuple[str, range, np.ndarray]]:
     """Each kind of call, with the positions that it took and their results."""
     rows, start = sequence_rows(tokens), 0
