@@ -17,6 +17,10 @@ ATTENTION, FEED_FORWARD = (*QKV, "attn_output"), ("ffn_gate", "ffn_up", "ffn_dow
 _TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*)", re.DOTALL)
 
 
+def expert_keys(count: int | None, used: int | None, width: int | None) -> Keys:
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}
+
+
 class RopeParameters(msgspec.Struct, forbid_unknown_fields=True):
     rope_type: str = ""
     type: str = "default"  # the older name

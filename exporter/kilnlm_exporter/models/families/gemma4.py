@@ -11,7 +11,7 @@ import numpy as np
 
 from kilnlm_exporter.models.families.gemma2 import Gemma2, GemmaConfig
 from kilnlm_exporter.models.family import Stream
-from kilnlm_exporter.models.hf_config import HFConfig, Keys, RopeParameters
+from kilnlm_exporter.models.hf_config import HFConfig, Keys, RopeParameters, expert_keys
 from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Heads, Run, periodic, read_heads, read_rotated, read_windows
@@ -100,10 +100,7 @@ class Gemma4Config(GemmaConfig, kw_only=True):
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             keys |= {key + suffix: size for suffix, size in sizes.items()}
         if self.enable_moe_block:
-            experts = self.num_experts, self.top_k_experts, self.moe_intermediate_size
-            keys |= zip(
-                ("expert_count", "expert_used_count", "expert_feed_forward_length"), experts, strict=True
-            )
+            keys |= expert_keys(self.num_experts, self.top_k_experts, self.moe_intermediate_size)
         return keys | {
             "attention.head_count_kv": [
                 each.num_key_value_heads or keys["attention.head_count_kv"] for each in self._layers()

@@ -7,7 +7,7 @@ import numpy as np
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Stream
-from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopeParameters
+from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopeParameters, expert_keys
 from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, read_rotated, read_windows
@@ -85,11 +85,8 @@ class GptOssConfig(HFConfig, kw_only=True):
     def keys(self, problems: list[str]) -> Keys:
         if (self.swiglu_alpha, self.swiglu_limit) != (CLAMPED_SLOPE, CLAMPED_LIMIT):
             problems.append(f"its swiglu_alpha and swiglu_limit are not {CLAMPED_SLOPE} and {CLAMPED_LIMIT}")
-        return super().keys(problems) | {
-            "expert_count": self.num_local_experts,
-            "expert_used_count": self.num_experts_per_tok,
-            "expert_feed_forward_length": self.intermediate_size,
-        }
+        experts = expert_keys(self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
+        return super().keys(problems) | experts
 
     def arrange(self, tensors: Tensors) -> None:
         """The rows of gate and up alternate, and matrices of floats are transposed."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Checkpoints
-from kilnlm_exporter.models.hf_config import HFConfig, Keys
+from kilnlm_exporter.models.hf_config import HFConfig, Keys, expert_keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Run
 from kilnlm_exporter.models.weights import Derived
@@ -52,10 +52,8 @@ class GraniteMoeConfig(GraniteConfig, kw_only=True):
     num_experts_per_tok: int = 2
 
     def keys(self, problems: list[str]) -> Keys:
-        return super().keys(problems) | {
-            "expert_count": self.num_local_experts,
-            "expert_used_count": self.num_experts_per_tok,
-        }
+        experts = expert_keys(self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
+        return super().keys(problems) | experts
 
 
 class Granite(Llama):

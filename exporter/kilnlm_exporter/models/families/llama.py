@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from kilnlm_exporter.models.experts import read_mixture
 from kilnlm_exporter.models.family import Checkpoints, Family, Stream
-from kilnlm_exporter.models.hf_config import HFConfig, Keys
+from kilnlm_exporter.models.hf_config import HFConfig, Keys, expert_keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Heads, read_heads, read_rotated
 from kilnlm_exporter.models.rope import DEFAULT_BASE, Rope, read_rope
@@ -50,10 +50,8 @@ class MixtralConfig(MistralConfig, kw_only=True):
     num_experts_per_tok: int = 2
 
     def keys(self, problems: list[str]) -> Keys:
-        return super().keys(problems) | {
-            "expert_count": self.num_local_experts,
-            "expert_used_count": self.num_experts_per_tok,
-        }
+        experts = expert_keys(self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
+        return super().keys(problems) | experts
 
 
 class Llama(Family):

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: RoPE rotates the halves of a head."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Checkpoints
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Qwen2Config(HFConfig, kw_only=True):
     model_type = "qwen2"
-    classes = ("Qwen2ForCausalLM", "Qwen2Model")
+    classes: ClassVar[tuple[str, ...]] = ("Qwen2ForCausalLM", "Qwen2Model")
 
     num_key_value_heads: int | None = 32
     max_position_embeddings: int = 32768

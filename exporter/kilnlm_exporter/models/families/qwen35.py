@@ -9,7 +9,7 @@ import numpy as np
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Checkpoints, Stream
-from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopeParameters
+from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopeParameters, expert_keys
 from kilnlm_exporter.models.hf_tensors import Tensors, swapped_axes
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import MAX_HEAD_SIZE, MAX_TAPS, Block
@@ -112,12 +112,12 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
     shared_expert_intermediate_size: int = 512
 
     def keys(self, problems: list[str]) -> Keys:
-        return super().keys(problems) | {
-            "expert_count": self.num_experts,
-            "expert_used_count": self.num_experts_per_tok,
-            "expert_feed_forward_length": self.moe_intermediate_size,
-            "expert_shared_feed_forward_length": self.shared_expert_intermediate_size,
-        }
+        experts = expert_keys(self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size)
+        return (
+            super().keys(problems)
+            | experts
+            | {"expert_shared_feed_forward_length": self.shared_expert_intermediate_size}
+        )
 
 
 class Qwen35(Llama):

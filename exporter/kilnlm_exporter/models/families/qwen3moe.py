@@ -1,7 +1,7 @@
 """Qwen3 with experts. `Llama` reads experts where the keys declare them, so only the checkpoint differs."""
 
 from kilnlm_exporter.models.families.qwen3 import Qwen3, Qwen3Config
-from kilnlm_exporter.models.hf_config import Keys
+from kilnlm_exporter.models.hf_config import Keys, expert_keys
 
 
 class Qwen3MoeConfig(Qwen3Config, kw_only=True):
@@ -20,12 +20,10 @@ class Qwen3MoeConfig(Qwen3Config, kw_only=True):
         return [self.use_sliding_window] * self.num_hidden_layers
 
     def keys(self, problems: list[str]) -> Keys:
-        return super().keys(problems) | {
-            "expert_count": self.num_local_experts or self.num_experts,
-            "expert_used_count": self.num_experts_per_tok,
-            "expert_feed_forward_length": self.moe_intermediate_size,
-            "expert_weights_norm": self.norm_topk_prob,
-        }
+        experts = expert_keys(
+            self.num_local_experts or self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        )
+        return super().keys(problems) | experts | {"expert_weights_norm": self.norm_topk_prob}
 
 
 class Qwen3Moe(Qwen3):
