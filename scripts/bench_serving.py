@@ -159,7 +159,8 @@ def schemas(settings: argparse.Namespace) -> None:
     """Two whole answers a round to each of 20 schemas, beside free ones as long, less prefill."""
     model = kilnlm.load(settings.bundle, threads=settings.threads)
     listed = json.loads(Path(__file__).with_name("schemas.json").read_text("utf-8"))
-    bound, free, ended, valid = [], [], 0, 0
+    bound, free = list[kilnlm.Timings](), list[kilnlm.Timings]()
+    ended = valid = 0
     for number, (name, schema) in enumerate(listed.items(), 1):
         messages = [{"role": "user", "content": f"Describe {name} in JSON."}]
         while ended < 2 * settings.rounds * number:
