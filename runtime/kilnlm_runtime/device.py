@@ -17,7 +17,8 @@ _IREE_ERRORS = (RuntimeError, ValueError, IndexError, NotImplementedError, Memor
 _HAS_POLICIES = hasattr(os, "SCHED_BATCH")  # only Linux
 # How IREE, the system and Python say it. A thread needs memory for its stack.
 _NO_MEMORY = ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", os.strerror(errno.ENOMEM), "can't start new thread")
-_PINNED_BYTES = 8 << 20  # the logits of a full batch
+_PINNED_BYTES = 8 << 20  # the logits of a few rows
+_ARGUMENT_BYTES = 64 << 10  # a chunk's rows, or a few rows' records or masks
 
 
 def runtime_version() -> str:
@@ -56,6 +57,18 @@ class _Held:
         self._device.leave(self)
 
 
+class _Lent(_Held):
+    """A view of a pinned buffer, which goes back among the spare ones when the view is dropped."""
+
+    def __init__(self, view: Any, device: _Device, buffer: _Held, spare: list[_Held]) -> None:
+        super().__init__(view, device)
+        self._buffer, self._spare = buffer, spare
+
+    def __del__(self) -> None:
+        super().__del__()
+        self._spare.append(self._buffer)
+
+
 class LoadedModule:
     def __init__(self, vmfb: Path, archive: Path, device: str = "cpu", threads: int | None = None) -> None:
         if threads is not None and not 1 <= threads <= abi.MAX_THREADS:
@@ -64,6 +77,7 @@ class LoadedModule:
         self.on_cpu = device == "cpu"
         self._device = _Device(_open_device(device, self.threads))
         self._pinned: _Held | None = None
+        self._spare_arguments: list[_Held] = []
         instance = rt.VmInstance()
         try:
             archive.open("rb").close()  # IREE would not say why it cannot
@@ -118,6 +132,8 @@ class LoadedModule:
     def upload(self, array: np.ndarray) -> Any:
         """An int32 array as a device value."""
         self._enter()
+        if not self.on_cpu and 4 * array.size <= _ARGUMENT_BYTES:
+            return self._lend(array)
         view = self._device.hal.allocator.allocate_buffer_copy(
             memory_type=rt.MemoryType.DEVICE_LOCAL,
             allowed_usage=rt.BufferUsage.DEFAULT,
@@ -138,15 +154,24 @@ class LoadedModule:
     def size_of(self, state: Any) -> int:
         return state.object.shape[0]
 
-    def _copy_to_host(self, source: Any) -> Any:
-        hal, size = self._device.hal, source.byte_length()
+    def _lend(self, array: np.ndarray) -> _Lent:
+        """The GPU reads a small argument from pinned memory, which spares an allocation and a copy."""
+        spare = self._spare_arguments
+        buffer = spare.pop() if spare else self._pin(_ARGUMENT_BYTES)
+        np.frombuffer(buffer.object.map(), np.int32, array.size)[:] = array.ravel()
+        view = rt.HalBufferView(buffer.object, array.shape, rt.HalElementType.INT_32)
+        return _Lent(view, self._device, buffer, spare)
+
+    def _pin(self, size: int) -> _Held:
         memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+        return _Held(self._device.hal.allocator.allocate_buffer(memory, usage, size), self._device)
+
+    def _copy_to_host(self, source: Any) -> Any:
+        hal, size = self._device.hal, source.byte_length()
         # Pinning new memory takes longer than a small model's step, so small results share one buffer.
-        if self._pinned is None:
-            self._pinned = _Held(hal.allocator.allocate_buffer(memory, usage, _PINNED_BYTES), self._device)
-        fits = size <= _PINNED_BYTES
-        target = self._pinned.object if fits else hal.allocator.allocate_buffer(memory, usage, size)
+        self._pinned = self._pinned or self._pin(_PINNED_BYTES)
+        target = (self._pinned if size <= _PINNED_BYTES else self._pin(size)).object
         copied = hal.create_semaphore(0)
         hal.queue_copy(source, target, [], [(copied, 1)])
         copied.wait(1)
