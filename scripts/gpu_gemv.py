@@ -48,14 +48,16 @@ def measure(step: Step, engine: Engine) -> None:
     ]
     print("Microseconds, ours / F.linear")
     print("| Model | N x K | " + " | ".join(f"M = {count}" for count in COUNTS) + " |\n" + "|---" * 6 + "|")
-    embedding = 0
+    embedding, ratios = 0, []
     for model, shapes in SHAPES.items():
         for shape in shapes:
             # The first copy's weights were fetched during the embedding, so it does not count.
             ops = slice(embedding + 2, embedding + 1 + copies(shape))
             theirs = gpu_torch.linear_microseconds(shape, copies(shape), COUNTS)
-            cells = [
-                f"{times[ops].mean():.1f} / {peer:.1f}" for times, peer in zip(ours, theirs, strict=True)
-            ]
-            print(f"| {model} | {shape[0]} x {shape[1]} | " + " | ".join(cells) + " |")
+            pairs = [(times[ops].mean(), peer) for times, peer in zip(ours, theirs, strict=True)]
+            cells = " | ".join(f"{own:.1f} / {peer:.1f}" for own, peer in pairs)
+            print(f"| {model} | {shape[0]} x {shape[1]} | {cells} |")
+            ratios.append([peer / own for own, peer in pairs])
             embedding = ops.stop
+    for name, values in (("Geometric mean", np.exp(np.log(ratios).mean(0))), ("Worst", np.min(ratios, 0))):
+        print(f"| {name} | speed-up | " + " | ".join(f"{value:.2f}x" for value in values) + " |")

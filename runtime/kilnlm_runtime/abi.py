@@ -41,7 +41,6 @@ from enum import IntEnum
 
 CONVENTION = 2
 
-MAX_BATCH = 8  # on its way out: use MAX_SLOTS, `plan.batch` or `schedule.FEW_ROWS`
 MAX_SLOTS = 256  # that a page table has room for, at the longest context
 MAX_THREADS = 64  # on a CPU
 MAX_ALTERNATIVES = 20

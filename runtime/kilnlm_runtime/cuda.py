@@ -10,6 +10,7 @@ from kilnlm_runtime.manifest import Module
 _LIBRARY = "libcuda.so.1"
 _NO_DEVICE = 100  # a CUresult
 _MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # of CUdevice_attribute
+OLDEST_LEVEL = 70
 _DRIVER_BYTES = 512 << 20  # about what the driver takes for a context and its code
 
 
@@ -79,6 +80,13 @@ def check(module: Module, archive_bytes: int) -> None:
     """Raise DeviceError unless the module can run on the first GPU, with one sequence in its cache."""
     device, plan = first_device(), module.plan
     remedy = "Export the model again on this machine, with --target cuda."
+    if device.level < OLDEST_LEVEL:
+        raise DeviceError(
+            f"The CUDA kernels need sm_{OLDEST_LEVEL} or later, and the {device.name} is sm_{device.level}. "
+            "Export the model with --target cpu."
+        )
+    if (only := _option(module, "only_level")) and device.level != only:
+        raise DeviceError(f"It runs only on sm_{only}, and the {device.name} is sm_{device.level}. {remedy}")
     if device.level < (level := required_level(module)):
         raise DeviceError(
             f"It needs sm_{level} or later, and the {device.name} is sm_{device.level}. {remedy}"
@@ -94,11 +102,11 @@ def check(module: Module, archive_bytes: int) -> None:
             f"It needs {shared >> 10} KiB of shared memory in a block, and the {device.name} has "
             f"{device.shared_bytes >> 10}. {remedy}"
         )
-    needed = archive_bytes + plan.scratch_bytes + plan.slot_bytes + _DRIVER_BYTES
+    needed = archive_bytes + plan.scratch_bytes + plan.state.bytes(1) + _DRIVER_BYTES
     if device.memory_bytes < needed:
         raise DeviceError(
             f"It needs {needed / 2**30:.1f} GiB of GPU memory, and the {device.name} has "
-            f"{device.memory_bytes / 2**30:.1f}. Export a smaller quantisation, or a smaller --context."
+            f"{device.memory_bytes / 2**30:.1f}. Export a smaller quantisation, or with --target cpu."
         )
 
 

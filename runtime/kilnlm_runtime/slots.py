@@ -157,7 +157,7 @@ class PagedSlots(Slots):
 
     def current(self) -> Any:
         if not self._mapped:
-            width = 1 + max(max(line, default=0) for lines in self._lines for line in lines)
+            width = 1 + max((max(line, default=0) for lines in self._lines for line in lines), default=0)
             table = np.full((len(self._free), self.count, width), UNMAPPED, np.int32)
             for slot, lines in enumerate(self._lines):
                 for index, line in enumerate(lines):

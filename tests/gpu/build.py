@@ -6,13 +6,18 @@ import sys
 from pathlib import Path
 
 import kilnlm
+from scripts.gpu_modules import compile_step
+from tests.gpu import deep_step
 from tests.gpu.cases import CASES
 from tests.support.needs import shared_folder
 from tests.support.tiny_models import write_tiny
 
 
 def build(folder, target="cuda", *names):
-    for name in names or CASES:
+    for name in names or [*CASES, "deep"]:
+        if name == "deep":
+            compile_step(Path(folder), name, deep_step.step(), target)
+            continue
         case, home = CASES[name], Path(folder) / name
         home.mkdir(parents=True, exist_ok=True)
         model, schedule = home / "model.gguf", home / "schedule.json"

@@ -35,13 +35,17 @@ _AWKWARD = _model(
 
 CASES = {
     "trained": Case(None, options={"context": 768}, in_transformers=True),
-    "k_quants": Case(_K_QUANTS, in_transformers=True),
+    "k_quants": Case(_K_QUANTS, rules=[{"use": {"inputs": "streamed", "splits": 4}}], in_transformers=True),
+    # Wide enough for one row to take the bare codes of each format.
+    "wide": Case(_K_QUANTS | {"width": 2048, "ffn_width": 256, "head_size": 32, "vocab": 2500}),
     "bf16": Case(
-        _model(type="BF16", width=576, ffn_width=2112, heads=9, kv_heads=3, depth=1), in_transformers=True
+        _model(type="BF16", width=576, ffn_width=2112, heads=9, kv_heads=3, depth=1),
+        rules=[{"n": 4224, "use": {"inputs": "streamed"}}],
+        in_transformers=True,
     ),
     "awkward": Case(
         _AWKWARD | {"type": "BF16", "types": MIXED_FLOATS, "biases": PROJECTIONS},
-        rules=[{"m": "9+", "use": {"gemm": "128"}}],
+        rules=[{"m": "9+", "use": {"gemm": "128", "strips": 2}}],
         options={"cache_type": "f16"},
     ),
     "gemma": Case(

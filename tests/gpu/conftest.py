@@ -26,11 +26,15 @@ class Built:
 
 
 @pytest.fixture(scope="session")
-def load():
-    folder = os.environ.get("KILNLM_GPU_BUNDLES")
-    if not folder:
+def folder():
+    if not os.environ.get("KILNLM_GPU_BUNDLES"):
         pytest.skip("needs a GPU and KILNLM_GPU_BUNDLES; see docs/cuda.md")
-    return functools.cache(lambda name: Built(Path(folder) / name))
+    return Path(os.environ["KILNLM_GPU_BUNDLES"])
+
+
+@pytest.fixture(scope="session")
+def load(folder):
+    return functools.cache(lambda name: Built(folder / name))
 
 
 @pytest.fixture(params=CASES)

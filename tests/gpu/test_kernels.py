@@ -20,13 +20,12 @@ CALLS = {
 }
 
 
-def tolerance(kind, m, cache_type):
+def tolerance(kind, cache_type):
     """On ||error|| / ||result||: a few roundings to the narrowest type that the kernel uses."""
-    if kind.template in ("Flash", "Attend"):
-        return 3e-3 if kind.template == "Flash" else 3e-4 if cache_type == "f16" else 2e-5
-    return {"Half2": 2e-3, "Brain2": 6e-3 if kind.template == "Gemm" else 5e-5}.get(
-        kind.constants.get("Pair"), 2e-5
-    )
+    stage = kind.stages[-1]
+    if stage in ("Flash", "Attend", "AttendStored"):
+        return 3e-3 if stage == "Flash" else 3e-4 if cache_type == "f16" else 2e-5
+    return {"Half2": 2e-3, "Brain2": 6e-3 if stage == "Gemm" else 5e-5}.get(kind.constants.get("Pair"), 2e-5)
 
 
 @pytest.mark.parametrize("calls", CALLS)
@@ -45,10 +44,9 @@ def test_every_op(built, calls):
             actual = run_through(built, rows, index)
             values |= zip(outputs(op), actual, strict=False)
             kind = built.program.kind(index, m)
-            kind = kind if kind.constants else built.program.kind(index, "2-8")  # the direct kernel
             for got, wanted in zip(actual, expected, strict=True):
                 error = np.linalg.norm(got - wanted.numpy(), axis=1) / np.linalg.norm(wanted.numpy(), axis=1)
-                if not error.max() < tolerance(kind, m, step.cache_type):
+                if not error.max() < tolerance(kind, step.cache_type):
                     wrong.append(f"{call}, op {index} ({label(op)}), row {error.argmax()}: {error.max():.1e}")
     assert not wrong, "\n".join(wrong[:8])
 
@@ -60,7 +58,7 @@ def run_through(built, rows, index):
     if isinstance(record.op, Head):
         return [engine.logits(rows)]
     engine.residual(rows, index + 1)
-    activations = engine.module.download(engine._state)[program.state.activations_at :]
+    activations = engine.module.download(engine.slots.state)[program.state.places["activations"] :]
     return [
         activations[offset:][: activation_bytes(value, len(rows))]
         .view(np.float32)

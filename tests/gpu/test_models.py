@@ -1,5 +1,6 @@
 """Whole models on the GPU, through every entry point."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import iree.runtime as rt
@@ -22,6 +23,7 @@ from kilnlm_toolchain.backend import Parameter
 from kilnlm_toolchain.cuda import backend
 from kilnlm_toolchain.tensors import dequantize, quantize
 from tests.gpu.cases import CASES
+from tests.support.cached_redecode import check_edits
 from tests.support.sampled_runs import SETTINGS, check_each_draw
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 64).tolist()
@@ -114,7 +116,9 @@ def test_batch(built, count):
     )
     rows = [Row(prompt[-1], slot, len(prompt) - 1) for slot, prompt in prompts.items()]
     alone = np.concatenate([built.engine.logits([row]) for row in rows])
-    assert compare_logits(alone, built.engine.logits(rows)).kl < 1e-6
+    # One row takes quantised weights exactly, and several round them to f16: up to 4.3e-6 was measured.
+    quantised = any(tensor.type.startswith("Q") for tensor in built.program.spec.step.tensors)
+    assert compare_logits(alone, built.engine.logits(rows)).kl < (1.5e-5 if quantised else 1e-6)
     for prompt, tokens in zip(prompts.values(), built.engine.decode(rows, 10).T, strict=True):
         assert_greedy(built, prompt, tokens)
 
@@ -143,6 +147,44 @@ def test_generate_inside_the_module(built):
     assert_greedy(built, TOKENS[:20], tokens)
 
 
+@pytest.mark.parametrize("name", ["trained", "per_op"])
+def test_generate_drafts_from_a_repeating_prompt(load, name):
+    built, prompt = load(name), TOKENS[:6] * 5
+    module = built.engine.module
+    assert_greedy(
+        built, prompt, module.download(module.call("generate", module.upload(np.array(prompt)), 40))
+    )
+
+
+@pytest.mark.parametrize("name", ["trained"])
+@pytest.mark.parametrize("temperature", [0.0, 0.5])
+def test_speculation_changes_no_token(load, name, temperature):
+    model, prompt = kilnlm.load(load(name).bundle.path), "Lily saw a big dog. Tom saw a big dog. " * 3
+    plain, drafted = (
+        model.generate(prompt, max_tokens=60, temperature=temperature, seed=1, speculate=each)
+        for each in (False, True)
+    )
+    assert drafted.tokens == plain.tokens
+
+
+@pytest.mark.parametrize("name", ["trained"])
+def test_cached_redecode_follows_redecode(load, name):
+    engine = load(name).engine
+    module, half = engine.module, list(range(1, engine.seq // 2))
+    changes = [
+        (None, half, False),
+        (None, [7], False),
+        (None, [9, 0], False),
+        (3, [5], True),
+        (0, [4], False),
+    ]
+    check_edits(
+        changes,
+        engine.seq,
+        lambda name, tokens: module.download(module.call(name, module.upload(np.array([tokens])))),
+    )
+
+
 @pytest.mark.parametrize("count", [1, 4, 40])
 def test_profile(built, count):
     ticks = built.engine.profile(sequence_rows(TOKENS[:count]))
@@ -152,6 +194,11 @@ def test_profile(built, count):
 
 def test_verify_passes(built):
     report = verify(built.bundle.path, built.home / "model.gguf", tokens=48)
+    shares = {
+        k: (e.found.typical / e.limit.typical, e.found.largest / e.limit.largest)
+        for k, e in report.errors.items()
+    }
+    print(built.home.name, "errors, as shares of their limits:", shares)
     assert report.passed, report.checks
 
 
@@ -167,42 +214,50 @@ def test_blocks_that_never_come_end_in_an_error(load, name):
     """Claims more multiprocessors than the grid can have resident, as if another program held some."""
     built = load(name)
     engine = built.bundle.engine()
-    engine.reserve(1)
-    state = engine.module.download(engine._state)
-    multiprocessors = state[:4].view(np.int32)  # Control::blocks
+    expected = engine.decode([Row(1, 0, 0)], 3)
+    state = engine.module.download(engine.slots.state)
+    blocks = slice(at := built.program.state.places["control"], at + 4)
+    multiprocessors = state[blocks].view(np.int32)
 
     def upload():
         hal = engine.module._device.hal
-        engine._state.object = rt.asdevicearray(hal, state)._buffer_view
+        engine.slots.state.object = rt.asdevicearray(hal, state)._buffer_view
 
     if multiprocessors[0] >= built.program.gpu.blocks:
         pytest.skip("this GPU keeps the whole grid resident")
-    expected = engine.decode([Row(1, 0, 0)], 3)
     assert multiprocessors[0] == torch.cuda.get_device_properties(0).multi_processor_count
     multiprocessors[0] += 1000
     upload()
     with pytest.raises(kilnlm.DeviceError, match="gave up waiting"):
         engine.decode([Row(1, 0, 0)], 3)  # in a single step, idle blocks would end and make room for the rest
-    state = engine.module.download(engine._state)
-    state[:4].view(np.int32)[0] -= 1000
+    state = engine.module.download(engine.slots.state)
+    state[blocks].view(np.int32)[0] -= 1000
     upload()
     np.testing.assert_array_equal(engine.decode([Row(1, 0, 0)], 3), expected)
 
 
-@pytest.mark.parametrize("name", ["sm_70", "bf16"])
+@pytest.mark.parametrize("name", ["sm_70", "bf16", "per_op"])
 def test_without_scratch_the_direct_kernels_run(load, name, monkeypatch):
     built, call = load(name), LoadedModule.call
 
-    def ask_for_too_much(module, name, *arguments):
-        return call(module, name, *([1 << 30] if name == "new_state" else arguments))
+    def without_room(module, name, *arguments):
+        if name in ("redecode", "generate") or (name == "new_pool" and not arguments[1]):
+            name, arguments = "new_pool", ((1 << 30) - 1, 0)  # 4 TiB
+        return call(module, name, *arguments)
 
-    monkeypatch.setattr(LoadedModule, "call", ask_for_too_much)
-    with pytest.warns(UserWarning, match="no room for the GEMMs' scratch"):
+    monkeypatch.setattr(LoadedModule, "call", without_room)
+    notice = functools.partial(pytest.warns, UserWarning, match="no room for the GEMMs' scratch")
+    with notice():
         engine = built.bundle.engine()
-    assert compare_logits(built.reference.logits(TOKENS), engine.logits(sequence_rows(TOKENS))).kl < MAX_KL
-    engine.chunk = len(TOKENS)  # as a caller might who ignores the limit
-    with pytest.raises(kilnlm.DeviceError):
-        engine.logits(sequence_rows(TOKENS))
+        engine.reserve(20)
+    expected = built.reference.logits(TOKENS)
+    assert compare_logits(expected, engine.logits(sequence_rows(TOKENS))).kl < MAX_KL
+    rows = [Row(token, slot, 0) for slot, token in enumerate(TOKENS[:20])]
+    for row, tokens in zip(rows, engine.choose(rows, 20, 3, alternatives=1)[..., 0].T, strict=True):
+        assert_greedy(built, [row.token], tokens)
+    assert shortfalls(expected, engine.redecode(TOKENS)).max() < NEAR_TIE
+    tokens = engine.slots.with_fallback("generate", engine.module.upload(np.array(TOKENS[:20])), 4)
+    assert_greedy(built, TOKENS[:20], engine.module.download(tokens))
 
 
 def changed_engine(built, folder, name, change):

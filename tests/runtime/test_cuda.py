@@ -57,6 +57,7 @@ def test_a_suitable_gpu_passes(install):
         ({"status": 100}, "finds no GPU"),
         ({"status": 803}, "fails in cuInit with error 803"),
         ({"version": 11080}, "CUDA 12.0 or later, and this one is for 11.8. Upgrade"),
+        ({"level": 61}, "need sm_70 or later, and the Some GPU is sm_61. Export the model with --target cpu"),
         ({"level": 86}, "sm_90 or later, and the Some GPU is sm_86"),
         ({"level": 120, "shared": 99 << 10}, "227 KiB of shared memory"),
         ({"memory": 12 << 30}, "16.5 GiB of GPU memory, and the Some GPU has 12.0"),
@@ -66,6 +67,15 @@ def test_each_obstacle_is_named(install, driver, message):
     install(**driver)
     with pytest.raises(DeviceError, match=message):
         cuda.check(MODULE, 16 << 30)
+
+
+def test_a_module_with_wgmma_runs_only_on_its_own_level(install):
+    module = msgspec.structs.replace(MODULE, plan=msgspec.structs.replace(PLAN, options={"only_level": 90}))
+    install(level=90)
+    cuda.check(module, 0)
+    install(level=100)
+    with pytest.raises(DeviceError, match=r"only on sm_90, and the Some GPU is sm_100\. Export"):
+        cuda.check(module, 0)
 
 
 class CrampedModule:

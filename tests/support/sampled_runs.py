@@ -1,7 +1,5 @@
 """Holds a module's sampler to the Python one, which test_sampling.py holds to transformers."""
 
-import numpy as np
-
 from kilnlm_runtime.engine import Row, sequence_rows
 from kilnlm_runtime.options import Options
 from kilnlm_runtime.sampling import Sampler
@@ -32,10 +30,9 @@ def check_each_draw(engine, settings):
     rows = [Row(PROMPT[-1], slot, len(PROMPT) - 1) for slot in range(2)]
     chosen = engine.decode(rows, STEPS, records=[sampler.record(STEPS) for sampler in samplers])
     assert chosen.shape == (STEPS, 2)
-    for sampler, tokens in zip(samplers, chosen.T.tolist(), strict=True):
-        sequence = sequence_rows(PROMPT + tokens[:-1])[-STEPS:]
-        # In pairs of rows, as they were decoded, for a GEMM rounds in other ways.
-        all_logits = np.concatenate([engine.logits(sequence[at : at + 2]) for at in range(0, STEPS, 2)])
-        for token, logits in zip(tokens, all_logits, strict=True):
+    # The same rows again, as others would round in other ways, and a draw may lie at a token's edge.
+    for tokens in chosen.tolist():
+        for sampler, token, logits in zip(samplers, tokens, engine.logits(rows), strict=True):
             assert token == sampler(logits)
             sampler.observe(token)
+        rows = [Row(token, row.slot, row.position + 1) for token, row in zip(tokens, rows, strict=True)]

@@ -34,6 +34,7 @@ class Paging:
 
 
 CPU_PAGING = Paging(256, head_multiple=32)
+CUDA_PAGING = Paging(64, head_multiple=16)
 
 
 def scratch_start(state: SequenceState, context: int) -> int:

@@ -10,7 +10,7 @@ In place of the last, it may define `@run_NAME` with NAME's signature for each s
 `@run_successors(rows, state) -> (tensor<?xi32>, state)`, the greedy successor of every row.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from enum import IntEnum
 from itertools import takewhile
 from pathlib import Path
@@ -25,7 +25,6 @@ ROWS = "tensor<3x?xi32>"
 STATE = "tensor<?xi8>"
 STOP = f"tensor<{abi.STOP_TOKENS}xi32>"
 LINES = "tensor<?x?xi32>"
-STEP_FUNCTIONS = ("prefill", "logits", "decode", "residual", "profile")  # of convention 1
 _DISPATCHED = ("choose", "prefill", "decode", "sample", "logits", "hidden", "residual", "profile")
 _VIEW = "!hal.buffer_view"
 _TABLE = "tensor<?x?x?xi32>"
@@ -181,35 +180,3 @@ def _fixed_state(state: SequenceState, chunk: int) -> str:
     mapped = body.define(f"util.call @run_map_pages({table}, {pool}) : ({_TABLE}, {STATE}) -> {STATE}")
     arguments = {"%slots": "index", "%positions": "index", "%forgets": "i1", "%lean": "i1"}
     return body.private_function("fixed_state", arguments, {mapped: STATE})
-
-
-# Convention 1, for the CUDA backend.
-
-
-def public_functions(
-    spec: ModuleSpec, chunk: int, steps: Iterable[str] = STEP_FUNCTIONS
-) -> tuple[str, tuple[str, ...]]:
-    """The MLIR of the spec's entry points, and their names. `chunk` is the most rows in one call."""
-    functions = {}
-    if "redecode" in spec.graphs:
-        functions["redecode"] = _template("redecode", seq=spec.seq, positions=_counting(spec.seq))
-    if "kv" in spec.graphs:
-        functions |= {name: _forwarder(name, spec) for name in ("new_state", *steps)}
-        functions["generate"] = _template(
-            "generate",
-            context=spec.step.context,
-            chunk=chunk,
-            positions=_counting(spec.step.context),
-            scope=abi.PARAMETER_SCOPE,
-            end_tokens=abi.END_TOKENS_PARAMETER,
-            stop=STOP,
-        )
-    return "\n".join(functions.values()), tuple(functions)
-
-
-def _template(name: str, **values: object) -> str:
-    return fill(_TEMPLATES / f"{name}_1.mlir", **values)
-
-
-def _counting(length: int) -> str:
-    return '"0x' + b"".join(i.to_bytes(4, "little") for i in range(length)).hex() + '"'

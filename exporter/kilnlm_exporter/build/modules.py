@@ -11,7 +11,6 @@ from kilnlm_exporter.build.progress import Stages
 from kilnlm_exporter.cache import Files, cache_key, cached
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_runtime.manifest import Module, Plan
-from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.backend import Backend, ModuleSpec, custom_backend
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.step import CacheType, Step
@@ -25,10 +24,6 @@ def backend_for(target: Target, kernels: str) -> Backend:
         if kernels == "custom"
         else import_module("kilnlm_exporter.build.stock.backend")
     )
-
-
-def layout_of(backend: Backend) -> Versioned[Path]:
-    return getattr(backend, "LAYOUT", Versioned("CUDA weight layout"))
 
 
 def step_file(archive: str) -> str:
@@ -77,7 +72,7 @@ class ModuleMaker:
         (folder / step).write_bytes(msgspec.json.encode(spec.step))
         plan = msgspec.json.decode(files["plan"], type=Plan)
         names = mlir.name, vmfb.name, backend.ARCHIVE, step
-        return Module(target.architecture, target.features, *names, plan, layout_of(backend).version)
+        return Module(target.architecture, target.features, *names, plan, backend.LAYOUT.version)
 
     def _files(self, kind: str, key: str, make: Callable[[], Files]) -> Files:
         return cached(kind, key, make) if self.use_cache else make()

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from kilnlm_exporter.build.export import StrPath, write_manifest
-from kilnlm_exporter.build.modules import ModuleMaker, backend_for, layout_of
+from kilnlm_exporter.build.modules import ModuleMaker, backend_for
 from kilnlm_exporter.build.progress import Stages
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.manifest import FORMAT_VERSION
@@ -31,7 +31,7 @@ def recompile(bundle: StrPath, *, schedule: StrPath | None = None, progress: boo
         for name, spec in specs.items():
             step, old = msgspec.structs.replace(spec.step, context=longest), manifest.targets[name]
             modules[name] = maker.compile(dataclasses.replace(spec, step=step), folder)
-            layouts[old.archive] = layout_of(backend_for(spec.target, manifest.kernels)), old.layout
+            layouts[old.archive] = backend_for(spec.target, manifest.kernels).LAYOUT, old.layout
         kept = {name: file for name, file in manifest.files.items() if not (folder / name).exists()}
         for name in kept:
             link_or_copy(opened.path / name, folder / name)

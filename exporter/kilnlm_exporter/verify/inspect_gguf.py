@@ -12,7 +12,7 @@ from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
 from kilnlm_exporter.models.problems import can_dequantize
 from kilnlm_toolchain.backend import SLOT_CONTEXT
-from kilnlm_toolchain.caches import CPU_PAGING, Paging
+from kilnlm_toolchain.caches import CPU_PAGING, CUDA_PAGING
 from kilnlm_toolchain.cpu import formats as cpu_formats
 from kilnlm_toolchain.cuda import formats as cuda_formats
 from kilnlm_toolchain.cuda.support import missing_kernels
@@ -20,7 +20,7 @@ from kilnlm_toolchain.tensors import Weight
 
 # The backends' NATIVE_TYPES, without the time that importing their kernels takes.
 _NATIVE_TYPES = {"cpu": cpu_formats.FORMATS.keys(), "cuda": cuda_formats.FORMATS.keys()}
-_PAGING = {"cpu": CPU_PAGING, "cuda": Paging(1)}
+_PAGING = {"cpu": CPU_PAGING, "cuda": CUDA_PAGING}
 
 
 class TypeUse(msgspec.Struct):

@@ -11,16 +11,18 @@ import kilnlm
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.compiler import compile_module
-from kilnlm_toolchain.cuda import backend, nvrtc
+from kilnlm_toolchain.cuda import backend, nvrtc, source
 from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.schedule import EMPTY, ROWS, Rule, Schedule, read_schedule, shape_of
 from kilnlm_toolchain.step import Activation, Embed, Head, Linear, Norm, Step
 from kilnlm_toolchain.targets import CUDA_LEVELS, resolve_target
 from kilnlm_toolchain.tensors import Weight
+from tests.gpu import deep_step
 from tests.support.tiny_models import write_tiny
 
 # A whole model takes seconds for each level, so only one of each generation of kernels gets one.
-WHOLE_MODELS = {70: "awkward", 80: "gemma", 90: "k_quants"}
+WHOLE_MODELS = {70: "awkward", 80: "gemma", 90: "wide"}
+MAX_SPILL_BYTES = 128  # a few values that wait between ops. A loop's sums would be several times that.
 
 
 def spec(step, level, schedule=EMPTY):
@@ -37,13 +39,14 @@ def only_a_head(n=200, k=64, context=32):
     return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), context, "f16")
 
 
-def assemble(ptx, level, folder):
+def assemble(ptx, gpu, folder):
     """The bytes that each kernel spills."""
     ptxas = next(file for file in metadata.files("nvidia-cuda-nvcc-cu12") if file.name == "ptxas").locate()
     (folder / "kernels.ptx").write_text(ptx)
-    command = [ptxas, "-v", f"-arch=sm_{level}", "kernels.ptx"]
+    command = [ptxas, "-v", f"-arch=sm_{gpu.architecture}", "kernels.ptx"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    assert "Performance Loss" not in result.stderr  # as when wgmma's products cannot overlap
     return {
         name: int(size)
         for name, size in re.findall(r"for (\w+)\n.*, (\d+) bytes spill stores", result.stderr)
@@ -51,26 +54,36 @@ def assemble(ptx, level, folder):
 
 
 @pytest.mark.parametrize("level", CUDA_LEVELS)
-def test_every_target_compiles_and_assembles(traced, level, tmp_path, monkeypatch):
+def test_every_target_compiles_and_assembles(traced, level, tmp_path):
     step = traced(WHOLE_MODELS[level], "f16")[2] if level in WHOLE_MODELS else only_a_head()
-    ptx = backend.compile_kernels(Program(spec(step, level)))
-    spills = assemble(ptx, level, tmp_path)
-    assert [spills[name] for name in ("step_one", "step_few", "logits_few", "sample")] == [0] * 4
-    monkeypatch.setattr(backend, "compile_kernels", lambda program: ptx)
-    emitted = backend.emit(spec(step, level))
-    compile_module(emitted.mlir, emitted.flags, tmp_path / "module.vmfb")
-    assert f".target sm_{level}".encode() in (tmp_path / "module.vmfb").read_bytes()
+    program = Program(spec(step, level))
+    ptx = backend.compile_kernels(program)
+    assert f".target sm_{program.gpu.architecture}\n" in ptx
+    spills = assemble(ptx, program.gpu, tmp_path)
+    assert max(spills[name] for name in source.STEP_KERNELS.values()) <= MAX_SPILL_BYTES, spills
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(backend, "compile_kernels", lambda program: "// PTX")
+
+
+def test_a_deep_table_leaves_constant_memory():
+    assert "__constant__ Record" in source.main_source(Program(spec(only_a_head(), 90)))
+    assert "__constant__" not in source.main_source(Program(spec(deep_step.step(), 90)))
 
 
 @pytest.mark.parametrize("launch", ["persistent", "per_op"])
-def test_no_step_copies_the_state(launch, tmp_path):
+def test_no_step_copies_the_state(launch, tmp_path, no_kernels):
     emitted = backend.emit(spec(only_a_head(), 80, with_settings(launch=launch)))
-    assert emitted.plan.dispatches_per_step == (1 if launch == "persistent" else 2)
+    assert emitted.plan.dispatches_per_step == (1 if launch == "persistent" else 3)
     compile_module(emitted.mlir, [*emitted.flags, "--compile-to=stream"], tmp_path / "stream.mlir")
     functions = re.findall(r"func \w+ @(\w+)(.*?)\n  }\n", (tmp_path / "stream.mlir").read_text(), re.DOTALL)
-    assert {"prefill", "logits", "decode", "step_many"} <= dict(functions).keys()
-    # These two put their rows together with copies.
-    assert {name for name, body in functions if "stream.cmd.copy" in body} <= {"generate", "redecode"}
+    steps = {"choose", "prefill", "logits", "decode", "hidden", *["one_round"] * (launch == "per_op")}
+    assert steps <= dict(functions).keys()
+    for body in (body for name, body in functions if name in steps):
+        state_sizes = set(re.findall(r"tensor<\?xi8>\{(%\w+)\}", body))
+        assert state_sizes and not state_sizes & set(re.findall(r"stream.cmd.copy .*?, (%\w+) :", body))
 
 
 def test_export_needs_no_gpu_and_widens_with_a_notice(tmp_path):
@@ -111,13 +124,19 @@ def test_old_gpus_use_the_direct_kernel_for_narrow_shapes(n, k, gemm):
     assert (knobs.arithmetic, knobs.gemm) == ("f32", gemm)
 
 
-@pytest.mark.parametrize(("k", "template"), [(28672, "Gemm"), (53248, "Gemv")])
-def test_the_sgemm_takes_at_most_64_mib_of_scratch(k, template):
+@pytest.mark.parametrize(("k", "stage"), [(28672, "FloatGemm"), (53248, "Gemv")])
+def test_the_sgemm_takes_at_most_64_mib_of_scratch(k, stage):
     program = Program(spec(only_a_head(2048, k, context=512), 75))
-    assert program.kind(1, "9+").template == template
-    assert program.gemm_scratch_bytes <= 64 << 20
+    assert program.kind(1, "9+").stages[-1] == stage
+    assert program.state.end - program.state.places["gemm_splits"] <= 64 << 20
 
 
 @pytest.mark.parametrize(("n", "k", "team"), [(4096, 4096, 256), (4096, 14336, 128), (8192, 28672, 64)])
-def test_a_deep_batch_is_staged_once(n, k, team):
-    assert Program(spec(only_a_head(n, k), 90)).kind(1, "2-8").knobs.team == team
+def test_a_deep_batch_in_f32_is_staged_once(n, k, team):
+    assert Program(spec(only_a_head(n, k), 75)).kind(1, "2-8").knobs.team == team
+
+
+@pytest.mark.parametrize(("n", "tiles", "tasks"), [(4608, 3, 96), (10240, 5, 128), (57344, 14, 256)])
+def test_streamed_tasks_fill_whole_waves(n, tiles, tasks):
+    kind = Program(spec(only_a_head(n, 4096), 90)).kind(1, "2-8")
+    assert (kind.stages, kind.constants["TASK_TILES"], kind.tasks) == (("StreamedGemv",), tiles, tasks)

@@ -1,22 +1,26 @@
 """The CUDA backend, as `kilnlm_toolchain.backend.Backend`."""
 
+from pathlib import Path
+
+from kilnlm_runtime import abi
 from kilnlm_runtime.manifest import Plan
-from kilnlm_toolchain import entry_points
+from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.backend import Emitted, ModuleSpec, Parameter
-from kilnlm_toolchain.cuda import module, nvrtc, source
+from kilnlm_toolchain.cuda import memory, module, nvrtc, source, support
 from kilnlm_toolchain.cuda.formats import FORMATS
 from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.cuda.settings import candidates
 from kilnlm_toolchain.cuda.weights import WeightLayout
+from kilnlm_toolchain.entry_points import entry_functions
 from kilnlm_toolchain.schedule import ROWS, shape_of
 from kilnlm_toolchain.step import Step
 from kilnlm_toolchain.tensors import WeightSource
 
-__all__ = ["ARCHIVE", "NATIVE_TYPES", "candidates", "emit", "parameters"]
+__all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
 ARCHIVE = "model-cuda.irpa"
+LAYOUT = Versioned[Path]("CUDA weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
-_FUNCTIONS = ("new_lean_state", *entry_points.STEP_FUNCTIONS)
 
 
 def parameters(step: Step, source: WeightSource) -> list[Parameter]:
@@ -24,9 +28,11 @@ def parameters(step: Step, source: WeightSource) -> list[Parameter]:
 
 
 def emit(spec: ModuleSpec) -> Emitted:
+    support.require_kernels(spec.step.ops)
     program = Program(spec)
-    functions = (*_FUNCTIONS, *["sample"] * program.persistent)
-    public, names = entry_points.public_functions(spec, program.table.chunk, functions)
+    public, names = entry_functions(
+        spec, program.state.sequence, program.table.chunk, memory.BATCH, lean=True
+    )
     executable = module.executable(compile_kernels(program), source.kernels(program))
     mlir = "\n".join([public, module.functions(program), executable])
     return Emitted(mlir, spec.target.flags, _plan(program, names))
@@ -38,13 +44,13 @@ def compile_kernels(program: Program) -> str:
 
 
 def _plan(program: Program, names: tuple[str, ...]) -> Plan:
-    step = program.spec.step
+    step, state, gpu = program.spec.step, program.state, program.gpu
     return Plan(
         entry_points=names,
         chunk=program.table.chunk,
-        scratch_bytes=program.state.scratch_bytes + program.gemm_scratch_bytes,
-        slot_bytes=step.context * program.state.position_bytes,
-        dispatches_per_step=1 if program.persistent else len(step.ops),
+        scratch_bytes=state.end,
+        slot_bytes=state.sequence.bytes(program.spec.slot_context, rows=program.spec.slot_context),
+        dispatches_per_step=1 if program.persistent else len(step.ops) + 1,
         tasks_per_step=sum(program.kind(index, "1").tasks for index in range(len(step.ops))),
         choices={
             str(shape_of(op, m)): knobs.shown(m)
@@ -52,5 +58,12 @@ def _plan(program: Program, names: tuple[str, ...]) -> Plan:
             for index, op in enumerate(step.ops)
             if (knobs := program.kind(index, m).knobs)
         },
-        options={"shared_bytes": program.gpu.shared_bytes, "driver_version": program.gpu.driver_version},
+        options={
+            "shared_bytes": gpu.shared_bytes,
+            "driver_version": gpu.driver_version,
+            **({"only_level": gpu.level} if gpu.warpgroups else {}),
+        },
+        convention=abi.CONVENTION,
+        batch=memory.BATCH,
+        state=state.sequence,
     )

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from kilnlm_toolchain.schedule import Rows
+
+KIB = 1024
 WARPS = 8  # that compute, in a block of the step kernel
 THREADS = 32 * WARPS
 MAX_BLOCKS = 192
@@ -18,14 +21,27 @@ class Gpu:
         return self.level >= 80
 
     @property
-    def step_threads(self) -> int:
-        """With asynchronous copies, one more warp fetches the weights."""
-        return THREADS + 32 * self.tensor_cores
+    def warpgroups(self) -> bool:
+        """Whether it has wgmma. No later generation does, so such a module runs on this one alone."""
+        return self.level == 90
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.level}{'a' * self.warpgroups}"
+
+    def step_threads(self, m: Rows) -> int:
+        """With asynchronous copies, one more warp fetches the weights, and another a GEMM's inputs."""
+        fetching = 1 if m != "9+" else 4 if self.warpgroups else 2  # registers go by whole warpgroups
+        return THREADS + 32 * fetching * self.tensor_cores
 
     @property
     def shared_bytes(self) -> int:
         """For one block. Below sm_90 it is the least that any later GPU has, so the module runs on all."""
-        return 1024 * (64 if self.level < 80 else 227 if 90 <= self.level < 120 else 99)
+        return KIB * (64 if self.level < 80 else 227 if 90 <= self.level < 120 else 99)
+
+    @property
+    def roomy(self) -> bool:
+        return self.shared_bytes > 200 * KIB
 
     @property
     def blocks(self) -> int:

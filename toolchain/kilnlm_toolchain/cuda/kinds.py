@@ -1,90 +1,110 @@
 """The compile-time constants of each op. Ops with equal constants are of one kind, and share their code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from kilnlm_runtime import abi
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.cuda import formats, memory
-from kilnlm_toolchain.cuda.gpu import THREADS, TYPICAL_BLOCKS, WARPS, Gpu
-from kilnlm_toolchain.cuda.settings import Knobs, choose
-from kilnlm_toolchain.schedule import Rows, Schedule
+from kilnlm_toolchain.cuda.gpu import KIB, THREADS, TYPICAL_BLOCKS, WARPS, Gpu
+from kilnlm_toolchain.cuda.settings import Knobs, choose, sides
+from kilnlm_toolchain.schedule import FEW_ROWS, ROWS, Rows, Schedule
 from kilnlm_toolchain.step import AddNorm, Attend, Embed, Head, Op, Project, Rotation, Step, linears
 
 Constants = dict[str, int | float | str]  # a name in capitals is a value; any other is a type
-GEMM_TILES = 8
-_KIB = 1024
-_RING_BARRIER_BYTES = 256  # before the work area
+_GEMV_ROWS: dict[Rows, int] = {"1": 1, "2-8": FEW_ROWS}
+_MOST_SPLIT_TILES = 8
+_TASK_START_TILES = 0.5  # starting a streamed task takes about as long as so many tiles of weights
 
 
 @dataclass(frozen=True)
 class Kind:
-    template: str  # in kernels/
+    stages: tuple[str, ...]  # templates in kernels/
     constants: Constants
-    tasks: int = 1  # for one row; for a GEMM, its blocks along N
-    shared_bytes: int = 0  # of the kernel for many rows
+    tasks: int = 1  # for one row
     knobs: Knobs | None = None
-    scratch_bytes: int = 0  # of a GEMM
+    input_bytes: int = 0  # a GEMM's scratch for its inputs,
+    split_bytes: int = 0  # and for one block's sums
+    segment_rows: int = 0  # the most that a task of tiled attention takes
 
 
-def describe(op: Op, m: Rows, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> Kind:
+CHOICE = Kind(("Choose",), {})
+
+
+def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
     match op:
         case Embed():
-            table = op.table
-            constants: Constants = {"Format": table.type, "VOCAB": table.rows, "SCALE": float(op.scale)}
-            return Kind("Embed", constants | {"WIDTH": op.out.width})
+            constants: Constants = {"Format": op.table.type, "VOCAB": op.table.rows, "SCALE": float(op.scale)}
+            kind = Kind(("Embed",), constants | {"WIDTH": op.out.width})
         case Rotation():
-            return Kind("Rotation", {"WIDTH": op.out.width, "MAGNITUDE": float(op.magnitude)})
+            kind = Kind(("Rotation",), {"WIDTH": op.out.width, "MAGNITUDE": float(op.magnitude)})
         case AddNorm():
-            return Kind("AddNorm", {"WIDTH": op.out.width, "EPSILON": float(op.norm.epsilon)})
+            kind = Kind(("AddNorm",), {"WIDTH": op.out.width, "EPSILON": float(op.norm.epsilon)})
         case Attend():
-            return _attention(op, m, step, gpu)
-    knobs = choose(op, m, gpu, schedule)
-    return _gemm(op, knobs, chunk) if m == "9+" else _gemv(op, knobs, batch_rows(m), step, gpu)
+            few = {m: _few_rows_attention(op, rows) for m, rows in _GEMV_ROWS.items()}
+            return few | {"9+": _many_rows_attention(op, step, gpu)}
+        case _:
+            assert isinstance(op, Project | Head)  # see `support`
+            few = {
+                m: _gemv(op, choose(op, m, gpu, schedule), rows, step, gpu) for m, rows in _GEMV_ROWS.items()
+            }
+            # The sums of splits have room for one group of rows.
+            direct = _gemv(
+                op, msgspec.structs.replace(choose(op, "2-8", gpu, schedule), splits=1), FEW_ROWS, step, gpu
+            )
+            return few | {"9+": _gemm(op, choose(op, "9+", gpu, schedule), direct, chunk, gpu)}
+    return dict.fromkeys(ROWS, kind)
 
 
-def batch_rows(m: Rows) -> int:
-    return 1 if m == "1" else abi.MAX_BATCH
-
-
-def _attention(op: Attend, m: Rows, step: Step, gpu: Gpu) -> Kind:
+def _heads(op: Attend) -> Constants:
     if op.head_size > memory.MAX_HEAD_SIZE:
         raise UnsupportedModelError(
             f"The model's heads have {op.head_size} elements, and the CUDA kernels take at most "
             f"{memory.MAX_HEAD_SIZE}. Export with --kernels stock, or for the CPU."
         )
-    # Heads that go together read the cache once, but make fewer tasks: take just enough for one wave.
-    options = [n for n in range(1, memory.MAX_HEADS_TOGETHER + 1) if op.heads // op.kv_heads % n == 0]
-    one_wave = (n for n in options if m != "9+" and batch_rows(m) * op.heads // n <= TYPICAL_BLOCKS)
-    together = next(one_wave, options[-1])
     constants: Constants = {
         "HEADS": op.heads,
         "KV_HEADS": op.kv_heads,
         "HEAD_SIZE": op.head_size,
-        "TOGETHER": together,
         "ROTATED": op.rotation.width if op.rotation else 0,
         "HALVES": op.pairing == "halves",
         "SCALE": float(op.scale),
     }
     for name, norm in (("Q", op.q_norm), ("K", op.k_norm)):
         constants |= {f"{name}_NORM": bool(norm), f"{name}_EPSILON": float(norm.epsilon if norm else 0)}
-    padded = memory.padded_head(op.head_size)
-    if m == "9+" and gpu.tensor_cores and step.cache_type == "f16":
-        return Kind("Flash", constants, op.heads, 8 * (32 if padded > 128 else 64) * (padded + 8))
-    return Kind(
-        "Attend",
-        constants,
-        op.heads // together,
-        _RING_BARRIER_BYTES + 4 * together * (padded + WARPS * (padded + 4)),
-    )
+    return constants
+
+
+def _bundle_sizes(op: Attend, most: int) -> list[int]:
+    """How many heads a task can take together, so that they read the cache once."""
+    return [n for n in range(1, most + 1) if op.heads // op.kv_heads % n == 0]
+
+
+def _few_rows_attention(op: Attend, rows: int) -> Kind:
+    sizes = _bundle_sizes(op, memory.MAX_HEADS_TOGETHER)
+    together = next((n for n in sizes if rows * op.heads // n <= TYPICAL_BLOCKS), sizes[-1])  # one wave
+    return Kind(("Attend",), _heads(op) | {"TOGETHER": together, "ROWS": rows}, op.heads // together)
+
+
+def _many_rows_attention(op: Attend, step: Step, gpu: Gpu) -> Kind:
+    if not gpu.tensor_cores or step.cache_type != "f16":
+        together = _bundle_sizes(op, memory.MAX_HEADS_TOGETHER)[-1]
+        return Kind(("StoreHeads", "AttendStored"), _heads(op) | {"TOGETHER": together})
+    together, shares = _bundle_sizes(op, 16)[-1], 2 if op.head_size > 128 else 1
+    positions = (64 if gpu.roomy else 32) // shares
+    constants = _heads(op) | {"TOGETHER": together, "SHARES": shares, "POSITIONS": positions}
+    return Kind(("StoreHeads", "Flash"), constants, segment_rows=16 * WARPS // (together * shares))
 
 
 def _outputs(op: Project | Head) -> list[int]:
     return [op.linear.matrix.rows] if isinstance(op, Head) else [out.width for out in op.outs]
 
 
-def _projection(op: Project | Head, knobs: Knobs) -> Constants:
+def _tasks(op: Project | Head, tiles: int) -> int:
+    return sum(-(-formats.tiles(rows) // tiles) for rows in _outputs(op))
+
+
+def _projection(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Constants:
     types = [linear.matrix.type for linear in linears(op)]
     gate, residual = (None, None) if isinstance(op, Head) else (op.gate, op.residual)
     return {
@@ -98,40 +118,55 @@ def _projection(op: Project | Head, knobs: Knobs) -> Constants:
         "GATE": (gate or "ungated").upper(),
         "RESIDUAL": bool(residual),
         "HEAD": isinstance(op, Head),
+        "WARP_PIECE_BYTES": (36 if gpu.roomy else 20) * KIB // WARPS,
+        "PREFETCH": knobs.prefetch,
     }
 
 
 def _gemv(op: Project | Head, knobs: Knobs, rows: int, step: Step, gpu: Gpu) -> Kind:
-    constants = _projection(op, knobs)
-    roomy = gpu.shared_bytes > 200 * _KIB
+    if knobs.inputs == "streamed":
+        return _streamed_gemv(op, knobs, gpu)
+    constants = _projection(op, knobs, gpu)
     span_bytes = rows * formats.SPAN * (2 if constants["Pair"] == "Half2" else 4)
     # A panel that is too short is staged again for every tile. That is costly only for the matrices that
     # read the residual stream, which have many tiles; but the ring gets only what the panel leaves.
     stream_bytes = formats.spans(step.width) * span_bytes
-    panel_bytes = min(max(stream_bytes, 64 * _KIB), 128 * _KIB) if roomy else 32 * _KIB
-    spans = formats.spans(op.x.width)
+    panel_bytes = min(max(stream_bytes, 64 * KIB), 128 * KIB) if gpu.roomy else 32 * KIB
+    spans, tiles = formats.spans(op.x.width), knobs.tile // formats.TILE
     panels = -(-spans * span_bytes // panel_bytes)
-    constants |= {
-        "TEAM": knobs.team // 32,
-        "TASK_TILES": knobs.tile // formats.TILE,
-        "PANEL": spans if panels == 1 else -(-spans // (panels * WARPS)) * WARPS,
-        "WARP_PIECE_BYTES": (36 * _KIB if roomy else 20 * _KIB) * 32 // THREADS,
-        "PREFETCH": knobs.prefetch,
-    }
-    return Kind("Gemv", constants, sum(-(-rows // knobs.tile) for rows in _outputs(op)), knobs=knobs)
+    panel = spans if panels == 1 else -(-spans // (panels * WARPS)) * WARPS
+    constants |= {"ROWS": rows, "TEAM": knobs.team // 32, "TASK_TILES": tiles, "PANEL": panel}
+    return Kind(("Gemv",), constants, _tasks(op, tiles), knobs)
 
 
-def _gemm(op: Project | Head, knobs: Knobs, chunk: int) -> Kind:
-    scratch = memory.gemm_scratch_bytes(chunk, op.x.width, knobs.arithmetic)
-    if knobs.gemm == "direct" or (knobs.arithmetic == "f32" and scratch > memory.MAX_SGEMM_SCRATCH_BYTES):
-        return Kind("Gemv", {}, knobs=msgspec.structs.replace(knobs, gemm="direct"))
-    rows, sides = int(knobs.gemm), len(linears(op)) // len(_outputs(op))
-    blocks = sum(-(-formats.tiles(n) * sides // GEMM_TILES) for n in _outputs(op))
-    constants = _projection(op, knobs) | {"GEMM_ROWS": rows}
-    if knobs.arithmetic == "f32":
-        shared = (GEMM_TILES * formats.TILE + rows) * (formats.SPAN + 4) * 4
-        return Kind("Gemm", constants, blocks, shared, knobs, scratch)
-    widest = max(formats.FORMATS[linear.matrix.type].span_bytes for linear in linears(op))
-    stage_bytes = GEMM_TILES * widest + rows * formats.SPAN * 2
-    stages = min(4, 99 * _KIB // stage_bytes)
-    return Kind("Gemm", constants | {"STAGES": stages}, blocks, stages * stage_bytes, knobs, scratch)
+def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
+    def cost(tiles: int) -> float:
+        return -(-_tasks(op, tiles) * splits // TYPICAL_BLOCKS) * (tiles + _TASK_START_TILES)
+
+    depth, most_tiles = (3, 14) if gpu.roomy else (2, 8)  # their sums take the inputs' place
+    splits: int = 1 if op.norm or sides(op) > 1 else knobs.splits
+    while splits > 1 and (
+        _tasks(op, _MOST_SPLIT_TILES) * splits > TYPICAL_BLOCKS or formats.spans(op.x.width) < splits * WARPS
+    ):
+        splits //= 2
+    tiles = min(range(1, (most_tiles // sides(op) if splits == 1 else _MOST_SPLIT_TILES) + 1), key=cost)
+    constants = _projection(op, knobs, gpu) | {"TASK_TILES": tiles, "DEPTH": depth, "SPLITS": splits}
+    return Kind(
+        ("StreamedGemv",),
+        constants,
+        _tasks(op, tiles) * splits,
+        msgspec.structs.replace(knobs, splits=splits),
+    )
+
+
+def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, chunk: int, gpu: Gpu) -> Kind:
+    exact = knobs.arithmetic == "f32"
+    input_bytes = chunk * formats.spans(op.x.width) * formats.SPAN * (4 if exact else 2)
+    if knobs.gemm == "direct" or (exact and input_bytes >= memory.MAX_SGEMM_SCRATCH_BYTES):
+        return replace(direct, knobs=msgspec.structs.replace(knobs, gemm="direct"))
+    constants, rows = _projection(op, knobs, gpu), int(knobs.gemm)
+    if exact:
+        return Kind(("Prepare", "FloatGemm"), constants, knobs=knobs, input_bytes=input_bytes)
+    constants |= {"GEMM_ROWS": rows, "STRIPS": knobs.strips}
+    split_bytes = THREADS * knobs.strips * rows // 2 * 4
+    return Kind(("Prepare", "Gemm"), constants, knobs=knobs, input_bytes=input_bytes, split_bytes=split_bytes)

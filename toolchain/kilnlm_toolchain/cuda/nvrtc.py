@@ -1,4 +1,8 @@
-"""Compile CUDA C++ to PTX with NVRTC, which needs neither a toolkit nor a GPU."""
+"""Compile CUDA C++ to PTX with NVRTC, which needs neither a toolkit nor a GPU.
+
+NVIDIA's cuda-bindings would load only the NVRTC of its own release. PyPI's torch requires release 13 of it on
+Linux, and that has no sm_70. So release 12 is called through ctypes.
+"""
 
 import ctypes
 import functools
@@ -37,7 +41,7 @@ def compile_to_ptx(source: str, headers: Mapping[str, str], gpu: Gpu) -> str:
     nvrtc, program = _library(), ctypes.c_void_p()
     files = {path.name: path.read_text() for path in sorted(_KERNELS.glob("*.cuh"))} | dict(headers)
     options = [
-        f"--gpu-architecture=compute_{gpu.level}",
+        f"--gpu-architecture=compute_{gpu.architecture}",
         "--std=c++17",
         "--device-as-default-execution-space",
     ]
@@ -55,6 +59,7 @@ def compile_to_ptx(source: str, headers: Mapping[str, str], gpu: Gpu) -> str:
         ptx = _text(program, "PTX")
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    ptx = re.sub(r"\n\t// (begin|end) inline asm", "", ptx)
     ptx = re.sub(r'\.pragma "used_bytes_mask \d+";', "", ptx)  # a hint, which the older version lacks
     return re.sub(r"^\.version .*", f".version {gpu.ptx_version}", ptx, count=1, flags=re.MULTILINE)
 

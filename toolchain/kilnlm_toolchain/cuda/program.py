@@ -1,27 +1,15 @@
 """Everything that is decided for one module, before any text is written."""
 
-from dataclasses import dataclass
-
 from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.cuda.gpu import Gpu
-from kilnlm_toolchain.cuda.kinds import Kind, describe
+from kilnlm_toolchain.cuda.kinds import CHOICE, Kind, describe
 from kilnlm_toolchain.cuda.memory import StateLayout
 from kilnlm_toolchain.cuda.table import lower, validate
 from kilnlm_toolchain.cuda.weights import WeightLayout
 from kilnlm_toolchain.schedule import ROWS, Rows
 
 CHUNK = 512  # the most rows in one call, unless redecode needs more
-_CHUNK_MULTIPLE = 128  # a GEMM block's rows
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    threads: int
-    shared_bytes: int
-    bindings: str  # a letter for each: r is read, and w written too
-    constants: int
-    definition: str = ""  # in C++, unless kernels/ has it
+_CHUNK_MULTIPLE = 128  # a GEMM task's rows
 
 
 class Program:
@@ -32,17 +20,17 @@ class Program:
         self.weights = WeightLayout(step)
         self.table = lower(step, self.weights, rows + -rows % _CHUNK_MULTIPLE)
         validate(self.table)
-        self.state = StateLayout(step, self.table)
-        chunk = self.table.chunk
-        described = [
-            {m: describe(op, m, step, chunk, self.gpu, spec.schedule) for m in ROWS} for op in step.ops
-        ]
+        described = [describe(op, step, self.table.chunk, self.gpu, spec.schedule) for op in step.ops]
+        described.append(dict.fromkeys(ROWS, CHOICE))
         self.kinds: list[dict[Rows, Kind]] = []
         for kind in described:
             if kind not in self.kinds:
                 self.kinds.append(kind)
         self.kind_of = [self.kinds.index(kind) for kind in described]
-        self.gemm_scratch_bytes = max(kind["9+"].scratch_bytes for kind in self.kinds)
+        many = [kind["9+"] for kind in self.kinds]
+        split_bytes = self.gpu.blocks * max(kind.split_bytes for kind in many)
+        self.state = StateLayout(step, self.table, split_bytes, max(kind.input_bytes for kind in many))
+        self.segment_rows = min(kind.segment_rows or self.table.chunk for kind in many)
         launches = {knobs.launch for kind in self.kinds for m in ROWS[:2] if (knobs := kind[m].knobs)}
         self.persistent = launches == {"persistent"}
 

@@ -1,172 +1,148 @@
-"""Write the C++ that is particular to a model: constants, the table, and a kernel for each kind of op."""
+"""Write the C++ that is particular to a model: constants, the table, and the step kernels."""
+
+from dataclasses import dataclass
 
 from kilnlm_runtime import abi
-from kilnlm_toolchain.cuda.gpu import MAX_BLOCKS, THREADS, WARPS
-from kilnlm_toolchain.cuda.kinds import Constants, Kind, batch_rows
-from kilnlm_toolchain.cuda.program import Kernel, Program
+from kilnlm_runtime.state import HEADER_BYTES, UNIT
+from kilnlm_toolchain.caches import ELEMENT_BYTES
+from kilnlm_toolchain.cuda.gpu import KIB, MAX_BLOCKS, THREADS, WARPS
+from kilnlm_toolchain.cuda.kinds import Constants, Kind
+from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.cuda.weights import ALIGNMENT
-from kilnlm_toolchain.schedule import Rows
-from kilnlm_toolchain.step import Attend
+from kilnlm_toolchain.entry_points import Output
+from kilnlm_toolchain.schedule import FEW_ROWS, ROWS, Rows
+from kilnlm_toolchain.step import Attend, Op
 
-SUFFIXES: dict[Rows, str] = {"1": "one", "2-8": "few", "9+": "many"}
-FLASH_THREADS, GEMM_THREADS, SAMPLE_THREADS = 128, 256, 1024
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    threads: int
+    shared_bytes: int
+    bindings: str  # a letter for each: r is read, and w written too
+    constants: int
+
+
+STEP_KERNELS: dict[Rows, str] = {"1": "step_one", "2-8": "step_few", "9+": "step_many"}
+_LOAD_THREADS = 512
+_RECORD_BYTES = 88
+_CONSTANT_MEMORY_BYTES = 64 * KIB
 # Those of kernels/calls.cuh.
 _CALL_KERNELS = [
-    Kernel("open_state", THREADS, 0, "w", 3),
-    Kernel("load_rows", THREADS, 0, "rw", 4),
-    Kernel("load_stop", THREADS, 0, "rw", 0),
-    Kernel("report_tokens", THREADS, 0, "rw", 3),
-    *(Kernel(f"report_{name}", THREADS, 0, "rw", 0) for name in ("steps", "residual", "clocks")),
+    Kernel("clear_state", THREADS, 0, "w", 1),
+    Kernel("count_multiprocessors", THREADS, 0, "w", 0),
+    Kernel("load_call", _LOAD_THREADS, 0, "rrrww", 8),
+    Kernel("report", THREADS, 0, "rrww", 1),
 ]
 
 
-def constants_header(program: Program) -> str:
-    step, state = program.spec.step, program.state
-    values = {
-        **{n: getattr(abi, n) for n in ("MAX_BATCH", "STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT")},
-        "WARPS": WARPS,
-        "SAMPLE_THREADS": SAMPLE_THREADS,
-        "SAMPLING_FIELDS": len(abi.SamplingField),
-        "VOCAB": step.vocab,
-        "MAX_BLOCKS": MAX_BLOCKS,
-        "MAX_MULTIPROCESSOR_ID": 512,
-        "SHARED_BYTES": program.gpu.shared_bytes,
-        "ALIGNMENT": ALIGNMENT,
-        "CHUNK": program.table.chunk,
-        "OPS": len(step.ops),
-        "LAYERS": len(step.attentions),
-        "WIDTH": step.width,
-        "RESIDUAL": (state.activations_at + program.table.records[0].writes[0]) // ALIGNMENT,
-        "CACHE_BYTES": state.cache_bytes,
-    }
-    places = (
-        "rows_at",
-        "clocks_at",
-        "winners_at",
-        "splits_at",
-        "splits_bytes",
-        "activations_at",
-        "position_bytes",
-        "scratch_bytes",
+def kernels(program: Program) -> list[Kernel]:
+    gpu = program.gpu
+    steps = (
+        Kernel(name, gpu.step_threads(m), gpu.shared_bytes, "rrrww", 5) for m, name in STEP_KERNELS.items()
     )
-    lines = [f"constexpr int {name} = {value};" for name, value in values.items()]
-    lines += [f"constexpr long long {name.upper()} = {getattr(state, name)};" for name in places]
-    return "\n".join(["#pragma once", *lines, f"constexpr float COLDEST = {abi.COLDEST}f;", ""])
+    return [*_CALL_KERNELS, *steps]
+
+
+def constants_header(program: Program) -> str:
+    step, state, gpu, head = program.spec.step, program.state, program.gpu, program.table.records[-1]
+    tokens = ("STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT", "BAD_ROW", "COLDEST")
+    values: Constants = {
+        **{name: getattr(abi, name) for name in tokens},
+        **{output.name: output.value for output in Output},
+        "SAMPLING_FIELDS": len(abi.SamplingField),
+        "FEW_ROWS": FEW_ROWS,
+        "WARPS": WARPS,
+        "LOAD_THREADS": _LOAD_THREADS,
+        "MAX_BLOCKS": MAX_BLOCKS,
+        "GPU_BLOCKS": gpu.blocks,
+        "MAX_MULTIPROCESSOR_ID": 512,
+        "WARPGROUPS": gpu.warpgroups,
+        "SHARED_BYTES": gpu.shared_bytes,
+        "INPUT_RING_BYTES": (96 if gpu.roomy else 32) * KIB,
+        "ALIGNMENT": ALIGNMENT,
+        "RECORD_BYTES": _RECORD_BYTES,
+        "HEADER_BYTES": HEADER_BYTES,
+        "UNIT": UNIT,
+        "PAGE": state.sequence.page_positions,
+        "CACHES": len(state.sequence.caches),
+        "CACHE_BYTES": ELEMENT_BYTES[step.cache_type],
+        "CONTEXT": step.context,
+        "CHUNK": program.table.chunk,
+        "SEGMENT_ROWS": program.segment_rows,
+        "OPS": len(step.ops),
+        "VOCAB": step.vocab,
+        "PADDED_VOCAB": state.padded_vocab,
+        "WIDTH": step.width,
+        "STREAM": _offset(head.reads[0], state.places["activations"]),
+        "HEAD_NORM": _offset(head.vectors[0]),
+        "HEAD_EPSILON": float(step.head.norm.epsilon),
+        "SPLITS_BYTES": state.splits_bytes,
+        **{f"{name.upper()}_AT": f"{place}ull" for name, place in state.places.items()},
+    }
+    units = "".join(f"{state.sequence.page_units(cache)}, " for cache in state.sequence.caches)
+    lines = [_definition(name, value) for name, value in values.items()]
+    return "\n".join(["#pragma once", *lines, f"__device__ const unsigned PAGE_UNITS[] = {{{units}0}};", ""])
 
 
 def main_source(program: Program) -> str:
-    parts = [f'#include "{name}.cuh"' for name in ("calls", "flash", "gemm", "sample", "step")]
-    for number, kinds in enumerate(program.kinds):
-        parts += [_struct(f"Op{number}_{SUFFIXES[m]}", kind.constants) for m, kind in kinds.items()]
-    parts.append(f"__constant__ Record TABLE[] = {{\n{_records(program)}}};")
-    return "\n".join(parts + [kernel.definition for kernel in kernels(program)]) + "\n"
+    # Constant memory is faster, but too small for a very deep model's table.
+    fits = len(program.kind_of) * _RECORD_BYTES <= _CONSTANT_MEMORY_BYTES
+    table = f"{'__constant__' if fits else '__device__ const'} Record TABLE[] = {{\n{_records(program)}}};"
+    steps = (_step_kernel(program, m) for m in ROWS)
+    return "\n".join(['#include "calls.cuh"', '#include "step.cuh"', table, *steps])
 
 
-def kernels(program: Program) -> list[Kernel]:
-    found = [*_CALL_KERNELS, *_step_kernels(program, "1"), *_step_kernels(program, "2-8")]
-    found.append(_sample_kernel(program))
-    for number, kinds in enumerate(program.kinds):
-        found += _many_row_kernels(number, kinds["9+"])
-    return found
+def _definition(name: str, value: int | float | str) -> str:
+    if not name.isupper():
+        return f"using {name} = {value};"
+    text = (
+        f"{value!r}f"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else value
+    )
+    return f"static constexpr auto {name} = {text};"
 
 
-def _struct(name: str, constants: Constants) -> str:
-    def member(name: str, value: int | float | str) -> str:
-        if not name.isupper():
-            return f"using {name} = {value};"
-        text = (
-            f"{value!r}f"
-            if isinstance(value, float)
-            else str(value).lower()
-            if value is True or value is False
-            else value
-        )
-        return f"static constexpr auto {name} = {text};"
-
-    return f"struct {name} {{ {' '.join(member(*item) for item in constants.items())} }};"
+def _offset(place: int | None, base: int = 0) -> str:
+    return "ABSENT" if place is None else str((base + place) // ALIGNMENT)
 
 
 def _records(program: Program) -> str:
-    def offsets(values: tuple[int | None, ...], base: int = 0) -> str:
-        return "{" + ", ".join("ABSENT" if v is None else str((base + v) // ALIGNMENT) for v in values) + "}"
+    def offsets(places: tuple[int | None, ...], base: int = 0) -> str:
+        return "{" + ", ".join(_offset(place, base) for place in places) + "}"
 
-    lines, first_task, base = [], 0, program.state.activations_at
+    lines, first_task, base = [], 0, program.state.places["activations"]
     for index, record in enumerate(program.table.records):
-        fields = [program.kind_of[index], int(record.waits), first_task]
         places = [offsets(record.reads, base), offsets(record.writes, base)]
         places += map(offsets, (record.matrices, record.biases, record.vectors))
-        attention = [record.op.layer, record.op.window] if isinstance(record.op, Attend) else []
-        lines.append(f"  {{{', '.join(map(str, [*fields, *places, *attention]))}}},\n")
-        first_task += program.kind(index, "1").tasks
-    return "".join(lines)
-
-
-def _kernel(
-    name: str, threads: int, shared_bytes: int, parameters: str, body: str, blocks: int = 1
-) -> Kernel:
-    """`parameters` come after the weights and the state."""
-    declared = f"const u8* weights, u8* state, {parameters}"
-    definition = f"KERNEL({threads}, {blocks}) {name}({declared}) {{\n  {body}\n}}"
-    bindings = "".join("r" if "const " in each else "w" for each in declared.split(",") if "*" in each)
-    return Kernel(name, threads, shared_bytes, bindings, parameters.count("int "), definition)
-
-
-def _step_kernels(program: Program, m: Rows) -> list[Kernel]:
-    suffix, rows, size = SUFFIXES[m], batch_rows(m), (program.gpu.step_threads, program.gpu.shared_bytes)
-    instances = [
-        f"{kind[m].template}<Op{number}_{suffix}{f', {rows}' * (kind[m].template in ('Gemv', 'Attend'))}>"
-        for number, kind in enumerate(program.kinds)
-    ]
-    names = ["first_op", "end_op", "first_step", "steps", "last_only"]
-    step = f"run_steps<Kinds<{', '.join(instances)}>>(weights, state, TABLE, {', '.join(names)});"
-    found = [_kernel(f"step_{suffix}", *size, ", ".join(f"int {name}" for name in names), step)]
-    if m == "2-8":
-        logits = (
-            f"run_logits<Op{program.kind_of[-1]}_few>(weights, state, logits, TABLE[OPS - 1], skip, step);"
+        lines.append(
+            [program.kind_of[index], int(record.waits), first_task, *places, *_paging(program, record.op)]
         )
-        found.append(_kernel("logits_few", *size, "float* logits, int skip, int step", logits))
-    return found
+        first_task += program.kind(index, "1").tasks
+    lines.append([program.kind_of[-1], 1, first_task])  # the choice
+    return "".join(f"  {{{', '.join(map(str, line))}}},\n" for line in lines)
 
 
-def _sample_kernel(program: Program) -> Kernel:
-    shared_bytes = 256 + program.spec.step.vocab // 16
-    parameters = "float* logits, const int* records, int words, int steps, int step"
-    check = f"static_assert(sizeof(Choice::Shared) <= {shared_bytes})"
-    call = "sample_row(state, logits, records, words, steps, step)"
-    return _kernel("sample", SAMPLE_THREADS, shared_bytes, parameters, f"{check}; {call};")
+def _paging(program: Program, op: Op) -> list[int]:
+    if not isinstance(op, Attend):
+        return []
+    sequence = program.state.sequence
+    cache, before = sequence.locate(op.layer)
+    return [cache, op.window, sequence.page_units(sequence.caches[cache]), before * sequence.page_positions]
 
 
-def _many_row_kernels(number: int, kind: Kind) -> list[Kernel]:
-    """Each takes its op's index, and does nothing if the call ends before that op."""
-    op = f"Op{number}_many"
+def _step_kernel(program: Program, m: Rows) -> str:
+    def stages(kind: Kind, op: str) -> str:
+        return f"Stages<{', '.join(f'{stage}<{op}>' if kind.constants else stage for stage in kind.stages)}>"
 
-    def kernel(name: str, threads: int, shared: int, call: str, extra: str = "", blocks: int = 1) -> Kernel:
-        body = f"run_op(weights, state, index, [&](Memory memory) {{ {call}; }});"
-        return _kernel(f"{name}_{number}", threads, shared, extra + "int index", body, blocks)
-
-    def fitted(name: str, threads: int, template: str, call: str, extra: str = "", blocks: int = 1) -> Kernel:
-        check = f"static_assert({template} <= {kind.shared_bytes})"
-        return kernel(name, threads, kind.shared_bytes, f"{check}; {call}", extra, blocks)
-
-    def gemm(name: str, skip: str, sink: str, extra: str = "") -> Kernel:
-        call = f"Gemm<{op}>::run(memory, TABLE[index], {skip}, {sink})"
-        return fitted(name, GEMM_THREADS, f"Gemm<{op}>::BYTES", call, extra, blocks=2)
-
-    if kind.template == "Gemm":
-        prepare = kernel("prepare", THREADS, 4 * WARPS, f"prepare_inputs<{op}>(memory, TABLE[index])")
-        if not kind.constants["HEAD"]:
-            return [prepare, gemm("gemm", "0", f"ToActivation<{op}>{{}}")]
-        to_logits = f"ToLogits<{op}>{{logits, skip, memory.control().failed != 0}}"
-        return [
-            prepare,
-            gemm("gemm", "0", "ToWinners{memory.winners(0)}"),
-            gemm("logits", "skip", to_logits, "float* logits, int skip, "),
-        ]
-    if kind.template not in ("Flash", "Attend"):
-        return []  # the step kernel takes any number of rows
-    store = kernel("store", THREADS, 0, f"store_heads<{op}>(memory, TABLE[index])")
-    if kind.template == "Flash":
-        call = f"Flash<{op}>().run(memory, TABLE[index])"
-        return [store, fitted("attend", FLASH_THREADS, f"Flash<{op}>::BYTES", call)]
-    call = f"attend_stored<{op}>(memory, TABLE[index])"
-    return [store, fitted("attend", THREADS, f"WORK_AREA_AT + Mixer<{op}>::WORK_BYTES", call)]
+    name, rows = STEP_KERNELS[m], {"1": "1", "2-8": "FEW_ROWS", "9+": "CHUNK"}[m]
+    ops = {f"{name}_op{number}": kinds[m] for number, kinds in enumerate(program.kinds)}
+    structs = "".join(
+        f"struct {op} {{ {' '.join(_definition(*item) for item in kind.constants.items())} }};\n"
+        for op, kind in ops.items()
+    )
+    kinds = ", ".join(stages(kind, op) for op, kind in ops.items())
+    return f"{structs}STEP_KERNEL({name}, {program.gpu.step_threads(m)}, {rows}, {kinds})\n"

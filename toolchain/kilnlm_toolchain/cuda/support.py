@@ -38,5 +38,3 @@ def _missing(ops: Sequence[Op]) -> Iterator[str]:
             yield f"{op.gate} gate"
         if isinstance(op, AddNorm) and (op.residual is None or op.norm.weight.columns != op.x.width):
             yield "norms off the residual stream"
-    if len({(op.heads, op.kv_heads, op.head_size) for op in ops if isinstance(op, Attend)}) > 1:
-        yield "heads that differ from layer to layer"

@@ -1,9 +1,9 @@
 """Lower a step to the table that the step kernel runs: where each op's values lie, and where it must wait."""
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from kilnlm_runtime.errors import ExportError
+from kilnlm_toolchain.activations import place_activations
 from kilnlm_toolchain.cuda import formats
 from kilnlm_toolchain.cuda.weights import WeightLayout
 from kilnlm_toolchain.step import (
@@ -16,9 +16,9 @@ from kilnlm_toolchain.step import (
     Project,
     Rotation,
     Step,
-    inputs,
     linears,
     outputs,
+    residual_of,
 )
 from kilnlm_toolchain.tensors import Weight
 
@@ -51,7 +51,7 @@ def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
     def offsets(tensors: list[Weight | None]) -> tuple[int | None, ...]:
         return tuple(weights.offsets[tensor] if tensor else None for tensor in tensors)
 
-    places, size = _place(step, chunk)
+    places, size = place_activations(step, lambda value: activation_bytes(value, chunk))
     records: list[Record] = []
     running: list[Record] = []
     for op in step.ops:
@@ -79,7 +79,7 @@ def validate(table: Table) -> None:
         if record.waits:
             running = []
         read, written = _regions(record, table.chunk)
-        expected = read | dict.fromkeys(written, residual) if (residual := _residual(record.op)) else read
+        expected = read | dict.fromkeys(written, residual) if (residual := residual_of(record.op)) else read
         if any(region.start < 0 or region.stop > table.activation_bytes for region in read | written):
             raise _invalid(index, "reaches outside the scratch memory")
         if any(holds.get(region) != value for region, value in expected.items()):
@@ -110,34 +110,9 @@ def _operands(op: Op) -> list[Activation | None]:
 def _vectors(op: Op) -> list[Weight | None]:
     if isinstance(op, Embed | Rotation):
         return [op.frequencies] if isinstance(op, Rotation) else []
+    assert isinstance(op, Attend | Project | AddNorm | Head)  # see `support`
     norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
     return [norm.weight if norm else None for norm in norms]
-
-
-def _residual(op: Op) -> Activation | None:
-    return op.residual if isinstance(op, Project | AddNorm) else None
-
-
-def _place(step: Step, chunk: int) -> tuple[dict[Activation, int], int]:
-    """An offset for each activation, and the bytes for all. A dead value's place goes to one of its size."""
-    last_use = {value: index for index, op in enumerate(step.ops) for value in [*outputs(op), *inputs(op)]}
-    places: dict[Activation, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
-    end = 0
-    for index, op in enumerate(step.ops):
-        residual = _residual(op)
-        for value in outputs(op):
-            size = activation_bytes(value, chunk)
-            if residual:
-                places[value] = places[residual]
-            elif free[size]:
-                places[value] = free[size].pop()
-            else:
-                places[value], end = end, end + size
-        for value in dict.fromkeys([*inputs(op), *outputs(op)]):
-            if last_use[value] == index and value != residual:
-                free[activation_bytes(value, chunk)].append(places[value])
-    return places, end
 
 
 def _regions(record: Record, chunk: int) -> tuple[dict[range, Activation], dict[range, Activation]]:

@@ -6,7 +6,6 @@
 //
 // Work area: queries float[TOGETHER][PADDED] | Mixture[WARPS][TOGETHER] | new entries [rows][K, V][PADDED]
 #pragma once
-#include "block.cuh"
 #include "heads.cuh"
 
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are 0
@@ -38,18 +37,22 @@ template <class Op> struct Mixer {
     Entry keys[COUNT], values[COUNT];
     int first, end;
 
-    INLINE bool real(int n) const { return first + crew() + n * CREWS < end; }
+    INLINE int position(int n) const { return first + crew() + n * CREWS; }
+    INLINE bool real(int n) const { return position(n) < end; }
 
-    template <bool GLOBAL> INLINE void load(const Cached* key_strip, const Cached* value_strip, int stride) {
-      UNROLL for (int n = 0; n < COUNT; n++) {
-        int at = (first + crew() + n * CREWS) * stride + element();
-        keys[n] = values[n] = {};
-        if (!real(n) || element() >= PADDED) continue;
-        UNROLL for (int i = 0; i < CACHE_BYTES / 2; i++) {
-          const uint4 *key = (const uint4*)(key_strip + at) + i, *value = (const uint4*)(value_strip + at) + i;
-          keys[n].words[i] = GLOBAL ? __ldcg(key) : *key;
-          values[n].words[i] = GLOBAL ? __ldcg(value) : *value;
-        }
+    INLINE void load(const typename H::Keys& cache) {
+      u32 pages[COUNT];
+      UNROLL for (int n = 0; n < COUNT; n++) pages[n] = real(n) ? cache.page(position(n)) : 0;
+      UNROLL for (int n = 0; n < COUNT; n++) load_one<true>(n, cache.in(pages[n], position(n)), H::TO_VALUE);
+    }
+
+    template <bool GLOBAL> INLINE void load_one(int n, const Cached* key, int to_value) {
+      keys[n] = values[n] = {};
+      if (!real(n) || element() >= PADDED) return;
+      UNROLL for (int i = 0; i < CACHE_BYTES / 2; i++) {
+        const uint4 *k = (const uint4*)(key + element()) + i, *v = (const uint4*)(key + to_value + element()) + i;
+        keys[n].words[i] = GLOBAL ? __ldcg(k) : *k;
+        values[n].words[i] = GLOBAL ? __ldcg(v) : *v;
       }
     }
   };
@@ -97,11 +100,11 @@ template <class Op> struct Mixer {
   }
 
   // Absorbs `entries`, which are loaded, and all later ones up to their end.
-  INLINE void absorb_all(Entries<BATCH>& entries, const Cached* keys, const Cached* values) {
+  INLINE void absorb_all(Entries<BATCH>& entries, const typename H::Keys& cache) {
     NO_UNROLL while (entries.first < entries.end) {
       absorb(entries);
       entries.first += BATCH * CREWS;
-      if (entries.first < entries.end) entries.template load<true>(keys, values, PADDED);
+      if (entries.first < entries.end) entries.load(cache);
     }
   }
 
@@ -148,8 +151,9 @@ template <class Op> struct Mixer {
   }
 };
 
-// The whole op in the step kernel, for up to ROWS rows.
-template <class Op, int ROWS> struct Attend : TaskPerRow {
+// The whole op, for up to Op::ROWS rows. Here they are counted from the block's first.
+template <class Op> struct Attend : Stage {
+  static constexpr int ROWS = Op::ROWS;
   using H = Heads<Op>;
   using M = Mixer<Op>;
   using Mixture = typename M::Mixture;
@@ -160,13 +164,13 @@ template <class Op, int ROWS> struct Attend : TaskPerRow {
 
   static INLINE int splits(const Block& block) {
     int wanted = min((block.last_position + block.step) / SPLIT_POSITIONS + 1, MAX_SPLITS);
-    return wanted == 1 ? 1 : max(1, min(wanted, block.blocks / (block.end_row * BUNDLES)));
+    return wanted == 1 ? 1 : max(1, min(wanted, block.blocks / (block.rows() * BUNDLES)));
   }
 
-  static INLINE int tasks(const Block& block) { return block.end_row * BUNDLES * splits(block); }
+  static INLINE int tasks(const Block& block) { return block.rows() * BUNDLES * splits(block); }
 
   static INLINE void run(Block& block, const Record& op, int task) {
-    int splits = Attend::splits(block), bundles = block.end_row * BUNDLES;
+    int splits = Attend::splits(block), bundles = block.rows() * BUNDLES;
     NO_UNROLL for (; task < bundles * splits; task += block.blocks)
       run_task(block, op, splits == 1 ? task : task / splits, splits == 1 ? 0 : task % splits, splits);
   }
@@ -182,13 +186,13 @@ template <class Op, int ROWS> struct Attend : TaskPerRow {
                                                   block.position + block.step >= first_seen);
     int fresh = ROWS == 1 ? 1 : __popc(fresh_rows), cached_end = position + 1 - fresh;
     int share = splits == 1 ? cached_end - first_seen : ceil_div(cached_end - first_seen, splits);
-    Cached* keys = H::cache(block, op, block.capacity, slot, KEY, kv_head);
-    Cached* values = H::cache(block, op, block.capacity, slot, VALUE, kv_head);
+    typename H::Keys cache(block, op, slot, kv_head);
+    u32 own_page = cache.page(position);
     Cached* fresh_entries = (Cached*)(work_area() + M::WORK_BYTES);
 
     typename M::template Entries<M::BATCH> cached;
     cached.first = first_seen + split * share, cached.end = min(cached.first + share, cached_end);
-    cached.template load<true>(keys, values, PADDED);  // earlier steps wrote these, so they need no wait
+    cached.load(cache);  // earlier steps wrote these, so they need no wait
     block.wait();
 
     if (split > 0) fresh = 0;
@@ -199,24 +203,24 @@ template <class Op, int ROWS> struct Attend : TaskPerRow {
       for (int skipped = 0; skipped < entry / 2; skipped++) later_rows &= later_rows - 1;
       int source = ROWS == 1 || role == QUERY ? row : __ffs(later_rows) - 1;
       float x[H::EACH];
-      H::prepare(block, op, role, source, role == QUERY ? head + i : kv_head, x);
+      H::prepare(block, op, role, block.first_row + source, role == QUERY ? head + i : kv_head, x);
       if (role == QUERY) H::template store<PADDED>(x, M::queries() + i * PADDED);
       else H::template store<PADDED>(x, fresh_entries + entry * PADDED);
       if (role != QUERY && source == row && head % H::GROUP == 0)
-        H::template store<PADDED>(x, (role == KEY ? keys : values) + (u64)position * PADDED);
+        H::template store<PADDED>(x, cache.in(own_page, position) + (role == VALUE) * H::TO_VALUE);
     }
     sync_workers();
 
     M mixer;
-    mixer.absorb_all(cached, keys, values);
+    mixer.absorb_all(cached, cache);
     if (warp() * 32 < fresh * M::CREW) {
       typename M::template Entries<1> recent;
       recent.first = 0, recent.end = fresh;
-      recent.template load<false>(fresh_entries, fresh_entries + PADDED, 2 * PADDED);
+      recent.template load_one<false>(0, fresh_entries + recent.position(0) * 2 * PADDED, PADDED);
       mixer.absorb(recent);
     }
 
-    float* out = H::output(block, op, row, head);
+    float* out = H::output(block, op, block.first_row + row, head);
     auto write = [&](int h, int i, float value, float, float total) {
       out[h * H::SIZE + i] = __fdividef(value, total);
     };
@@ -227,39 +231,36 @@ template <class Op, int ROWS> struct Attend : TaskPerRow {
       part.values[i] = value;
       if (i == 0) part.top = top, part.total = total;
     });
-    if (splits > 1 && is_last_split(block, bundle, splits)) M::template combine<true>(parts, splits, write);
-  }
-
-  static INLINE bool is_last_split(const Block& block, int bundle, int splits) {
-    u32* order = (u32*)M::queries();
-    sync_workers();
-    if (thread() == 0)  // the last one leaves the counter at 0
-      asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                   : "=r"(*order) : "l"(block.control().finished_splits + bundle), "r"(splits - 1) : "memory");
-    sync_workers();
-    return *order == splits - 1;
+    if (splits > 1 && block.is_last_split(bundle, splits)) M::template combine<true>(parts, splits, write);
   }
 };
 
-// After `store_heads`, for any number of rows, where the tensor cores cannot be used. A block takes one task.
-template <class Op> INLINE void attend_stored(const Memory& memory, const Record& op) {
+// After StoreHeads, for any number of rows, where the tensor cores cannot be used.
+template <class Op> struct AttendStored : Stage {
   using H = Heads<Op>;
   using M = Mixer<Op>;
-  int row = blockIdx.y, head = blockIdx.x * Op::TOGETHER;
-  int slot = memory.slots()[row], position = memory.positions()[row], capacity = memory.control().capacity;
-  const Cached* keys = H::cache(memory, op, capacity, slot, KEY, head / H::GROUP);
-  const Cached* values = H::cache(memory, op, capacity, slot, VALUE, head / H::GROUP);
-  typename M::template Entries<M::BATCH> cached;
-  cached.first = H::first_seen(op, position), cached.end = position + 1;
-  cached.template load<true>(keys, values, H::PADDED);
-  for (int i = thread(); i < Op::TOGETHER * H::PADDED; i += THREADS) {
-    const float* query = H::input(memory, op, QUERY, row, head + i / H::PADDED);
-    M::queries()[i] = i % H::PADDED < H::SIZE ? query[i % H::PADDED] : 0;
+  static constexpr int BUNDLES = Op::HEADS / Op::TOGETHER, WORK_BYTES = M::WORK_BYTES;
+
+  static INLINE int tasks(const Block& block) { return block.end_row * BUNDLES; }
+
+  static INLINE void run(Block& block, const Record& op, int task) {
+    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+      int row = task / BUNDLES, head = task % BUNDLES * Op::TOGETHER, position = block.positions()[row] + block.step;
+      typename H::Keys cache(block, op, block.slots()[row], head / H::GROUP);
+      block.wait();
+      typename M::template Entries<M::BATCH> cached;
+      cached.first = H::first_seen(op, position), cached.end = position + 1;
+      cached.load(cache);
+      for (int i = thread(); i < Op::TOGETHER * H::PADDED; i += THREADS) {
+        const float* query = H::input(block, op, QUERY, row, head + i / H::PADDED);
+        M::queries()[i] = i % H::PADDED < H::SIZE ? __ldcg(query + i % H::PADDED) : 0;
+      }
+      sync_workers();
+      M mixer;
+      mixer.absorb_all(cached, cache);
+      mixer.merge([&](int h, int i, float value, float, float total) {
+        H::output(block, op, row, head + h)[i] = __fdividef(value, total);
+      });
+    }
   }
-  sync_workers();
-  M mixer;
-  mixer.absorb_all(cached, keys, values);
-  mixer.merge([&](int h, int i, float value, float, float total) {
-    H::output(memory, op, row, head + h)[i] = value / total;
-  });
-}
+};

@@ -1,4 +1,4 @@
-// One block of the step kernel, and the barrier between ops.
+// One block of a step kernel, and the barrier between ops.
 //
 // The barrier is one counter that only grows. Each block that had tasks in an op adds 1 when it is done,
 // and every block knows how many those are. A block with no task in an op neither waits nor arrives.
@@ -7,24 +7,36 @@
 
 constexpr int WAIT_LIMIT = 1 << 23;  // reads of the counter: a few seconds
 
-struct Block : Memory {
-  Ring ring;
-  int blocks, capacity;
-  int first_row, end_row, step = 0;
-  int slot, position;  // in lane i: those of row i, at step 0
-  int last_position;   // the greatest of them
-  u32 expected = 0;    // arrivals, once every op so far is complete
-  u32 needed = 0;      // arrivals that the current op waits for
-  u32 seen = 0;
+// A step kernel's bindings.
+struct Bindings : Memory {
+  const int* records;
+  const u32* masks;
+  int* output;
+};
 
-  INLINE Block(const u8* weights, u8* state, int work_bytes, int first_row)
-      : Memory{weights, state}, ring(work_bytes), first_row(first_row) {
-    blocks = min(control().blocks, gridDim.x);
-    capacity = control().capacity;
-    end_row = control().rows;
-    slot = slots()[lane()];
-    position = positions()[lane()];
-    if (lane() >= end_row) slot = position = -1;
+struct Block : Bindings {
+  Ring ring, input_ring;
+  Header pool;
+  int blocks, segment_count;
+  int first_row = 0, end_row = 0, step = 0;
+  int slot = 0, position = 0;    // in lane i: those of the ith row, at step 0
+  int last_position = 0;         // the greatest of them
+  u32 expected = FIRST_ARRIVAL;  // arrivals, once every op so far is complete
+  u32 needed = FIRST_ARRIVAL;    // arrivals that the current op waits for
+  u32 seen = FIRST_ARRIVAL;
+
+  INLINE Block(const Bindings& bindings, int work_bytes, int fetchers)
+      : Bindings(bindings),
+        ring(0, WORK_AREA_AT + round_up(work_bytes, 128), SHARED_BYTES, fetchers),
+        input_ring(1, WORK_AREA_AT, WORK_AREA_AT + INPUT_RING_BYTES),
+        pool(header()), blocks(min(control().blocks, gridDim.x)), segment_count(control().segments) {}
+
+  INLINE int rows() const { return end_row - first_row; }
+
+  INLINE void take_rows(int first, int end) {
+    first_row = first, end_row = end;
+    slot = position = -1;
+    if (int row = first + threadIdx.x % 32; row < end) slot = slots()[row], position = positions()[row];
     last_position = (int)lanes_max<32>(position);
   }
 
@@ -34,18 +46,21 @@ struct Block : Memory {
     return task < 0 ? task + blocks : task;
   }
 
-  // Returns when the op's inputs are ready, and all workers are here. After a timeout, no block waits
-  // again: the step runs out on wrong values, which are never reported.
-  INLINE void wait() {
-    if (threadIdx.x == 0) {
-      for (int reads = 1; seen < needed; reads++) {
-        asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(&control().arrivals) : "memory");
-        if (reads % 1024 == 0 && (reads == WAIT_LIMIT || __ldcv(&control().failed))) {
-          atomicExch(&control().failed, 1);
-          seen = ~0u;
-        }
+  // One thread waits until the op's inputs are ready. After a timeout, every wait ends soon: the step runs
+  // out on wrong values, which are never reported.
+  INLINE void poll() {
+    NO_UNROLL for (int reads = 1; (int)(seen - needed) < 0; reads++) {
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(&control().arrivals) : "memory");
+      if (reads % 1024 == 0 && (reads == WAIT_LIMIT || __ldcv(&control().fault))) {
+        atomicExch(&control().fault, TIMED_OUT);
+        seen = needed + (1 << 30);
       }
     }
+  }
+
+  // Returns when the op's inputs are ready, and all workers are here.
+  INLINE void wait() {
+    if (threadIdx.x == 0) poll();
     sync_workers();
   }
 
@@ -53,13 +68,35 @@ struct Block : Memory {
     sync_workers();
     // Not thread 0, which need not sit out the fence before it starts on the next op.
     if (threadIdx.x == THREADS - 32)
-      asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(&control().arrivals) : "memory");
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(&control().arrivals) : "memory");
+  }
+
+  // A result may be split between blocks. Each stores its share and asks this, and the last one sees all.
+  INLINE bool is_last_split(int result, int splits) const {
+    u32* order = (u32*)work_area() - 1;
+    sync_workers();
+    if (thread() == 0)  // the last one leaves the counter at 0
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(*order) : "l"(control().finished_splits + result), "r"(splits - 1) : "memory");
+    sync_workers();
+    return *order == splits - 1;
   }
 };
 
-// What a kind of op has, unless it says otherwise. Each also has `run(block, op, first task)`.
-struct TaskPerRow {
-  static constexpr int WORK_BYTES = 0, PIECE_BYTES = 0;
-  static INLINE int tasks(const Block& block) { return block.end_row; }
-  static INLINE void fetch(Block&, const Record&, int) {}
+// Calls `use` with the first of every ROWS rows.
+template <int ROWS, class Use> INLINE void for_each_row_group(const Block& block, Use use) {
+  int row = block.first_row;
+  NO_UNROLL do use(row);
+  while (ROWS > 1 && (row += ROWS) < block.end_row);
+}
+
+// A stage of an op has this, unless it says otherwise. Each also has `tasks(block)`, and `run` for the workers.
+struct Stage {
+  static constexpr int WORK_BYTES = 0, PIECE_BYTES = 0;  // the second is what it needs of the ring
+  static INLINE void fetch(Block&, const Record&, int first_task) {}
+  static INLINE void fetch_inputs(Block&, const Record&, int first_task) {}
+};
+
+struct TaskPerRow : Stage {
+  static INLINE int tasks(const Block& block) { return block.rows(); }
 };

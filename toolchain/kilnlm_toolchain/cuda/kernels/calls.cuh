@@ -1,71 +1,111 @@
-// The small kernels that move a call's arguments into the state, and its results out.
+// The small kernels that check a call's arguments and move them into the state, and that finish its results.
 // IREE passes a kernel's bindings first, and then its 32-bit constants.
 #pragma once
-#include "state.cuh"
+#include "sample.cuh"
 
 #define KERNEL(threads, ...) extern "C" __global__ void __launch_bounds__(threads, ##__VA_ARGS__)
 
+KERNEL(THREADS) clear_state(u8* state, int lean) {
+  Control& control = Memory{nullptr, state}.control();
+  for (int i = threadIdx.x; i < MAX_MULTIPROCESSOR_ID; i += THREADS) control.seen_multiprocessors[i] = 0;
+  control.blocks = 0, control.lean = lean;
+}
+
 // IREE does not say how large the GPU is, and its launches are not cooperative. So many short blocks
-// count the multiprocessors that they land on. The state is all zeros before.
-KERNEL(THREADS) open_state(u8* state, int capacity, int slots, int lean) {
+// count the multiprocessors that they land on.
+KERNEL(THREADS) count_multiprocessors(u8* state) {
   if (threadIdx.x > 0) return;
-  Control& control = *(Control*)state;
+  Control& control = Memory{nullptr, state}.control();
   u32 id;
   asm("mov.u32 %0, %%smid;" : "=r"(id));
   if (!atomicExch(control.seen_multiprocessors + id % MAX_MULTIPROCESSOR_ID, 1)) atomicAdd(&control.blocks, 1);
-  control.capacity = capacity, control.slots = slots, control.lean = lean;
-  // A GEMM on a lean state is reported as a failure, and must only stay inside the state until then.
-  control.gemm_scratch_at = lean ? ACTIVATIONS_AT : SCRATCH_BYTES + POSITION_BYTES * capacity * slots;
 }
 
-// Modules can be called without Python's checks, so a row is kept inside the cache.
-KERNEL(THREADS) load_rows(const int* rows, u8* state, int count, int steps, int ops, int timed) {
+// Whether a row's token exists, and the pages that it will write.
+INLINE bool is_good_row(const Memory& memory, int row, int steps) {
+  Header pool = memory.header();
+  u32 token = memory.tokens()[row], slot = memory.slots()[row], position = memory.positions()[row];
+  u32 last = position + steps - 1;
+  bool good = token < VOCAB && slot < pool.slots && position < CONTEXT && last < CONTEXT && last / PAGE < pool.pages;
+  for (int cache = 0; good && cache < CACHES; cache++) {
+    for (u32 page = position / PAGE; page <= last / PAGE; page++) {
+      u32 start = memory.pages(pool, cache, slot)[page];
+      good &= start >= pool.pool_start && (u64)start + PAGE_UNITS[cache] <= pool.pool_end;
+    }
+  }
+  for (int other = 0; steps > 1 && other < row; other++) good &= memory.slots()[other] != slot;
+  return good;
+}
+
+// Whether a record lies within its line, and names only tokens. A warp checks it.
+INLINE bool is_good_record(const int* line, int words, int steps) {
+  const SamplingRecord& record = *(const SamplingRecord*)line;
+  int known = record.history, biases = record.biases;
+  if ((known | biases | record.prompt) < 0 || SAMPLING_FIELDS + steps + (known + 2ll * biases) > words) return false;
+  const u32* history = (const u32*)line + SAMPLING_FIELDS + steps;
+  bool good = true;
+  _Pragma("unroll 8") for (int i = lane(); i < known + biases; i += 32) good &= history[i < known ? i : 2 * i - known] < VOCAB;
+  return good;
+}
+
+INLINE bool starts_segment(const Memory& memory, int row) {
+  return row % SEGMENT_ROWS == 0 || memory.slots()[row] != memory.slots()[row - 1] ||
+         memory.positions()[row] != memory.positions()[row - 1] + 1;
+}
+
+// One block. It leaves in `turns` how many rounds a step takes.
+KERNEL(LOAD_THREADS) load_call(const int* rows, const int* stop, const int* records, u8* state, int* turns, int result,
+                               int count, int skip, int steps, int ops, int record_words, int mask_words, int words) {
   Memory memory{nullptr, state};
   Control& control = memory.control();
-  for (int i = threadIdx.x; i < min(count, CHUNK); i += THREADS) {
-    memory.tokens()[i] = rows[i];
-    memory.slots()[i] = max(0, min(rows[count + i], control.slots - 1));
-    memory.positions()[i] = max(0, min(rows[2 * count + i], control.capacity - steps));
+  if (threadIdx.x < STOP_TOKENS) control.stop[threadIdx.x] = stop[threadIdx.x];
+  for (int row = threadIdx.x; row < count; row += LOAD_THREADS) {
+    int token = rows[row], slot = rows[count + row], position = rows[2 * count + row];
+    memory.tokens()[row] = token, memory.slots()[row] = slot, memory.positions()[row] = position;
+    memory.winners()[row] = 0;
   }
-  for (int i = threadIdx.x; i < max(min(count, CHUNK), steps * MAX_BATCH); i += THREADS) memory.winners(0)[i] = 0;
-  for (int i = threadIdx.x; i < MAX_BLOCKS; i += THREADS) control.finished_splits[i] = 0;
+  for (int i = threadIdx.x; i < MAX_BLOCKS; i += LOAD_THREADS) control.finished_splits[i] = 0;
+  for (int i = threadIdx.x; result == TICKS && i <= OPS; i += LOAD_THREADS) memory.clocks()[i] = 0;
+  control.segments = 0;
+  __syncthreads();
+
+  bool good = true;
+  for (int row = threadIdx.x; row < count; row += LOAD_THREADS) {
+    good &= is_good_row(memory, row, steps);
+    if (!starts_segment(memory, row)) continue;
+    int end = row + 1;
+    while (end < count && !starts_segment(memory, end)) end++;
+    memory.segments()[atomicAdd(&control.segments, 1)] = {row, end - row, memory.slots()[row], memory.positions()[row]};
+  }
+  for (int line = warp(); record_words && line < count - skip; line += LOAD_THREADS / 32)
+    good &= is_good_record(records + (u64)line * record_words, record_words, steps);
+  good = __syncthreads_and(good);
   if (threadIdx.x > 0) return;
-  control.rows = min(count, CHUNK), control.ops = ops, control.timed = timed;
-  control.steps_taken = control.arrivals = 0;
-  control.failed = control.lean && count > MAX_BATCH;
+
+  control.result = result, control.rows = count, control.skip = skip;
+  control.ops = control.gives_tokens() ? OPS + 1 : min(ops, OPS - (result == RESIDUAL));
+  control.steps = control.step_limit = steps;
+  control.record_words = record_words, control.masked = mask_words > 0, control.alternatives = words / 2 - 1;
+  control.fault = good ? 0 : BAD_ROW, control.arrivals = FIRST_ARRIVAL;
+  *turns = control.turns();
   memory.clocks()[0] = nanoseconds();
 }
 
-KERNEL(THREADS) load_stop(const int* stop, u8* state) {
-  if (threadIdx.x < STOP_TOKENS) ((Control*)state)->stop[threadIdx.x] = stop[threadIdx.x];
-}
-
-// Tokens as [steps][width], from the winners of the rows from `first` on.
-KERNEL(THREADS) report_tokens(u8* state, int* tokens, int steps, int first, int width) {
-  Memory memory{nullptr, state};
+// The residual stream of the wanted rows, after the head's norm if NORMED. A warp takes a row.
+template <bool NORMED> INLINE void report_stream(const Memory& memory, float* out) {
   const Control& control = memory.control();
-  for (int i = threadIdx.x; i < steps * width; i += THREADS) {
-    int step = i / width;
-    tokens[i] = control.failed ? TIMED_OUT
-                : step < control.steps_taken ? winner_token(memory.winners(step)[first + i % width]) : NO_TOKEN;
+  for (int row = control.skip + blockIdx.x * WARPS + warp(); row < control.rows; row += gridDim.x * WARPS) {
+    const float* x = memory.activation(STREAM, WIDTH, row);
+    float squares = 0;
+    for (int i = lane(); NORMED && i < WIDTH; i += 32) squares += x[i] * x[i];
+    float scale = rsqrtf(lanes_sum<32>(squares) / WIDTH + HEAD_EPSILON);
+    for (int i = lane(); i < WIDTH; i += 32)
+      out[(row - control.skip) * WIDTH + i] = NORMED ? x[i] * scale * memory.vector(HEAD_NORM)[i] : x[i];
   }
 }
 
-KERNEL(THREADS) report_steps(u8* state, int* steps) {
-  if (threadIdx.x == 0) *steps = ((Control*)state)->steps_taken;
-}
-
-KERNEL(THREADS) report_residual(u8* state, float* out) {
-  Memory memory{nullptr, state};
-  const float* row = memory.activation(RESIDUAL, WIDTH, blockIdx.y);
-  for (int i = threadIdx.x; i < WIDTH; i += THREADS)
-    out[blockIdx.y * WIDTH + i] = memory.control().failed ? __int_as_float(TIMED_OUT) : row[i];
-}
-
 // Nanoseconds from the end of all earlier ops to the end of each.
-KERNEL(THREADS) report_clocks(u8* state, u64* out) {
-  if (threadIdx.x > 0) return;
-  const u64* clocks = Memory{nullptr, state}.clocks();
+INLINE void report_clocks(const u64* clocks, u64* out) {
   u64 before = clocks[0];
   for (int op = 0; op < OPS; op++) {
     u64 after = larger(before, clocks[op + 1]);
@@ -73,10 +113,16 @@ KERNEL(THREADS) report_clocks(u8* state, u64* out) {
   }
 }
 
-// Wraps a kernel that does all or part of one op, for many rows. The head's are dispatched only when wanted.
-template <class Work> INLINE void run_op(const u8* weights, u8* state, int index, Work work) {
+// Writes what the step kernel has not. A fault fills the output; read as a float, its code is a NaN.
+KERNEL(THREADS) report(const u8* weights, u8* state, int* output, int* taken, int size) {
   Memory memory{weights, state};
-  if (index >= memory.control().ops && index < OPS - 1) return;
-  work(memory);
-  if (threadIdx.x == 0 && memory.control().timed) memory.stamp(index);
+  const Control& control = memory.control();
+  int own = blockIdx.x * THREADS + threadIdx.x, steps = control.fault ? 1 : control.step_limit;
+  if (own == 0) *taken = steps;
+  if (control.fault || control.gives_tokens()) {
+    int done = control.fault ? 0 : size / control.steps * steps;
+    for (int i = done + own; i < size; i += gridDim.x * THREADS) output[i] = control.fault ? control.fault : NO_TOKEN;
+  } else if (control.result == RESIDUAL) report_stream<false>(memory, (float*)output);
+  else if (control.result == HIDDEN) report_stream<true>(memory, (float*)output);
+  else if (control.result == TICKS && own == 0) report_clocks(memory.clocks(), (u64*)output);
 }

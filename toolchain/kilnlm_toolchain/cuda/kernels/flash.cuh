@@ -1,102 +1,106 @@
-// Tiled attention for many rows, on the tensor cores (sm_80), after `store_heads`. The cache is f16.
+// Tiled attention for many rows, on the tensor cores (sm_80), after StoreHeads. The cache is f16.
 //
-// A block takes one head of 64 rows, 16 to a warp, and passes over the positions in tiles with a running
-// softmax. Rows of different slots may share a block, which then makes one pass for each slot.
+// A task takes a segment's rows, and Op::TOGETHER heads that share a KV head. Each row and head is a line, and
+// a warp takes 16 lines through the positions, tile by tile, with a running softmax. The values of a wide head
+// would not fit in its registers, so then Op::SHARES warps have the same lines and a share of the values each.
+// The team that shares a task's tiles is the block, or in a step of lone rows each warp.
 //
-// Shared memory: half[2 turns][K, V][POSITIONS][PADDED + 8]; the 8 keep ldmatrix free of bank conflicts.
+// Work area, for each team: half[2 turns][K, V][POSITIONS][PADDED + 8]; the 8 keep ldmatrix free of bank conflicts.
 #pragma once
 #include "attend.cuh"
 
-constexpr int FLASH_THREADS = 128, FLASH_ROWS = 64;
-
-// Four 8 x 8 matrices of halves; lanes 8i to 8i + 7 give the rows of the ith.
-template <bool TRANSPOSED> INLINE uint4 load_matrices(const u16* row) {
-  uint4 r;
-  if (TRANSPOSED)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
-  return r;
-}
-
-template <class Op> struct Flash {
+template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
   using H = Heads<Op>;
-  static constexpr int PADDED = H::PADDED, STRIDE = PADDED + 8, POSITIONS = PADDED > 128 ? 32 : 64;
-  static constexpr int STEPS = PADDED / 16, TILE_HALVES = POSITIONS * STRIDE, BYTES = 4 * TILE_HALVES * 2;
+  static constexpr int PADDED = H::PADDED, STRIDE = PADDED + 8, TOGETHER = Op::TOGETHER, BUNDLES = Op::HEADS / TOGETHER;
+  static constexpr int STEPS = PADDED / 16, OWN_STEPS = ceil_div(STEPS, Op::SHARES);
+  static constexpr int TILE_HALVES = POSITIONS * STRIDE, TEAM_BYTES = 4 * TILE_HALVES * 2;
+  static_assert(SEGMENT_ROWS * TOGETHER * Op::SHARES <= 16 * WARPS && PAGE % POSITIONS == 0);
 
-  // A lane has two rows, r = 0 and 1, as in an mma's sums.
-  Half2 q[STEPS][4];
-  float mixed[2 * STEPS][4] = {}, top[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
-
-  INLINE void run(const Memory& memory, const Record& op) {
-    int rows = memory.control().rows, capacity = memory.control().capacity, head = blockIdx.x;
-    int first_row = (gridDim.y - 1 - blockIdx.y) * FLASH_ROWS;  // the longest first
-    int own = first_row + warp() * 16 + lane_row();
-    load_queries(memory, op, own, rows, head);
-
-    int slots[2], positions[2];  // of the block's rows, two to a lane; the slot is -1 once it is done
-    UNROLL for (int i = 0, row = first_row + lane(); i < 2; i++, row += 32)
-      slots[i] = row < rows ? memory.slots()[row] : -1, positions[i] = memory.positions()[row];
-    for (int slot; (slot = __reduce_max_sync(ALL_LANES, max(slots[0], slots[1]))) >= 0;) {
-      int earliest = capacity, latest = 0, ends[2];
-      UNROLL for (int i = 0; i < 2; i++) {
-        if (slots[i] == slot)
-          earliest = min(earliest, positions[i]), latest = max(latest, positions[i]), slots[i] = -1;
-        int row = own + 8 * i;
-        ends[i] = row < rows && memory.slots()[row] == slot ? memory.positions()[row] + 1 : 0;
-      }
-      pass(op, H::cache(memory, op, capacity, slot, KEY, head / H::GROUP),
-           H::cache(memory, op, capacity, slot, VALUE, head / H::GROUP),
-           H::first_seen(op, __reduce_min_sync(ALL_LANES, earliest)), __reduce_max_sync(ALL_LANES, latest) + 1, ends);
-    }
-
-    UNROLL for (int r = 0; r < 2; r++) {
-      float scale = 1 / lanes_sum<4>(total[r]);
-      UNROLL for (int n = 0; n < 4 * STEPS; n++) {
-        int i = n / 2 * 8 + 2 * lane_quarter() + n % 2;
-        if (own + 8 * r < rows && i < H::SIZE)
-          H::output(memory, op, own + 8 * r, head)[i] = mixed[n / 2][2 * r + n % 2] * scale;
-      }
-    }
+  static INLINE void run(Block& block, const Record& op, int task) {
+    Segment segment = block.segments()[block.segment_count - 1 - task / BUNDLES];  // the longest first
+    segment.position += block.step;
+    TiledAttention().attend(block, op, segment, task % BUNDLES * TOGETHER);
   }
 
  private:
-  static INLINE u16* tile(int turn, Role role) { return (u16*)shared + (2 * turn + (role == VALUE)) * TILE_HALVES; }
+  // A lane has two lines, r = 0 and 1, as in an mma's sums.
+  Half2 q[STEPS][4];
+  float mixed[2 * OWN_STEPS][4] = {}, top[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
 
-  INLINE void load_queries(const Memory& memory, const Record& op, int own, int rows, int head) {
-    UNROLL for (int n = 0; n < 4 * STEPS; n++) {
-      int row = own + n % 2 * 8, i = n / 2 * 8 + 2 * lane_quarter();
-      const float* x = H::input(memory, op, QUERY, row, head);
-      q[n / 4][n % 4] = Half2::rounded(row < rows && i < H::SIZE ? x[i] : 0,
-                                       row < rows && i + 1 < H::SIZE ? x[i + 1] : 0);
-    }
+  static INLINE int first_line() { return warp() % TEAM / Op::SHARES * 16; }
+  static INLINE int line(int r) { return first_line() + lane_row() + 8 * r; }
+  static INLINE int first_step() { return warp() % Op::SHARES * (STEPS - OWN_STEPS); }
+  static INLINE void sync_team() { TEAM == 1 ? __syncwarp() : sync_workers(); }
+  static INLINE u16* tile(int turn, Role role) {
+    return (u16*)(work_area() + (TEAM == 1 ? warp() * TEAM_BYTES : 0)) + (2 * turn + (role == VALUE)) * TILE_HALVES;
   }
 
-  // Positions from `end` on become zeros: what the cache holds there may be anything.
-  static INLINE void start_tiles(int turn, const Cached* keys, const Cached* values, int first, int end) {
-    for (int i = threadIdx.x; i < POSITIONS * PADDED / 8; i += FLASH_THREADS) {
-      int n = i / (PADDED / 8), element = i % (PADDED / 8) * 8, from = min(first + n, end - 1) * PADDED + element;
-      start_copy(tile(turn, KEY) + n * STRIDE + element, keys + from, first + n < end);
-      start_copy(tile(turn, VALUE) + n * STRIDE + element, values + from, first + n < end);
-    }
-    close_copy_group();
-  }
-
-  INLINE void pass(const Record& op, const Cached* keys, const Cached* values, int first, int end,
-                   const int (&ends)[2]) {
-    __syncthreads();
-    start_tiles(0, keys, values, first, end);
+  INLINE void attend(Block& block, const Record& op, const Segment& segment, int head) {
+    typename H::Keys cache(block, op, segment.slot, head / H::GROUP);
+    int seen = H::first_seen(op, segment.position), end = segment.position + segment.rows;
+    int first = seen / POSITIONS * POSITIONS;
+    auto page_of = [&](int position) { return cache.page(min(position, end - 1)); };
+    u32 page = page_of(first), next_page = page_of(first + POSITIONS);
+    TEAM == 1 ? __syncwarp() : block.wait();
+    start_tiles(0, cache.in(page, first), seen - first, end - first);
+    load_queries(block, op, segment, head);
+    bool busy = first_line() < segment.rows * TOGETHER;
     NO_UNROLL for (int turn = 0; first < end; first += POSITIONS, turn ^= 1) {
       await_copy_groups<0>();
-      __syncthreads();
-      if (first + POSITIONS < end) start_tiles(turn ^ 1, keys, values, first + POSITIONS, end);
+      sync_team();
+      int next = first + POSITIONS;
+      if (next < end) start_tiles(turn ^ 1, cache.in(next_page, next), 0, end - next);
+      next_page = page_of(next + POSITIONS);
+      if (!busy) continue;
       float scores[POSITIONS / 8][4] = {};
       score(tile(turn, KEY), scores);
-      UNROLL for (int r = 0; r < 2; r++) soften(scores, r, H::first_seen(op, ends[r] - 1) - first, ends[r] - first);
+      UNROLL for (int r = 0; r < 2; r++) {
+        int position = segment.position + line(r) / TOGETHER;
+        soften(scores, r, H::first_seen(op, position) - first, position + 1 - first);
+      }
       mix(tile(turn, VALUE), scores);
     }
+    if (busy) store_outputs(block, op, segment, head);
+  }
+
+  INLINE void load_queries(const Memory& memory, const Record& op, const Segment& segment, int head) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      int row = line(r) / TOGETHER;
+      const float* x = H::input(memory, op, QUERY, segment.first_row + row, head + line(r) % TOGETHER);
+      UNROLL for (int n = 0; n < 2 * STEPS; n++) {
+        int i = n * 8 + 2 * lane_quarter();
+        float2 pair = {};
+        if (row < segment.rows && i < H::SIZE)
+          pair = H::SIZE % 2 ? float2{x[i], i + 1 < H::SIZE ? x[i + 1] : 0} : *(const float2*)(x + i);
+        q[n / 2][n % 2 * 2 + r] = Half2::rounded(pair.x, pair.y);
+      }
+    }
+  }
+
+  INLINE void store_outputs(const Memory& memory, const Record& op, const Segment& segment, int head) const {
+    UNROLL for (int r = 0; r < 2; r++) {
+      int row = line(r) / TOGETHER;
+      float scale = __fdividef(1, lanes_sum<4>(total[r]));
+      float* out = H::output(memory, op, segment.first_row + row, head + line(r) % TOGETHER);
+      UNROLL for (int n = 0; n < 2 * OWN_STEPS; n++) {
+        int i = first_step() * 16 + n * 8 + 2 * lane_quarter();
+        float2 pair = {mixed[n][2 * r] * scale, mixed[n][2 * r + 1] * scale};
+        if (row >= segment.rows || i >= H::SIZE) continue;
+        if (H::SIZE % 2 == 0) *(float2*)(out + i) = pair;
+        else if (out[i] = pair.x; i + 1 < H::SIZE) out[i + 1] = pair.y;
+      }
+    }
+  }
+
+  // Only the tile's positions from `from` up to `to` are read, as the rest of a page may hold anything.
+  static INLINE void start_tiles(int turn, const Cached* keys, int from, int to) {
+    UNROLL for (int k = 0, i = thread() % (32 * TEAM); k < ceil_div(POSITIONS * PADDED / 8, 32 * TEAM); k++, i += 32 * TEAM) {
+      int n = i / (PADDED / 8), at = n * STRIDE + i % (PADDED / 8) * 8;
+      if (n >= POSITIONS) break;
+      start_copy(tile(turn, KEY) + at, keys + i * 8, n >= from && n < to);
+      start_copy(tile(turn, VALUE) + at, keys + H::TO_VALUE + i * 8, n >= from && n < to);
+    }
+    close_copy_group();
   }
 
   INLINE void score(const u16* keys, float (&scores)[POSITIONS / 8][4]) const {
@@ -110,7 +114,7 @@ template <class Op> struct Flash {
     }
   }
 
-  // Turns row r's scores into weights. It sees the tile's positions from `from` up to `to`.
+  // Turns line r's scores into weights. It sees the tile's positions from `from` up to `to`.
   INLINE void soften(float (&scores)[POSITIONS / 8][4], int r, int from, int to) {
     float highest = top[r];
     UNROLL for (int n = 0; n < POSITIONS / 4; n++) {
@@ -122,7 +126,7 @@ template <class Op> struct Flash {
     highest = lanes_max<4>(highest);
     float fade = fast_exp2(top[r] - highest);
     top[r] = highest, total[r] *= fade;
-    UNROLL for (int n = 0; n < 4 * STEPS; n++) mixed[n / 2][2 * r + n % 2] *= fade;
+    UNROLL for (int n = 0; n < 4 * OWN_STEPS; n++) mixed[n / 2][2 * r + n % 2] *= fade;
     UNROLL for (int n = 0; n < POSITIONS / 4; n++) {
       float& score = scores[n / 2][2 * r + n % 2];
       total[r] += score = fast_exp2(score - highest);
@@ -130,16 +134,36 @@ template <class Op> struct Flash {
   }
 
   INLINE void mix(const u16* values, const float (&weights)[POSITIONS / 8][4]) {
-    values += lane() % 16 * STRIDE + lane() / 16 * 8;
+    values += lane() % 16 * STRIDE + lane() / 16 * 8 + first_step() * 16;
     UNROLL for (int n = 0; n < POSITIONS / 8; n += 2) {
       Half2 a[4];
       UNROLL for (int i = 0; i < 4; i++)
         a[i] = Half2::rounded(weights[n + i / 2][i % 2 * 2], weights[n + i / 2][i % 2 * 2 + 1]);
-      UNROLL for (int step = 0; step < STEPS; step++) {
+      UNROLL for (int step = 0; step < OWN_STEPS; step++) {
         uint4 b = load_matrices<true>(values + n * 8 * STRIDE + step * 16);
         mma(mixed[2 * step], a, b.x, b.y);
         mma(mixed[2 * step + 1], a, b.z, b.w);
       }
+    }
+  }
+};
+
+template <class Op> struct Flash : Stage {
+  using Shared = TiledAttention<Op, WARPS, Op::POSITIONS>;
+  using Lone = TiledAttention<Op, 1, 16>;
+  static constexpr int LONE_WARPS = least(WARPS, most(Shared::TEAM_BYTES, INPUT_RING_BYTES) / Lone::TEAM_BYTES);
+  static constexpr int WORK_BYTES = most(Shared::TEAM_BYTES, LONE_WARPS * Lone::TEAM_BYTES);
+
+  static INLINE int tasks(const Block& block) { return block.segment_count * Shared::BUNDLES; }
+
+  static INLINE void run(Block& block, const Record& op, int task) {
+    // A lone row keeps one warp busy, so a block that has several takes them side by side.
+    if (Op::SHARES == 1 && block.segment_count == block.end_row && tasks(block) > block.blocks) {
+      block.wait();
+      NO_UNROLL for (task += warp() * block.blocks; warp() < LONE_WARPS && task < tasks(block); task += LONE_WARPS * block.blocks)
+        Lone::run(block, op, task);
+    } else {
+      NO_UNROLL for (; task < tasks(block); task += block.blocks) Shared::run(block, op, task);
     }
   }
 };

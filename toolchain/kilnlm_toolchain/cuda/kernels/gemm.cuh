@@ -1,213 +1,223 @@
-// A projection of many rows: `prepare_inputs`, then a GEMM whose blocks take 8 tiles of weights.
+// A projection of many rows on the tensor cores, after Prepare.
 //
-// Scratch, in the state: float[CHUNK] factors that each row's sums still need, then the rows.
-//   For the tensor cores: 16-bit [span][row / 8][half][row % 8][32 columns], which is the order of B operands.
-//   For f32: float[row][padded K].
-// Weights go to shared memory as they are packed, and are expanded from there or on the way: no GEMM
-// needs scratch memory for them. In a gated projection, even tiles are the gate's and odd ones the other's.
+// A task is STRIPS strips of 8 tiles, times ROWS rows. A warp takes one tile of each strip, and all the rows.
+// In a gated projection the strips are the gate's and the other's. Weights come through the ring as they are
+// packed, RUN spans of a strip in a piece, and are unpacked in registers. The inputs come through their own ring.
+// If the last wave of tasks would leave blocks idle, they are split along K, and the split that ends last adds all.
+//
+// Work area: the inputs' ring | Rows. A split's sums, in the state: float[STRIPS][ROWS / 8][THREADS][4]
 #pragma once
-#include "projection.cuh"
+#include "prepare.cuh"
+#include "warpgroup.cuh"
 
-constexpr int GEMM_THREADS = 256, GEMM_TILES = 8;
-
-INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state + memory.control().gemm_scratch_at); }
-INLINE u8* gemm_input(const Memory& memory) { return (u8*)(row_factors(memory) + CHUNK); }
-
-// A block takes one row.
-template <class Op> INLINE void prepare_inputs(const Memory& memory, const Record& op) {
+template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   using P = Projection<Op>;
   using Pair = typename Op::Pair;
-  constexpr int ROW_QUADS = P::SPANS * QUADS;
-  int row = blockIdx.y;
-  u8* rows = gemm_input(memory);
-  auto load = [&](int quad, float (&x)[4], float& squares) {
-    float weights[4] = {};
-    if (Op::NORM) load_four_weights(memory.vector(op.norm[0]) + quad * 4, weights);
-    load_four(memory.activation(op.in[0], Op::K, row) + quad * 4, x);
-    P::weigh(x, weights, quad * 4, squares);
+  using Sums = float[STRIPS][ROWS / 8][4];
+
+  struct Rows {
+    u64 winners[ROWS];
+    float factors[ROWS];
   };
-  float x[4], largest = 0, squares = 0, into = 1, back = 1;
-  if constexpr (same<Pair, Half2>) {
-    _Pragma("unroll 4") for (int quad = threadIdx.x; quad < ROW_QUADS; quad += THREADS) {
-      load(quad, x, squares);
-      UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(x[i]));
-    }
-    HalfRange range(block_reduce<true>(largest, (float*)shared));
-    into = range.into, back = range.back, squares = 0;
+
+  static constexpr int SIDES = P::SIDES, TILES = WARPS * STRIPS / SIDES, GROUPS = P::template groups<TILES>();
+  static constexpr int INPUT_BYTES = ROWS * SPAN_ROW_BYTES;  // of a span
+  static constexpr int HELD = WARPGROUPS ? 1 : STRIPS;  // pieces that the workers have at once
+
+  static constexpr bool suits(int run) {
+    return P::SPANS % run == 0 && run * HELD * P::SPAN_BYTES <= Op::WARP_PIECE_BYTES && 3 * run * INPUT_BYTES <= INPUT_RING_BYTES;
   }
-  _Pragma("unroll 4") for (int quad = threadIdx.x; quad < ROW_QUADS; quad += THREADS) {
-    load(quad, x, squares);
-    UNROLL for (int i = 0; i < 4; i++) x[i] *= into;
-    if constexpr (same<Pair, Float2>) {
-      store_four((float*)rows + (row * ROW_QUADS + quad) * 4, x);
-    } else {
-      int operand = (quad / QUADS * (CHUNK / 8) + row / 8) * 2 + quad / 8 % 2;
-      ((uint2*)rows)[operand * 64 + row % 8 * 8 + quad % 8] = rounded_four<Pair>(x);
-    }
-  }
-  if (Op::NORM) squares = block_reduce(squares, (float*)shared);
-  if (threadIdx.x == 0) row_factors(memory)[row] = back * P::norm_scale(squares);
-}
+  static constexpr int RUN = suits(4) ? 4 : suits(2) ? 2 : 1, RUNS = P::SPANS / RUN;
+  static constexpr int MAX_SPLITS = most(1, least(512 / (STRIPS * ROWS), least(RUNS, P::SPANS / 4)));
+  static constexpr int WORK_BYTES = INPUT_RING_BYTES + sizeof(Rows);
+  static constexpr int PIECE_BYTES = (2 * HELD - 1) * WARPS * RUN * P::SPAN_BYTES;  // a lap may waste a piece
+  static_assert(STRIPS % SIDES == 0 && GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
 
-// The block's share of the weights. Its tiles are numbered from 0 to GEMM_TILES.
-template <class Op> struct GemmTiles {
-  using P = Projection<Op>;
-  static constexpr int SIDES = P::SIDES;
-  int part, first_tile;
+  static INLINE int tasks(const Block& block) { return Waves(block).tasks(); }
 
-  INLINE GemmTiles() { P::template locate<GEMM_TILES / SIDES>(blockIdx.y, part, first_tile); }
-
-  // Past the matrix's end, the last tile is read again, and its sums are dropped.
-  template <class Format> INLINE const u8* weights(const Memory& memory, const Record& op, int tile) const {
-    int in_matrix = min(first_tile + tile / SIDES, P::tiles(part) - 1);
-    return P::template tile_at<Format>(memory, op, part + tile % SIDES, in_matrix);
-  }
-
-  // Calls `use` with the formats of the even and the odd tiles.
-  template <class Use> INLINE void with_formats(Use use) const {
-    if constexpr (SIDES == 2) use(typename Op::Format0{}, typename Op::Format1{});
-    else P::with_format(part, [&](auto format) { use(format, format); });
-  }
-
-  // Takes the sums of one row of weights in an even tile and in the next.
-  template <class Sink>
-  INLINE void finish(const Memory& memory, const Record& op, int tile, int tile_row, int row, float factor,
-                     float even, float odd, Sink sink, u64& key) const {
-    UNROLL for (int i = 0; i < 2 / SIDES; i++) {
-      float sums[SIDES] = {(i ? odd : even) * factor};
-      if constexpr (SIDES == 2) sums[1] = odd * factor;
-      int n = (first_tile + tile / SIDES + i) * TILE + tile_row;
-      if (n < P::outputs(part)) sink.put(memory, op, part, row, n, P::value(memory, op, part, n, sums), key);
-    }
-  }
-};
-
-// On the tensor cores (sm_80). A warp takes 2 tiles and half of the block's Op::GEMM_ROWS rows.
-// Shared memory: STAGES stages, each one span of every tile and then of every row.
-template <class Op> struct TensorGemm {
-  using P = Projection<Op>;
-  using Pair = typename Op::Pair;
-  static constexpr int ROWS = Op::GEMM_ROWS, OPERANDS = ROWS / 16, STAGES = Op::STAGES;
-  static constexpr int TILE_BYTES = most(Op::Format0::BYTES, most(Op::Format1::BYTES, Op::Format2::BYTES));
-  static constexpr int INPUT_BYTES = ROWS * SPAN * 2, STAGE_BYTES = GEMM_TILES * TILE_BYTES + INPUT_BYTES;
-  static constexpr int BYTES = STAGES * STAGE_BYTES;
-
-  template <class Sink> static INLINE void run(const Memory& memory, const Record& op, int skip, Sink sink) {
-    int first_row = blockIdx.x * ROWS, rows = memory.control().rows;
-    if (first_row + ROWS <= skip) return;
-    GemmTiles<Op> tiles;
-    float sums[2][OPERANDS][4] = {};
-    tiles.with_formats([&](auto even, auto odd) {
-      multiply<decltype(even), decltype(odd)>(memory, op, tiles, first_row, sums);
+  static INLINE void fetch(Block& block, const Record& op, int first_task) {
+    for_each_task(block, first_task, [&](const Task& task) {
+      P::with_sides(task.part, [&](auto first, auto last) {
+        NO_UNROLL for (int run = task.first_run; run < task.end_run; run++) {
+          fetch_strip<decltype(first)>(block, op, task, 0, run);
+          if (STRIPS == 2) fetch_strip<decltype(last)>(block, op, task, 1, run);
+        }
+      });
     });
-    const float* factors = row_factors(memory);
-    UNROLL for (int n = 0; n < 2 * OPERANDS; n++) {
-      int row = first_row + (warp() / 4 * OPERANDS + n / 2) * 8 + 2 * lane_quarter() + n % 2;
-      bool wanted = row >= skip && row < rows;
-      u64 key = 0;
-      UNROLL for (int r = 0; r < 2; r++)
-        if (wanted)
-          tiles.finish(memory, op, warp() % 4 * 2, lane_row() + 8 * r, row, __ldg(factors + row),
-                       sums[0][n / 2][2 * r + n % 2], sums[1][n / 2][2 * r + n % 2], sink, key);
-      if (Sink::KEYS && (key = lanes_winner<4, 32>(key)) && lane_row() == 0) sink.nominate(row, key);
-    }
+  }
+
+  static INLINE void fetch_inputs(Block& block, const Record&, int first_task) {
+    if (lane() == 0) block.poll(), fence_bulk_copies();
+    __syncwarp();
+    for_each_task(block, first_task, [&](const Task& task) {
+      constexpr u64 SPAN_BYTES = CHUNK * SPAN_ROW_BYTES;
+      const u8* inputs = gemm_input(block) + task.first_row * SPAN_ROW_BYTES;
+      NO_UNROLL for (int run = task.first_run; run < task.end_run; run++)
+        block.input_ring.fetch<RUN, false>(inputs + run * RUN * SPAN_BYTES, SPAN_BYTES, INPUT_BYTES, RUN, RUN, RING_SLOTS);
+    });
+  }
+
+  static INLINE void run(Block& block, const Record& op, int first_task) {
+    for_each_task(block, first_task, [&](const Task& task) {
+      block.wait();
+      int row = task.first_row + thread() % ROWS;
+      float factor = __ldcg(row_factors(block) + row);
+      u64 winner = Op::HEAD && row < block.rows() ? __ldcg(block.winners() + block.first_row + row) : 0;
+      Sums sums = {};
+      P::with_sides(task.part, [&](auto first, auto last) {
+        if constexpr (WARPGROUPS) multiply_by_warpgroups<decltype(first), decltype(last)>(block, task, sums);
+        else multiply_by_warps<decltype(first), decltype(last)>(block, task, sums);
+      });
+      if (thread() < ROWS) rows().factors[thread()] = factor, rows().winners[thread()] = winner;
+      if (MAX_SPLITS == 1 || task.splits == 1) sync_workers();
+      else if (!add_splits(block, task, sums)) return;
+      finish(block, op, task, sums);
+      if (Op::HEAD) {
+        sync_workers();
+        if (thread() < ROWS && rows().winners[thread()] > winner) nominate(block, block.first_row + row, rows().winners[thread()]);
+      }
+    });
   }
 
  private:
-  template <class Even, class Odd>
-  static INLINE void multiply(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles, int first_row,
-                              float (&sums)[2][OPERANDS][4]) {
-    // Each warp fetches one tile.
-    const u8* weights = warp() % 2 ? tiles.template weights<Odd>(memory, op, warp())
-                                   : tiles.template weights<Even>(memory, op, warp());
-    int span_bytes = warp() % 2 ? Odd::BYTES : Even::BYTES;
-    const u8* inputs = gemm_input(memory) + first_row * SPAN * 2;
-    auto start_stage = [&](int span) {
-      u8* stage = shared + span % STAGES * STAGE_BYTES;
-      if (span < P::SPANS) {
-        UNROLL for (int n = 0, i = lane() * 16; n < ceil_div(most(Even::BYTES, Odd::BYTES), 512); n++, i += 512)
-          if (i < span_bytes) start_copy(stage + warp() * TILE_BYTES + i, weights + span * span_bytes + i);
-        UNROLL for (int n = 0, i = threadIdx.x * 16; n < INPUT_BYTES / (GEMM_THREADS * 16); n++, i += GEMM_THREADS * 16)
-          start_copy(stage + GEMM_TILES * TILE_BYTES + i, inputs + span * (CHUNK * SPAN * 2) + i);
-      }
-      close_copy_group();
-    };
-    UNROLL for (int span = 0; span < STAGES - 1; span++) start_stage(span);
-    NO_UNROLL for (int span = 0; span < P::SPANS; span++) {
-      await_copy_groups<STAGES - 2>();
-      __syncthreads();
-      start_stage(span + STAGES - 1);
-      const u8* stage = shared + span % STAGES * STAGE_BYTES;
-      const u8* operands = stage + GEMM_TILES * TILE_BYTES + warp() / 4 * (INPUT_BYTES / 2);
-      Pair w[2][PAIRS];
-      Even::unpack(stage + warp() % 4 * 2 * TILE_BYTES, w[0]);
-      Odd::unpack(stage + (warp() % 4 * 2 + 1) * TILE_BYTES, w[1]);
-      UNROLL for (int half = 0; half < 2; half++) {
-        UNROLL for (int n = 0; n < OPERANDS; n++) {
-          uint4 b = item<uint4>(operands, (2 * n + half) * 32 + lane());
-          UNROLL for (int tile = 0; tile < 2; tile++) mma_twice(sums[tile][n], w[tile] + 8 * half, b);
-        }
-      }
+  struct Task { int split_result, split, splits, part, first_tile, first_row, first_run, end_run; };
+
+  struct Waves {
+    int row_blocks, whole, rest, splits;  // the results in full waves, and in the last
+
+    INLINE explicit Waves(const Block& block) : row_blocks(ceil_div(block.rows(), ROWS)) {
+      rest = GROUPS * row_blocks % block.blocks, whole = GROUPS * row_blocks - rest;
+      splits = min(block.blocks / max(rest, 1), MAX_SPLITS);
+    }
+    INLINE int tasks() const { return whole + rest * splits; }
+  };
+
+  static INLINE Rows& rows() { return *(Rows*)(work_area() + INPUT_RING_BYTES); }
+  static INLINE int strip_tile(const Task& task, int strip) { return task.first_tile + strip / SIDES * WARPS; }
+
+  // Neighbouring blocks take the same weights, so that those come from memory once.
+  template <class Use> static INLINE void for_each_task(const Block& block, int first_task, Use use) {
+    Waves waves(block);
+    NO_UNROLL for (int index = first_task; index < waves.tasks(); index += block.blocks) {
+      int late = index - waves.whole;
+      Task task = late < 0 ? Task{late, 0, 1} : Task{late % waves.rest, late / waves.rest, waves.splits};
+      int result = waves.whole + task.split_result;
+      P::template locate<TILES>(result / waves.row_blocks, task.part, task.first_tile);
+      task.first_row = result % waves.row_blocks * ROWS;
+      task.first_run = RUNS * task.split / task.splits, task.end_run = RUNS * (task.split + 1) / task.splits;
+      use(task);
     }
   }
-};
 
-// A tiled SGEMM, for any GPU. A thread takes one row of each tile, and 4 of the block's 64 rows.
-// Shared memory: one span of the weights, expanded exactly to float[8 * TILE][STRIDE], then float[64][STRIDE].
-template <class Op> struct FloatGemm {
-  using P = Projection<Op>;
-  static constexpr int ROWS = 64, STRIDE = SPAN + 4, BYTES = (GEMM_TILES * TILE + ROWS) * STRIDE * 4;
+  // Tiles past the matrix's end are not fetched, and their sums are dropped.
+  template <class Format>
+  static INLINE void fetch_strip(Block& block, const Record& op, const Task& task, int strip, int run) {
+    int tile = strip_tile(task, strip), real = max(0, min(WARPS, P::tiles(task.part) - tile));
+    const u8* from = P::template tile_at<Format>(block, op, task.part + strip % SIDES, tile) + run * RUN * Format::BYTES;
+    block.ring.fetch<WARPS>(from, P::SPANS * Format::BYTES, RUN * Format::BYTES, real, WARPS, RING_SLOTS);
+  }
 
-  template <class Sink> static INLINE void run(const Memory& memory, const Record& op, int skip, Sink sink) {
-    int first_row = blockIdx.x * ROWS, rows = memory.control().rows;
-    if (first_row + ROWS <= skip) return;
-    GemmTiles<Op> tiles;
-    int tile_row = threadIdx.x % TILE, own_rows = threadIdx.x / TILE * 4;
-    float sums[4][GEMM_TILES] = {};
-    const u8* all_inputs = gemm_input(memory);
-    NO_UNROLL for (int span = 0; span < P::SPANS; span++) {
-      __syncthreads();
-      stage(memory, op, tiles, all_inputs, first_row, span);
-      __syncthreads();
-      _Pragma("unroll 2") for (int k = 0; k < SPAN; k += 4) {
-        UNROLL for (int tile = 0; tile < GEMM_TILES; tile++) {
-          float4 w = *(const float4*)(weights() + (tile * TILE + tile_row) * STRIDE + k);
-          UNROLL for (int i = 0; i < 4; i++) {
-            float4 x = *(const float4*)(inputs() + (own_rows + i) * STRIDE + k);
-            sums[i][tile] = fmaf(w.x, x.x, fmaf(w.y, x.y, fmaf(w.z, x.z, fmaf(w.w, x.w, sums[i][tile]))));
-          }
+  template <class Format> static INLINE const u8* take_tile(Ring& ring) {
+    return ring.take(WARPS * RUN * Format::BYTES) + thread() / 32 * RUN * Format::BYTES;
+  }
+
+  // A span is unpacked while the one before it is multiplied, and between runs the other warpgroup has the
+  // tensor cores. No product may run on into the loop's next turn: ptxas would hold its registers all through the kernel.
+  template <class First, class Last> static INLINE void multiply_by_warpgroups(Block& block, const Task& task, Sums& sums) {
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) pin(sums[strip]);
+    NO_UNROLL for (int run = task.first_run; run < task.end_run; run++) {
+      u32 inputs = uniform(shared_address(block.input_ring.take(RUN * INPUT_BYTES)));
+      const u8* tile;
+      UNROLL for (int n = 0; n < RUN * STRIPS; n++) {
+        int strip = n / RUN, span = n % RUN;
+        if (span == 0) tile = strip ? take_tile<Last>(block.ring) : take_tile<First>(block.ring);
+        if (n > 1) await_products<1>();
+        Pair w[PAIRS];
+        if (strip) Last::unpack(tile + span * Last::BYTES, w);
+        else First::unpack(tile + span * First::BYTES, w);
+        start_product(sums[strip], w, inputs + span * INPUT_BYTES);
+        if (span == RUN - 1) block.ring.give_back();
+      }
+      await_products<0>();
+      block.input_ring.give_back();
+    }
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) pin(sums[strip]);
+  }
+
+  template <class First, class Last> static INLINE void multiply_by_warps(Block& block, const Task& task, Sums& sums) {
+    NO_UNROLL for (int run = task.first_run; run < task.end_run; run++) {
+      const u8 *first = take_tile<First>(block.ring), *last = STRIPS == 2 ? take_tile<Last>(block.ring) : nullptr;
+      const u8* inputs = block.input_ring.take(RUN * INPUT_BYTES);
+      NO_UNROLL for (int span = 0; span < RUN; span++) {
+        Pair w[STRIPS][PAIRS];
+        First::unpack(first + span * First::BYTES, w[0]);
+        if (STRIPS == 2) Last::unpack(last + span * Last::BYTES, w[STRIPS - 1]);
+        UNROLL for (int i = 0; i < ROWS / 4; i++) {
+          int h = i / (ROWS / 8), n = i % (ROWS / 8);
+          uint4 b = load_matrices<false>(inputs + span * INPUT_BYTES + n * 8 * SPAN_ROW_BYTES + chunk_offset(lane() % 8, 4 * h + lane() / 8));
+          UNROLL for (int strip = 0; strip < STRIPS; strip++) mma_twice(sums[strip][n], w[strip] + 8 * h, b);
         }
       }
+      UNROLL for (int strip = 0; strip < STRIPS; strip++) block.ring.give_back(strip);
+      block.input_ring.give_back();
     }
-    const float* factors = row_factors(memory);
-    UNROLL for (int i = 0; i < 4; i++) {
-      int row = first_row + own_rows + i;
+  }
+
+  // Whether this block has the whole sums. They are added in a fixed order, so a result can be repeated.
+  static INLINE bool add_splits(const Block& block, const Task& task, Sums& sums) {
+    constexpr int FRAGMENTS = STRIPS * ROWS / 8, AT_ONCE = FRAGMENTS > 16 ? 8 : FRAGMENTS;
+    float* all = (float*)(block.state + GEMM_SPLITS_AT) + (task.split_result * task.splits * FRAGMENTS * THREADS + thread()) * 4;
+    auto place = [&](int split, int n) { return all + (split * FRAGMENTS + n) * THREADS * 4; };
+    auto& fragments = (float (&)[FRAGMENTS][4])sums;
+    UNROLL for (int n = 0; n < FRAGMENTS; n++) store_four(place(task.split, n), fragments[n]);
+    if (!block.is_last_split(task.split_result, task.splits)) return false;
+    UNROLL for (int first = 0; first < FRAGMENTS; first += AT_ONCE) {
+      UNROLL for (int n = first; n < first + AT_ONCE; n++) load_four(place(0, n), fragments[n]);
+#pragma unroll(AT_ONCE == FRAGMENTS ? 24 / FRAGMENTS : 1)
+      for (int split = 1; split < task.splits; split++) {
+        float more[AT_ONCE][4];
+        UNROLL for (int n = 0; n < AT_ONCE; n++) load_four(place(split, first + n), more[n]);
+        UNROLL for (int i = 0; i < 4 * AT_ONCE; i++) fragments[first + i / 4][i % 4] += more[i / 4][i % 4];
+      }
+    }
+    return true;
+  }
+
+  static INLINE void finish(const Block& block, const Record& op, const Task& task, const Sums& sums) {
+    Sink<Op> sink{block, op};
+    int first_row = block.first_row + task.first_row, first_own = thread() % 4 * 2;
+    int first_output = (task.first_tile + thread() / 32) * TILE + thread() % 32 / 4;
+    UNROLL for (int i = 0; i < ROWS / 4; i++) {
+      int own = first_own + i / 2 * 8 + i % 2;
+      if (first_row + own >= block.end_row) break;
+      float factor = rows().factors[own], *out = sink.row(task.part, first_row + own);
       u64 key = 0;
-      UNROLL for (int tile = 0; tile < GEMM_TILES; tile += 2)
-        if (row >= skip && row < rows)
-          tiles.finish(memory, op, tile, tile_row, row, __ldg(factors + row),
-                       sums[i][tile], sums[i][tile + 1], sink, key);
-      if (Sink::KEYS && (key = lanes_winner<1, TILE>(key)) && tile_row == 0) sink.nominate(row, key);
+      UNROLL for (int k = 0; k < 2 * STRIPS / SIDES; k++) {
+        int strip = k / 2, r = k % 2, n = first_output + strip * WARPS * TILE + 8 * r;
+        float sides[SIDES];
+        UNROLL for (int side = 0; side < SIDES; side++) sides[side] = sums[strip + side][i / 2][2 * r + i % 2] * factor;
+        if (P::template has_output<TILES>(task.part, n)) sink.put(out, n, P::value(block, op, task.part, n, sides), key);
+      }
+      if (Op::HEAD && key > *(volatile u64*)(rows().winners + own)) atomicMax(rows().winners + own, key);
     }
-  }
-
- private:
-  static INLINE float* weights() { return (float*)shared; }
-  static INLINE float* inputs() { return weights() + GEMM_TILES * TILE * STRIDE; }
-
-  static INLINE void stage(const Memory& memory, const Record& op, const GemmTiles<Op>& tiles,
-                           const u8* all_inputs, int first_row, int span) {
-    Float2 w[PAIRS];
-    P::with_format(tiles.part + warp() % P::SIDES, [&](auto format) {
-      using Format = decltype(format);
-      Format::unpack(tiles.template weights<Format>(memory, op, warp()) + span * Format::BYTES, w);
-    });
-    UNROLL for (int p = 0; p < PAIRS; p++)
-      *(float2*)(weights() + (warp() * TILE + pair_row(p)) * STRIDE + pair_column(p)) = {w[p].low, w[p].high};
-    UNROLL for (int n = 0, i = threadIdx.x; n < ROWS * 16 / GEMM_THREADS; n++, i += GEMM_THREADS)
-      *(float4*)(inputs() + i / 16 * STRIDE + i % 16 * 4) =
-          item<float4>(all_inputs, ((first_row + i / 16) * P::SPANS + span) * 16 + i % 16);
   }
 };
 
-template <class Op> using Gemm = either<same<typename Op::Pair, Float2>, FloatGemm<Op>, TensorGemm<Op>>;
+// Up to 64 rows take the smallest tasks, so that as many blocks as can be read the weights.
+template <class Op> struct Gemm : Stage {
+  using Narrow = TensorGemm<Op, 64, WARPGROUPS ? Projection<Op>::SIDES : Op::STRIPS>;
+  using Wide = TensorGemm<Op, Op::GEMM_ROWS, Op::STRIPS>;
+  static constexpr int WORK_BYTES = Wide::WORK_BYTES, PIECE_BYTES = most(Narrow::PIECE_BYTES, Wide::PIECE_BYTES);
+
+  static INLINE bool is_wide(const Block& block) { return same<Narrow, Wide> || block.rows() > 64; }
+  static INLINE int tasks(const Block& block) { return is_wide(block) ? Wide::tasks(block) : Narrow::tasks(block); }
+  static INLINE void fetch(Block& block, const Record& op, int task) {
+    is_wide(block) ? Wide::fetch(block, op, task) : Narrow::fetch(block, op, task);
+  }
+  static INLINE void fetch_inputs(Block& block, const Record& op, int task) {
+    is_wide(block) ? Wide::fetch_inputs(block, op, task) : Narrow::fetch_inputs(block, op, task);
+  }
+  static INLINE void run(Block& block, const Record& op, int task) {
+    is_wide(block) ? Wide::run(block, op, task) : Narrow::run(block, op, task);
+  }
+};

@@ -1,4 +1,4 @@
-// A projection of up to ROWS rows at a time, which reads each weight once for all of them.
+// A projection of up to Op::ROWS rows at a time, which reads each weight once for all of them.
 //
 // A task is Op::TASK_TILES tiles. A team of Op::TEAM warps sums one tile, taking its spans in turn: a
 // team of one needs no barrier, and a team of all suits matrices with few rows. The inputs are staged as
@@ -7,11 +7,12 @@
 //
 // Work area: the panel | squares[WARPS] | partial sums [2 turns][SIDES][WARPS][ROWS][TILE]
 #pragma once
-#include "block.cuh"
+#include "code_product.cuh"
 #include "panels.cuh"
 #include "projection.cuh"
 
-template <class Op, int ROWS> struct Gemv {
+template <class Op> struct Gemv : Stage {
+  static constexpr int ROWS = Op::ROWS;
   using P = Projection<Op>;
   using Inputs = Panel<typename Op::Pair, ROWS, Op::PANEL>;
   using Sums = typename Inputs::Sums;
@@ -32,7 +33,8 @@ template <class Op, int ROWS> struct Gemv {
   static INLINE int tasks(const Block&) { return TASKS; }
 
   static INLINE void fetch(Block& block, const Record& op, int task) {
-    for_each_group(block, [&](int) {
+    P::prefetch_norm(block, op);
+    for_each_row_group<ROWS>(block, [&](int) {
       for_each_pass(block, task, [&](int part, int tile) {
         NO_UNROLL for (int panel = 0; panel < PANELS; panel++) {
           NO_UNROLL for (int side = 0; side < SIDES; side++) {
@@ -40,7 +42,7 @@ template <class Op, int ROWS> struct Gemv {
               using Format = decltype(format);
               const u8* first = P::template tile_at<Format>(block, op, part + side, tile);
               for_each_piece<Format>(panel, [&](int span, int spans) {
-                block.ring.fetch(first + (panel * Op::PANEL + span) * Format::BYTES, P::SPANS * Format::BYTES,
+                block.ring.fetch<TEAMS>(first + (panel * Op::PANEL + span) * Format::BYTES, P::SPANS * Format::BYTES,
                                  spans * Format::BYTES, min(TEAMS, P::tiles(part) - tile), TEAMS, Op::PREFETCH);
               });
             });
@@ -51,12 +53,8 @@ template <class Op, int ROWS> struct Gemv {
   }
 
   static INLINE void run(Block& block, const Record& op, int task) {
-    if constexpr (Op::HEAD) run(block, op, task, ToWinners{block.winners(block.step)});
-    else run(block, op, task, ToActivation<Op>{});
-  }
-
-  template <class Sink> static INLINE void run(Block& block, const Record& op, int task, Sink sink) {
-    for_each_group(block, [&](int row) {
+    Sink<Op> sink{block, op};
+    for_each_row_group<ROWS>(block, [&](int row) {
       u64 keys[RESULTS_EACH] = {};
       int turn = 0;
       float squares;
@@ -82,10 +80,10 @@ template <class Op, int ROWS> struct Gemv {
         else sync_threads(2 + warp() / TEAM, 32 * TEAM);
         finish(block, op, part, tile, row, partial + warp() / TEAM * TEAM * RESULTS, sink, keys);
       });
-      if constexpr (Sink::KEYS) {
+      if constexpr (Op::HEAD) {
         UNROLL for (int n = 0; n < RESULTS_EACH; n++) {
           u64 key = lanes_winner<1, TILE>(keys[n]);
-          if (key && lane() % TILE == 0) sink.nominate(row + result(n) / TILE, key);
+          if (lane() % TILE == 0) nominate(block, row + result(n) / TILE, key);
         }
       }
     });
@@ -106,12 +104,6 @@ template <class Op, int ROWS> struct Gemv {
   static INLINE int result(int n) { return thread() % (32 * TEAM) + n * 32 * TEAM; }
 
   // ---- The order of the work, which the fetching warp and the workers must agree on
-
-  template <class Use> static INLINE void for_each_group(const Block& block, Use use) {
-    int row = block.first_row;
-    NO_UNROLL do use(row);
-    while (ROWS > 1 && (row += ROWS) < block.end_row);
-  }
 
   template <class Use> static INLINE void for_each_pass(const Block& block, int task, Use use) {
     NO_UNROLL for (; task < TASKS; task += block.blocks) {
@@ -160,6 +152,19 @@ template <class Op, int ROWS> struct Gemv {
     sync_workers();
   }
 
+  // All that a warp takes from a full piece.
+  template <class Format> static INLINE void multiply_spans(const u8* weights, int span, Sums& sums) {
+    constexpr bool BY_CODES = ROWS == 1 && same<typename Op::Pair, Half2> && has_codes<Format> && EACH<Format> % 4 == 0;
+    if constexpr (BY_CODES) {
+      using Product = CodeProduct<Format, TEAM, Inputs>;
+      UNROLL for (int n = 0; n < EACH<Format> * TEAM; n += Product::SPANS * TEAM)
+        Product::add(weights + n * Format::BYTES, work_area(), span + n, sums.quarters);
+    } else {
+      UNROLL for (int n = 0; n < EACH<Format> * TEAM; n += TEAM)
+        Inputs::template multiply<Format>(weights + n * Format::BYTES, work_area(), span + n, sums);
+    }
+  }
+
   template <class Format>
   static INLINE void multiply(Ring& ring, const u8* tile, bool real, int panel, Sums& sums) {
     for_each_piece<Format>(panel, [&](int first, int spans) {
@@ -168,8 +173,7 @@ template <class Op, int ROWS> struct Gemv {
         run = ring.take(TEAMS * spans * Format::BYTES) + (TEAMS > 1 ? warp() / TEAM : 0) * spans * Format::BYTES;
       int mine = warp() % TEAM;
       if (real && spans == TEAM * EACH<Format>) {
-        UNROLL for (int n = 0, span = mine; n < EACH<Format>; n++, span += TEAM)
-          Inputs::template multiply<Format>(run + span * Format::BYTES, work_area(), first + span, sums);
+        multiply_spans<Format>(run + mine * Format::BYTES, first + mine, sums);
       } else if (real) {
         NO_UNROLL for (int span = mine; span < spans; span += TEAM)
           Inputs::template multiply<Format>(run + span * Format::BYTES, work_area(), first + span, sums);
@@ -178,9 +182,8 @@ template <class Op, int ROWS> struct Gemv {
     });
   }
 
-  template <class Sink>
   static INLINE void finish(const Block& block, const Record& op, int part, int tile, int first_row,
-                            const float* partial, Sink sink, u64 (&keys)[RESULTS_EACH]) {
+                            const float* partial, const Sink<Op>& sink, u64 (&keys)[RESULTS_EACH]) {
     UNROLL for (int each = 0; each < RESULTS_EACH; each++) {
       int i = result(each), row = i / TILE, n = tile * TILE + i % TILE;
       if (i >= RESULTS || first_row + row >= block.end_row || n >= P::outputs(part)) continue;
@@ -192,7 +195,7 @@ template <class Op, int ROWS> struct Gemv {
         UNROLL for (int w = 0; w < TEAM; w++) sums[side] += partial[(side * WARPS + w) * RESULTS + i];
         sums[side] *= P::norm_scale(squares);
       }
-      sink.put(block, op, part, first_row + row, n, P::value(block, op, part, n, sums), keys[each]);
+      sink.put(sink.row(part, first_row + row), n, P::value(block, op, part, n, sums), keys[each]);
     }
   }
 };

@@ -1,8 +1,9 @@
 // What the attention kernels share: the cache's layout, and a head's norm and rotation.
 //
+// A page: [layer][K, V][KV head][PAGE positions][padded head size]
 // in[0..2]: Q, K and V. in[3]: cosines, then sines. norm[0..1]: the weights of Q's and K's norms.
 #pragma once
-#include "state.cuh"
+#include "block.cuh"
 
 enum Role { QUERY, KEY, VALUE };
 using Cached = either<CACHE_BYTES == 2, u16, float>;
@@ -14,11 +15,24 @@ template <class Op> struct Heads {
   static constexpr int SIZE = Op::HEAD_SIZE, PADDED = round_up(SIZE, 16);  // the cache's padding is zero
   static constexpr int GROUP = Op::HEADS / Op::KV_HEADS, EACH = ceil_div(PADDED, 32);
 
-  // Position 0 of one head's keys or values.
-  static INLINE Cached* cache(const Memory& memory, const Record& op, int capacity, int slot, Role role, int head) {
-    u64 strip = (((u64)slot * LAYERS + op.layer) * 2 + (role == VALUE)) * Op::KV_HEADS + head;
-    return (Cached*)(memory.state + SCRATCH_BYTES) + strip * capacity * PADDED;
-  }
+  static constexpr int TO_VALUE = Op::KV_HEADS * PAGE * PADDED;  // from a key
+
+  // The keys of one head of one slot.
+  struct Keys {
+    const u32* pages;
+    u8* start;  // if the page were at 0
+    u32 lowest, highest;
+
+    INLINE Keys(const Block& block, const Record& op, int slot, int head)
+        : pages(block.pages(block.pool, op.cache, slot)),
+          start(block.state + op.page_offset + head * (PAGE * PADDED * CACHE_BYTES)),
+          lowest(block.pool.pool_start), highest(block.pool.pool_end - op.page_units) {}
+
+    INLINE u32 page(u32 position) const { return __ldg(pages + position / PAGE); }
+    INLINE Cached* in(u32 page, u32 position) const {
+      return (Cached*)(start + (u64)min(max(page, lowest), highest) * UNIT) + position % PAGE * PADDED;
+    }
+  };
 
   static INLINE float* input(const Memory& memory, const Record& op, Role role, int row, int head) {
     return memory.activation(op.in[role], (role == QUERY ? Op::HEADS : Op::KV_HEADS) * SIZE, row) + head * SIZE;
@@ -68,17 +82,38 @@ template <class Op> struct Heads {
   }
 };
 
-// Before the attention of many rows: prepares Q in place, and stores K and V. A warp takes one head.
-template <class Op> INLINE void store_heads(const Memory& memory, const Record& op) {
+// Before the attention of many rows: prepares Q in place, and stores K and V. A warp takes a bunch of heads.
+template <class Op> struct StoreHeads : Stage {
   using H = Heads<Op>;
-  int row = blockIdx.y, head = blockIdx.x * WARPS + warp();
-  Role role = head < Op::HEADS ? QUERY : head < Op::HEADS + Op::KV_HEADS ? KEY : VALUE;
-  if (role != QUERY) head -= Op::HEADS + (role == VALUE) * Op::KV_HEADS;
-  if (role == VALUE && head >= Op::KV_HEADS) return;
-  float x[H::EACH];
-  H::prepare(memory, op, role, row, head, x);
-  __syncwarp();
-  if (role == QUERY) return H::template store<H::SIZE>(x, H::input(memory, op, role, row, head));
-  Cached* strip = H::cache(memory, op, memory.control().capacity, memory.slots()[row], role, head);
-  H::template store<H::PADDED>(x, strip + (u64)memory.positions()[row] * H::PADDED);
-}
+  static constexpr int BUNCH = least(most(1, 16 / H::EACH), Op::HEADS);
+  static constexpr int Q_BUNCHES = ceil_div(Op::HEADS, BUNCH), KV_BUNCHES = ceil_div(Op::KV_HEADS, BUNCH);
+  static constexpr int BUNCHES = Q_BUNCHES + 2 * KV_BUNCHES;
+
+  static INLINE int tasks(const Block& block) { return ceil_div(block.end_row * BUNCHES, WARPS); }
+
+  static INLINE void run(Block& block, const Record& op, int task) {
+    block.wait();
+    NO_UNROLL for (int i = task * WARPS + thread() / 32; i < block.end_row * BUNCHES; i += block.blocks * WARPS) {
+      int bunch = i % BUNCHES;
+      Role role = bunch < Q_BUNCHES ? QUERY : bunch < Q_BUNCHES + KV_BUNCHES ? KEY : VALUE;
+      if (role != QUERY) bunch -= Q_BUNCHES + (role == VALUE) * KV_BUNCHES;
+      store(block, op, role, i / BUNCHES, bunch * BUNCH);
+    }
+  }
+
+ private:
+  static INLINE void store(const Block& block, const Record& op, Role role, int row, int first) {
+    int heads = role == QUERY ? Op::HEADS : Op::KV_HEADS, position = block.positions()[row] + block.step;
+    typename H::Keys keys(block, op, block.slots()[row], first);
+    u32 page = keys.page(position);
+    float x[BUNCH][H::EACH];
+    UNROLL for (int n = 0; n < BUNCH; n++) H::prepare(block, op, role, row, min(first + n, heads - 1), x[n]);
+    __syncwarp();
+    Cached* entry = keys.in(page, position) + (role == VALUE) * H::TO_VALUE;
+    UNROLL for (int n = 0; n < BUNCH; n++) {
+      if (first + n >= heads) break;
+      if (role == QUERY) H::template store<H::SIZE>(x[n], H::input(block, op, role, row, first + n));
+      else H::template store<H::PADDED>(x[n], entry + n * PAGE * H::PADDED);
+    }
+  }
+};

@@ -8,6 +8,14 @@
 
 template <class Pair, int ROWS, int SPANS> struct Panel;
 
+// An mma's sums, as float[ROWS][TILE].
+template <int ROWS> INLINE void spill_fragment(const float (&sums)[4], float* to) {
+  UNROLL for (int i = 0; i < 4; i++) {
+    int row = 2 * lane_quarter() + i % 2;
+    if (row < ROWS) to[row * TILE + lane_row() + i / 2 * 8] = sums[i];
+  }
+}
+
 // The rows are the 8 columns of an mma's B operand, so eight cost the same as one.
 template <int ROWS, int SPANS> struct TensorPanel {
   static constexpr int ROW_BYTES = SPANS * SPAN * 2 + 64;  // the 64 put neighbouring rows in other banks
@@ -20,20 +28,16 @@ template <int ROWS, int SPANS> struct TensorPanel {
   static INLINE uint4 operand(const u8* plane, int span, int half) {
     return item<uint4>(plane + lane_row() % ROWS * ROW_BYTES, span * 8 + half * 4 + lane_quarter());
   }
-
-  static INLINE void spill_fragment(const float (&sums)[4], float* to) {
-    UNROLL for (int i = 0; i < 4; i++) {
-      int row = 2 * lane_quarter() + i % 2;
-      if (row < ROWS) to[row * TILE + lane_row() + i / 2 * 8] = sums[i];
-    }
-  }
 };
 
 // half[ROWS][columns], then float[SPANS][ROWS]: a power of two for each span, so that nothing overflows.
 template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<ROWS, SPANS> {
   using Base = TensorPanel<ROWS, SPANS>;
   static constexpr int BYTES = Base::PLANE_BYTES + round_up(SPANS * ROWS * 4, 16);
-  struct Sums { float all[4] = {}; };
+  struct Sums {
+    float all[4] = {};
+    float quarters[2] = {};  // from a CodeProduct: each of four lanes has a share of its two rows' sums
+  };
 
   static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
     float largest = 0;
@@ -55,7 +59,10 @@ template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<RO
     UNROLL for (int i = 0; i < 4; i += ROWS == 1 ? 2 : 1) sums.all[i] += products[i] * (i % 2 ? back.y : back.x);
   }
 
-  static INLINE void spill(const Sums& sums, float* to) { Base::spill_fragment(sums.all, to); }
+  static INLINE void spill(Sums sums, float* to) {
+    UNROLL for (int r = 0; r < 2 * (ROWS == 1); r++) sums.all[2 * r] += lanes_sum<4>(sums.quarters[r]);
+    spill_fragment<ROWS>(sums.all, to);
+  }
 };
 
 // bf16[2][ROWS][columns]: each input rounded, and what the rounding lost. Together they keep 16 bits.
@@ -67,10 +74,7 @@ template <int ROWS, int SPANS> struct Panel<Brain2, ROWS, SPANS> : TensorPanel<R
   static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
     if (!real) return;
     Base::store_plane(panel, row, quad, rounded_four<Brain2>(x));
-    UNROLL for (int i = 0; i < 4; i += 2) {
-      Float2 kept = Brain2::rounded(x[i], x[i + 1]).widened();
-      x[i] -= kept.low, x[i + 1] -= kept.high;
-    }
+    keep_rounding_error(x);
     Base::store_plane(panel + Base::PLANE_BYTES, row, quad, rounded_four<Brain2>(x));
   }
 
@@ -85,7 +89,7 @@ template <int ROWS, int SPANS> struct Panel<Brain2, ROWS, SPANS> : TensorPanel<R
     const auto& c = sums.chains;
     float all[4];
     UNROLL for (int i = 0; i < 4; i++) all[i] = (c[0][i] + c[1][i]) + (c[2][i] + c[3][i]);
-    Base::spill_fragment(all, to);
+    spill_fragment<ROWS>(all, to);
   }
 };
 

@@ -13,7 +13,7 @@ using u64 = unsigned long long;
 constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.4426950409f;
 
-extern __shared__ __align__(128) u8 shared[];
+extern __shared__ __align__(1024) u8 shared[];
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
@@ -28,22 +28,23 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int power_of_two_above(int n) { return n <= 1 ? 1 : 2 * power_of_two_above((n + 1) / 2); }
 constexpr int power_of_two_below(int n) { return n <= 1 ? 1 : 2 * power_of_two_below(n / 2); }
 
-// threadIdx.x, read anew. The compiler would otherwise work out every op's addresses before the step
-// kernel's loop, and spill them.
-INLINE int thread() {
-  u32 index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index < 1024);
-  return index;
-}
+INLINE int thread() { return threadIdx.x; }
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp() { return threadIdx.x / 32; }
 
-// Without tensor cores the sums take more registers, and leave none for what derives from these either.
-INLINE int lane() { return (__CUDA_ARCH__ >= 800 ? threadIdx.x : thread()) % 32; }
-INLINE int warp() { return (__CUDA_ARCH__ >= 800 ? threadIdx.x : thread()) / 32; }
+// Tells the compiler that a whole warp has the same value, which it can then keep in a uniform register.
+template <class T> INLINE T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 template <class T> INLINE T item(const u8* items, int index) { return ((const T*)items)[index]; }
+
+// The compiler would load each word that is used by itself, and then four lanes would meet in each bank.
+template <> INLINE uint4 item<uint4>(const u8* items, int index) {
+  uint4 words = ((const uint4*)items)[index];
+  asm("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+  return words;
+}
 
 INLINE u64 nanoseconds() {
   u64 now;
@@ -74,11 +75,21 @@ template <int LANES> INLINE float lanes_max(float x) {
   return x;
 }
 
-// The same over a warp, in one instruction (sm_80). `x` is not negative, so its bits are in order.
+// The same over a warp. `x` is not negative, so its bits are in order, and sm_80 needs one instruction.
 INLINE float warp_magnitude(float x) {
-  u32 bits = __float_as_uint(x);
-  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(bits));
-  return __uint_as_float(bits);
+#if __CUDA_ARCH__ >= 800
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(x)));
+#else
+  return lanes_max<32>(x);
+#endif
+}
+
+INLINE float warp_least_magnitude(float x) {
+#if __CUDA_ARCH__ >= 800
+  return __uint_as_float(__reduce_min_sync(ALL_LANES, __float_as_uint(x)));
+#else
+  return -lanes_max<32>(-x);
+#endif
 }
 
 // A barrier for a part of the block. __syncthreads has number 0.
@@ -159,6 +170,19 @@ template <class Pair> INLINE uint2 rounded_four(const float (&x)[4]) {
   return {Pair::rounded(x[0], x[1]).bits, Pair::rounded(x[2], x[3]).bits};
 }
 
+template <class Pair> INLINE uint4 rounded_eight(const float (&first)[4], const float (&second)[4]) {
+  uint2 low = rounded_four<Pair>(first), high = rounded_four<Pair>(second);
+  return {low.x, low.y, high.x, high.y};
+}
+
+// Leaves what rounding to BF16 loses.
+INLINE void keep_rounding_error(float (&x)[4]) {
+  UNROLL for (int i = 0; i < 4; i += 2) {
+    Float2 kept = Brain2::rounded(x[i], x[i + 1]).widened();
+    x[i] -= kept.low, x[i + 1] -= kept.high;
+  }
+}
+
 // Powers of two that bring `largest` near the top of f16's range, and back.
 struct HalfRange {
   float into, back;
@@ -192,6 +216,27 @@ template <class Pair> INLINE void mma_twice(float (&sums)[4], const Pair* a, uin
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// Four 8 x 8 matrices of 16-bit numbers (sm_80); lanes 8i to 8i + 7 give the rows of the ith.
+template <bool TRANSPOSED> INLINE uint4 load_matrices(const void* row) {
+  uint4 r;
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(row)) : "memory");
+  return r;
+}
+
+INLINE void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// Orders ordinary accesses with those of bulk copies (sm_90).
+INLINE void fence_bulk_copies() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async;" ::: "memory");
+#endif
+}
+
 // Four floats from L2, where other blocks' writes are visible. Eight to a lane would take two loads, each of
 // which fetches every sector and uses half.
 INLINE void load_four(const float* from, float (&x)[4]) {
@@ -205,6 +250,12 @@ INLINE void load_four_weights(const float* from, float (&x)[4]) {
                : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from));
 }
 
+// The same from any memory.
+INLINE void read_four(const float* from, float (&x)[4]) {
+  float4 four = *(const float4*)from;
+  x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
+}
+
 INLINE void store_four(float* to, const float (&x)[4]) { *(float4*)to = {x[0], x[1], x[2], x[3]}; }
 
 INLINE void store_eight(float* to, const float (&x)[8]) {
@@ -215,6 +266,12 @@ INLINE void store_eight(float* to, const float (&x)[8]) {
 INLINE void start_copy(void* to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+// The same, but unless `wanted` it does nothing. It needs no branch.
+INLINE void start_copy_if(bool wanted, void* to, const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}"
+               ::"r"(shared_address(to)), "l"(from), "r"((u32)wanted) : "memory");
 }
 
 INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -3,15 +3,21 @@
 // in[0]: x. norm[0]: its norm's weights. For each part (at most 3): matrix, bias and out.
 // A gated projection has one part of two sides: matrix[0] is the gate, and matrix[1] what it opens.
 #pragma once
-#include "state.cuh"
+#include "block.cuh"
 
 enum Gate { UNGATED, SILU, GELU };
 
 template <class Op> struct Projection {
   static constexpr int SPANS = ceil_div(Op::K, SPAN), SIDES = Op::GATE == UNGATED ? 1 : 2;
+  static constexpr int SPAN_BYTES = most(Op::Format0::BYTES, most(Op::Format1::BYTES, Op::Format2::BYTES));
 
   static constexpr int outputs(int part) { return part == 0 ? Op::N0 : part == 1 ? Op::N1 : Op::N2; }
   static constexpr int tiles(int part) { return ceil_div(outputs(part), TILE); }
+
+  // Whether output n exists, of a part that is cut into groups of GROUP tiles.
+  template <int GROUP> static INLINE bool has_output(int part, int n) {
+    return (Op::N0 % (GROUP * TILE) | Op::N1 % (GROUP * TILE) | Op::N2 % (GROUP * TILE)) == 0 || n < outputs(part);
+  }
 
   // The parts are cut into groups of GROUP tiles, which are counted through.
   template <int GROUP> static constexpr int groups(int parts = 3) {
@@ -32,12 +38,23 @@ template <class Op> struct Projection {
     else use(First{});
   }
 
+  // The same with the formats of a part's first and last side.
+  template <class Use> static INLINE void with_sides(int part, Use use) {
+    if constexpr (SIDES == 2) use(typename Op::Format0{}, typename Op::Format1{});
+    else with_format(part, [&](auto format) { use(format, format); });
+  }
+
   template <class Format>
   static INLINE const u8* tile_at(const Memory& memory, const Record& op, int matrix, int tile) {
     return memory.matrix(op.matrix[matrix]) + (u64)tile * (SPANS * Format::BYTES);
   }
 
-  static INLINE float norm_scale(float squares) { return Op::NORM ? rsqrtf(squares / Op::K + Op::EPSILON) : 1; }
+  // By a fetching warp. These weights would otherwise come from memory just when they are needed.
+  static INLINE void prefetch_norm(const Memory& memory, const Record& op) {
+    NO_UNROLL for (int i = lane() * 32; Op::NORM && i < Op::K; i += 32 * 32) prefetch_line(memory.vector(op.norm[0]) + i);
+  }
+
+  static INLINE float norm_scale(float squares) { return Op::NORM ? rsqrtf(squares * (1.0f / Op::K) + Op::EPSILON) : 1; }
 
   // Four inputs from `column` on: clears the padding, adds to `squares`, and applies the norm's weights.
   static INLINE void weigh(float (&x)[4], const float (&weights)[4], int column, float& squares) {
@@ -50,7 +67,7 @@ template <class Op> struct Projection {
   // Output n of a part, from the sum of each side.
   static INLINE float value(const Memory& memory, const Record& op, int part, int n, float (&sums)[SIDES]) {
     UNROLL for (int side = 0; side < SIDES; side++)
-      if (Op::BIAS && op.bias[part + side] != ABSENT) sums[side] += memory.vector(op.bias[part + side])[n];
+      if (Op::BIAS && op.bias[part + side] != ABSENT) sums[side] += __ldg(memory.vector(op.bias[part + side]) + n);
     float x = sums[0];
     if (Op::GATE == UNGATED) return x;
     float slope = Op::GATE == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
@@ -58,35 +75,38 @@ template <class Op> struct Projection {
   }
 };
 
-// ---- Where values go. `put` may raise a thread's `key`; if KEYS is set, `nominate` then gets the best.
+// Where the values go. The head's `put` also raises a thread's `key`, and `nominate` gets the best.
+template <class Op, bool HEAD = Op::HEAD> struct Sink {
+  const Block& block;
+  const Record& op;
 
-template <class Op> struct ToActivation {
-  static constexpr bool KEYS = false;
-  INLINE void put(const Memory& memory, const Record& op, int part, int row, int n, float value, u64&) const {
-    float* out = memory.activation(op.out[part], Projection<Op>::outputs(part), row) + n;
+  INLINE float* row(int part, int row) const { return block.activation(op.out[part], Projection<Op>::outputs(part), row); }
+
+  static INLINE void put(float* row, int n, float value, u64&) {
     // Each element is added to once, so the result is exact; but the thread need not wait for a load.
-    if (Op::RESIDUAL) atomicAdd(out, value);
-    else *out = value;
+    if (Op::RESIDUAL) atomicAdd(row + n, value);
+    else row[n] = value;
   }
-  INLINE void nominate(int, u64) const {}
 };
 
-struct ToWinners {
-  static constexpr bool KEYS = true;
-  u64* winners;  // of row 0
-  INLINE void put(const Memory&, const Record&, int, int, int n, float value, u64& key) const {
+template <class Op> struct Sink<Op, true> {
+  float* logits = nullptr;  // unless only the greedy choice is wanted
+  int first_row = 0, stride = 0;
+
+  INLINE Sink(const Block& block, const Record&) {
+    const Control& control = block.control();
+    if (control.result == LOGITS) logits = (float*)block.output, first_row = control.skip, stride = VOCAB;
+    else if (!control.is_plain()) logits = block.logits(0), first_row = block.first_row, stride = 2 * PADDED_VOCAB;
+  }
+
+  INLINE float* row(int, int row) const { return logits + (u64)(row - first_row) * stride; }
+
+  INLINE void put(float* row, int n, float value, u64& key) const {
+    if (logits) row[n] = value;
     key = larger(key, winner_key(value, n));
   }
-  INLINE void nominate(int row, u64 key) const { atomicMax(winners + row, key); }
 };
 
-template <class Op> struct ToLogits {
-  static constexpr bool KEYS = false;
-  float* logits;
-  int first_row;
-  bool failed;  // TIMED_OUT, read as a float, is a NaN
-  INLINE void put(const Memory&, const Record&, int, int row, int n, float value, u64&) const {
-    logits[(u64)(row - first_row) * Op::N0 + n] = failed ? __int_as_float(TIMED_OUT) : value;
-  }
-  INLINE void nominate(int, u64) const {}
-};
+INLINE void nominate(const Memory& memory, int row, u64 key) {
+  if (key) atomicMax(memory.winners() + row, key);
+}

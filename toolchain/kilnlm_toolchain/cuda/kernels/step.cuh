@@ -1,17 +1,42 @@
-// The step kernel: runs a range of the table's ops, for several steps. It is the persistent kernel when
-// the range is the whole table, and an ordinary one when it is a single op.
+// The step kernel: runs a range of the table's ops, for several rounds. It is the persistent kernel when
+// the range is the whole table, and an ordinary one when it is a single stage of one op.
+//
+// A round is a step, or on a lean state one turn of it. The table's last entry is the choice of tokens.
 #pragma once
-#include "attend.cuh"
+#include "choose.cuh"
+#include "flash.cuh"
+#include "gemm.cuh"
 #include "gemv.cuh"
 #include "rowwise.cuh"
+#include "sgemm.cuh"
+#include "streamed.cuh"
+
+constexpr int ALL_STAGES = -1;
+
+// What a warp does with each op.
+enum Duty { COMPUTE, FETCH_WEIGHTS, FETCH_INPUTS };
+
+struct Extent { int first_op, end_op, stage, first_round, end_round; };
+
+template <class... Sizes> constexpr int largest(Sizes... sizes) {
+  int found = 0;
+  return ((found = most(found, sizes)), ...);
+}
+
+// A kind of op is one stage, or several with a barrier before each.
+template <class... Each> struct Stages {
+  static constexpr int COUNT = sizeof...(Each);
+  static constexpr int WORK_BYTES = largest(Each::WORK_BYTES...), PIECE_BYTES = largest(Each::PIECE_BYTES...);
+
+  template <class Use> static INLINE void for_each(int only, Use use) {
+    int index = 0;
+    (((COUNT == 1 || only == ALL_STAGES || only == index++) && (use((Each*)nullptr), true)), ...);
+  }
+};
 
 template <class... Kind> struct Kinds {
-  static constexpr int work_bytes() {
-    int bytes = 0;
-    return ((bytes = most(bytes, Kind::WORK_BYTES)), ...);
-  }
-  static constexpr int WORK_BYTES = work_bytes();
-  static_assert(((WORK_AREA_AT + round_up(WORK_BYTES, 128) + HAS_RING * Kind::PIECE_BYTES <= SHARED_BYTES) && ...));
+  static constexpr int WORK_BYTES = largest(Kind::WORK_BYTES...);
+  static_assert(WORK_AREA_AT + round_up(WORK_BYTES, 128) + HAS_RING * largest(Kind::PIECE_BYTES...) <= SHARED_BYTES);
 
   template <class Use> static INLINE void with(u32 kind, Use use) {
     u32 index = 0;
@@ -19,69 +44,101 @@ template <class... Kind> struct Kinds {
   }
 };
 
-INLINE bool is_fetching_warp() { return threadIdx.x >= THREADS; }
+// ROWS is 1, FEW_ROWS or CHUNK.
+template <class All, int ROWS> struct Stepper {
+  static constexpr bool MANY = ROWS > FEW_ROWS;
+  static constexpr int WEIGHT_FETCHERS = MANY && WARPGROUPS ? 3 : 1;
 
-// Whether the step before this one was the last. The whole block must ask.
-INLINE bool has_stopped(Block& block) {
-  if (block.step == 0) return __syncthreads_or(false);
-  block.needed = block.expected;
-  if (!is_fetching_warp()) block.wait();
-  const Control& control = block.control();
-  int row = threadIdx.x / STOP_TOKENS;
-  bool stop = false;
-  if (row < block.end_row) {
-    int token = winner_token(__ldcg(block.winners(block.step - 1) + row));
-    stop = (token < 0) | (token == control.stop[threadIdx.x % STOP_TOKENS]) | __ldcg(&control.failed) |
-           (__ldcg(&control.steps_taken) < block.step);
-  }
-  return __syncthreads_or(stop);
-}
+  Block block;
+  const Record* table;
+  Extent extent;
 
-// With `last_only`, the ops take only the last row.
-template <class All>
-INLINE void run_steps(const u8* weights, u8* state, const Record* table, int first_op, int end_op,
-                      int first_step, int steps, int last_only) {
-  Block block(weights, state, All::WORK_BYTES, 0);
-  if (blockIdx.x >= block.blocks) return;
-  if (last_only) block.first_row = block.end_row - 1;
-  bool alone = end_op - first_op == 1, timed = block.control().timed;
-  end_op = min(end_op, block.control().ops);
-  for (block.step = first_step; block.step < first_step + steps && !has_stopped(block); block.step++) {
-    if (is_fetching_warp()) {
-      NO_UNROLL for (int index = first_op; HAS_RING && index < end_op; index++) {
-        const Record& op = table[index];
-        All::with(op.kind, [&](auto kind) {
-          if constexpr (HAS_RING) kind.fetch(block, op, block.first_task(op));
-        });
-      }
-      continue;
+  INLINE Stepper(const Bindings& bindings, const Record* table, Extent extent)
+      : block(bindings, All::WORK_BYTES, WEIGHT_FETCHERS), table(table), extent(extent) {}
+
+  INLINE void run() {
+    const Control& control = block.control();
+    if (blockIdx.x >= block.blocks || control.fault == BAD_ROW || MANY != (control.rows > FEW_ROWS && !control.lean))
+      return;
+    block.ring.open();
+    if (MANY) block.input_ring.open();
+    int own = uniform(warp());
+    if (!HAS_RING || own < WARPS) {
+      if (MANY) claim_registers();
+      run_rounds<COMPUTE>();
+    } else if constexpr (HAS_RING) {
+      if (MANY) yield_registers();
+      if (!MANY || own < WARPS + WEIGHT_FETCHERS) run_rounds<FETCH_WEIGHTS>();
+      else run_rounds<FETCH_INPUTS>();
     }
-    // Task 0 of op 0 is block 0's, so every later op sees this.
-    if (first_op == 0 && blockIdx.x == 0 && threadIdx.x == 0) block.control().steps_taken = block.step + 1;
-    NO_UNROLL for (int index = first_op; index < end_op; index++) {
-      const Record& op = table[index];
-      if (op.waits) block.needed = block.expected;
-      int task = block.first_task(op), tasks;
-      All::with(op.kind, [&](auto kind) {
-        tasks = kind.tasks(block);
-        if (task < tasks) kind.run(block, op, task);
+  }
+
+ private:
+  template <Duty DUTY> INLINE void run_rounds() {
+    const Control& control = block.control();
+    int turns = ROWS == FEW_ROWS ? control.turns() : 1, rows = ROWS == 1 ? 1 : control.rows, skip = control.skip;
+    int end_op = min(extent.end_op, control.ops);
+    bool timed = control.result == TICKS;
+    if (ROWS == 1) block.take_rows(0, 1);
+
+    // These are two loops, over rounds and over ops. Out of a proper loop NVRTC would move every op's addresses,
+    // which would then be spilled. A second way in hides the loops from it; ptxas sees that it is never taken.
+    int round = extent.first_round - 1, index = end_op, always;
+    asm("mov.u32 %0, 1;" : "=r"(always));
+    if (always) goto advance;
+  next_op:
+    run_op<DUTY>(index, timed);
+  advance:
+    for (index++; !has_rows(index, end_op, skip); index = extent.first_op) {
+      if (++round == extent.end_round) return;
+      block.step = round / turns;
+      if (int first = round % turns * ROWS; ROWS > 1) block.take_rows(first, min(first + ROWS, rows));
+      if (has_stopped<DUTY>()) return;
+    }
+    goto next_op;
+  }
+
+  // The head and the choice leave out the skipped rows.
+  INLINE bool has_rows(int index, int end_op, int skip) {
+    if (index >= end_op) return false;
+    if (ROWS > 1 && index >= OPS - 1) block.first_row = max(block.first_row, skip);
+    return block.first_row < block.end_row;
+  }
+
+  // Whether an earlier round was the last. The whole block must ask.
+  template <Duty DUTY> INLINE bool has_stopped() {
+    block.needed = block.expected;
+    if (DUTY == COMPUTE) block.wait();
+    const Control& control = block.control();
+    return __syncthreads_or(DUTY == COMPUTE && (block.step >= __ldcg(&control.step_limit)) | __ldcg(&control.fault));
+  }
+
+  template <Duty DUTY> INLINE void run_op(int index, bool timed) {
+    const Record& op = table[index];
+    int task = block.first_task(op);
+    All::with(op.kind, [&](auto kind) {
+      kind.for_each(extent.stage, [&](auto* stage) {
+        if (op.waits || kind.COUNT > 1) block.needed = block.expected;  // stages share scratch memory too
+        int tasks = stage->tasks(block);
+        if (extent.stage == ALL_STAGES) block.expected += min(tasks, block.blocks);
+        if (task >= tasks) return;
+        if constexpr (DUTY == FETCH_WEIGHTS) stage->fetch(block, op, task);
+        if constexpr (DUTY == FETCH_INPUTS) stage->fetch_inputs(block, op, task);
+        if constexpr (DUTY == COMPUTE) {
+          stage->run(block, op, task);
+          if (extent.stage == ALL_STAGES) block.arrive();
+          if (timed && threadIdx.x == 0) block.stamp(index);
+        }
       });
-      block.expected += min(tasks, block.blocks);
-      if (task < tasks && !alone) block.arrive();
-      if (task < tasks && timed && threadIdx.x == 0) block.stamp(index);
-    }
+    });
   }
-}
+};
 
-// The head alone, giving the logits of the rows from `skip` on, unless the call ended before `step`.
-template <class Op>
-INLINE void run_logits(const u8* weights, u8* state, float* logits, const Record& op, int skip, int step) {
-  using Head = Gemv<Op, MAX_BATCH>;
-  if (step > 0 && ((Control*)state)->steps_taken <= step) return;
-  Block block(weights, state, Head::WORK_BYTES, skip);
-  __syncthreads();
-  int task = block.first_task(op);
-  if (blockIdx.x >= block.blocks || task >= Head::TASKS) return;
-  if (!is_fetching_warp()) Head::run(block, op, task, ToLogits<Op>{logits, skip, block.control().failed != 0});
-  else if constexpr (HAS_RING) Head::fetch(block, op, task);
-}
+// `source.py` names the kinds, and writes TABLE.
+#define STEP_KERNEL(name, threads, ROWS, ...)                                                             \
+  KERNEL(threads, 1) name(const u8* weights, const int* records, const u32* masks, u8* state, int* output, \
+                          int first_op, int end_op, int stage, int first_round, int end_round) {          \
+    Bindings bindings{{weights, state}, records, masks, output};                                          \
+    Extent extent{first_op, end_op, stage, first_round, end_round};                                       \
+    Stepper<Kinds<__VA_ARGS__>, ROWS>(bindings, TABLE, extent).run();                                     \
+  }

@@ -1,0 +1,101 @@
+// The first stage of a projection of many rows: normalises them, and writes them as the GEMM reads them.
+//
+// The GEMMs' scratch: the sums of splits | float[CHUNK] factors that each row's sums still need | the rows
+//   For f32: float[row][padded K].
+//   For the tensor cores: [span][CHUNK rows][8 chunks of 16 bytes]. In the letters of formats.cuh, chunk
+//   4h + 2f + j holds a pair for each t, and lies at its number xor row % 8, which is wgmma's 128-byte swizzle.
+// Rows are counted from the block's first, as the head takes only the last ones.
+#pragma once
+#include "projection.cuh"
+
+constexpr int SPAN_ROW_BYTES = SPAN * 2;
+
+INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state + FACTORS_AT); }
+INLINE u8* gemm_input(const Memory& memory) { return memory.state + GEMM_INPUT_AT; }
+INLINE int chunk_offset(int row, int chunk) { return row * SPAN_ROW_BYTES + (chunk ^ row % 8) * 16; }
+
+// A team of warps takes a row: all of a block's, unless that would leave rows waiting.
+template <class Op> struct Prepare : Stage {
+  using P = Projection<Op>;
+  using Pair = typename Op::Pair;
+  static constexpr int ROW_QUADS = P::SPANS * QUADS, BATCH = least(8, ceil_div(ROW_QUADS, 64)), WORK_BYTES = 2 * WARPS * 4;
+
+  static INLINE int teams(const Block& block) { return block.rows() > 2 * block.blocks ? 4 : block.rows() > block.blocks ? 2 : 1; }
+  static INLINE int tasks(const Block& block) { return ceil_div(block.rows(), teams(block)); }
+
+  static INLINE void fetch(Block& block, const Record& op, int) { P::prefetch_norm(block, op); }
+
+  static INLINE void run(Block& block, const Record& op, int task) {
+    int threads = THREADS / teams(block);
+    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+      block.wait();
+      int row = task * teams(block) + thread() / threads;
+      Team team{block, op, row, threads, row < block.rows() ? ROW_QUADS : 0};
+      float squares = 0, into = 1, back = 1;
+      if constexpr (same<Pair, Half2>) {
+        float largest = 0;
+        team.for_each_quad(squares, [&](int, float (&x)[4]) {
+          UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(x[i]));
+        });
+        HalfRange range(team.template reduce<true>(largest));
+        into = range.into, back = range.back, squares = 0;
+      }
+      team.for_each_quad(squares, [&](int quad, float (&x)[4]) {
+        UNROLL for (int i = 0; i < 4; i++) x[i] *= into;
+        store(gemm_input(block), row, quad, x, quad < team.quads);
+      });
+      if (Op::NORM) squares = team.template reduce<false>(squares);
+      if (thread() % threads == 0 && team.quads) row_factors(block)[row] = back * P::norm_scale(squares);
+    }
+    fence_bulk_copies();
+  }
+
+ private:
+  struct Team {
+    const Block& block;
+    const Record& op;
+    int row, threads, quads;
+
+    // Whole warps call `use`, with zeros past the row's end.
+    template <class Use> INLINE void for_each_quad(float& squares, Use use) const {
+      const float* inputs = block.activation(op.in[0], Op::K, block.first_row + row);
+      NO_UNROLL for (int done = 0; done < quads; done += BATCH * threads) {
+        float x[BATCH][4] = {}, weights[BATCH][4] = {};
+        int first = done + (thread() & threads - 1);
+        UNROLL for (int n = 0, quad = first; n < BATCH; n++, quad += threads) {
+          if (quad < quads) load_four(inputs + quad * 4, x[n]);
+          if (Op::NORM && quad < quads) load_four_weights(block.vector(op.norm[0]) + quad * 4, weights[n]);
+        }
+        UNROLL for (int n = 0, quad = first; n < BATCH; n++, quad += threads) {
+          if (done + n * threads >= quads) break;
+          P::weigh(x[n], weights[n], quad * 4, squares);
+          use(quad, x[n]);
+        }
+      }
+    }
+
+    template <bool MAXIMUM> INLINE float reduce(float x) const {
+      float* room = (float*)work_area() + MAXIMUM * WARPS;
+      x = MAXIMUM ? lanes_max<32>(x) : lanes_sum<32>(x);
+      if (lane() == 0) room[warp()] = x;
+      sync_workers();
+      x = 0;
+      UNROLL for (int w = 0; w < WARPS; w++)
+        if ((w * 32 ^ thread()) < threads) x = MAXIMUM ? fmaxf(x, room[w]) : x + room[w];
+      return x;
+    }
+  };
+
+  static INLINE void store(u8* rows, int row, int quad, const float (&x)[4], bool real) {
+    if constexpr (same<Pair, Float2>) {
+      if (real) store_four((float*)rows + (row * ROW_QUADS + quad) * 4, x);
+    } else {
+      // The lanes of two neighbouring t trade pairs, so that each has half of a chunk.
+      int f = quad % 2, j = quad / 2 % 2, upper = quad / 4 % 2, h = quad / 8 % 2;
+      uint2 pairs = rounded_four<Pair>(x);
+      u32 traded = __shfl_xor_sync(ALL_LANES, j ? pairs.x : pairs.y, 2);
+      u8* chunk = rows + (u64)(quad / QUADS) * (CHUNK * SPAN_ROW_BYTES) + chunk_offset(row, 4 * h + 2 * f + j);
+      if (real) ((uint2*)chunk)[upper] = j ? uint2{traded, pairs.y} : uint2{pairs.x, traded};
+    }
+  }
+};

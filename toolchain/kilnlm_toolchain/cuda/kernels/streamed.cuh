@@ -1,0 +1,225 @@
+// A projection of up to 8 rows at a time on the tensor cores, which keeps no inputs in shared memory.
+//
+// A task is Op::TASK_TILES tiles, which a block sums all at once. In each round every warp takes one span of all
+// of them. So an input is used by one warp, once: that warp copies it a few rounds ahead, and turns it into an
+// operand in its registers. A piece in the ring is a round's spans of some of the tiles.
+//
+// Every task reads all its inputs from L2, and for a deep matrix those can outweigh its weights. Then tasks take
+// more tiles, and one of Op::SPLITS shares of the rounds. The split that ends last adds all.
+//
+// A split's sums, in the state: float[TILES][8 rows][TILE]
+// Work area, for each warp: float[Op::DEPTH][8 rows, then the norm's weights][LINE]
+//   and at the end of a task, in their place: sums float[SIDES][TILES][8 rows][TILE] | squares float[8]
+#pragma once
+#include "panels.cuh"
+#include "projection.cuh"
+
+// A lane's share of one span of inputs, as the B operands of its two halves.
+template <class Pair> struct Operands;
+
+// Scaled by a power of two for each row, so that nothing overflows.
+template <> struct Operands<Half2> {
+  uint4 halves[2];
+  float back[2];  // for the two rows of this lane's sums
+
+  INLINE explicit Operands(float (&x)[4][4]) {
+    float largest = 0;
+    UNROLL for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(x[i / 4][i % 4]));
+    HalfRange range(lanes_max<4>(largest));
+    UNROLL for (int i = 0; i < 16; i++) x[i / 4][i % 4] *= range.into;
+    UNROLL for (int h = 0; h < 2; h++) halves[h] = rounded_eight<Half2>(x[2 * h], x[2 * h + 1]);
+    UNROLL for (int e = 0; e < 2; e++) back[e] = __shfl_sync(ALL_LANES, range.back, (2 * lane_quarter() + e) * 4);
+  }
+
+  INLINE void multiply(const Half2 (&w)[PAIRS], float (&sums)[4]) const {
+    float products[4] = {};
+    UNROLL for (int h = 0; h < 2; h++) mma_twice(products, w + 8 * h, halves[h]);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += products[i] * back[i % 2];
+  }
+};
+
+// Each input rounded, and what the rounding lost. Together they keep 16 bits.
+template <> struct Operands<Brain2> {
+  uint4 halves[2], lost[2];
+
+  INLINE explicit Operands(float (&x)[4][4]) {
+    UNROLL for (int h = 0; h < 2; h++) {
+      halves[h] = rounded_eight<Brain2>(x[2 * h], x[2 * h + 1]);
+      keep_rounding_error(x[2 * h]), keep_rounding_error(x[2 * h + 1]);
+      lost[h] = rounded_eight<Brain2>(x[2 * h], x[2 * h + 1]);
+    }
+  }
+
+  INLINE void multiply(const Brain2 (&w)[PAIRS], float (&sums)[4]) const {
+    float small[4] = {}, large[4] = {};  // the tensor cores truncate, which a long sum would show
+    UNROLL for (int h = 0; h < 2; h++) mma_twice(small, w + 8 * h, lost[h]), mma_twice(large, w + 8 * h, halves[h]);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += small[i] + large[i];
+  }
+};
+
+template <class Op> struct StreamedGemv : Stage {
+  using P = Projection<Op>;
+  using Inputs = Operands<typename Op::Pair>;
+  static constexpr int SIDES = P::SIDES, TILES = Op::TASK_TILES, SPLITS = Op::SPLITS;
+  static constexpr int GROUPS = P::template groups<TILES>(), TASKS = GROUPS * SPLITS;
+  static constexpr int ROUNDS = ceil_div(P::SPANS, WARPS), DEPTH = least(Op::DEPTH, ROUNDS);
+  static constexpr int LINE = SPAN + 4, SLOT = (FEW_ROWS + Op::NORM) * LINE;  // the 4 avoid bank conflicts
+  static constexpr int RESULTS = FEW_ROWS * TILE, SQUARES_AT = SIDES * TILES * RESULTS;
+  static constexpr int WARP_FLOATS = most(DEPTH * SLOT, SQUARES_AT + FEW_ROWS), WORK_BYTES = WARPS * WARP_FLOATS * 4;
+
+  static_assert(SPLITS == 1 || (!Op::NORM && SIDES == 1 && TASKS <= MAX_BLOCKS && TASKS * TILES * RESULTS * 4 <= SPLITS_BYTES));
+
+  // The tiles in a piece.
+  static constexpr int TOGETHER = ceil_div(TILES, ceil_div(TILES, most(1, Op::WARP_PIECE_BYTES / P::SPAN_BYTES)));
+  static constexpr int PIECE_BYTES = TOGETHER * WARPS * P::SPAN_BYTES;
+  static constexpr int IN_FLIGHT = Op::PREFETCH * WARPS * Op::WARP_PIECE_BYTES / PIECE_BYTES;
+
+  static INLINE int tasks(const Block&) { return TASKS; }
+
+  static INLINE void fetch(Block& block, const Record& op, int first_task) {
+    P::prefetch_norm(block, op);
+    for_each_task(block, first_task, [&](const Task& task) {
+      P::with_sides(task.part, [&](auto first, auto last) {
+        NO_UNROLL for (int round = task.first_round; round < task.end_round; round++) {
+          fetch_side<decltype(first)>(block, op, task.part, 0, task.first_tile, round);
+          if (SIDES == 2) fetch_side<decltype(last)>(block, op, task.part, 1, task.first_tile, round);
+        }
+      });
+    });
+  }
+
+  static INLINE void run(Block& block, const Record& op, int first_task) {
+    Sink<Op> sink{block, op};
+    for_each_task(block, first_task, [&](const Task& task) {
+      block.wait();
+      UNROLL for (int n = 0; n < DEPTH; n++) start_inputs(block, op, task, task.first_round + n);
+      float sums[SIDES][TILES][4] = {}, squares = 0;
+      P::with_sides(task.part, [&](auto first, auto last) {
+        NO_UNROLL for (int round = task.first_round; round < task.end_round; round++) {
+          float x[4][4];
+          take_inputs(round, x, squares);
+          start_inputs(block, op, task, round + DEPTH);
+          Inputs inputs(x);
+          multiply<decltype(first)>(block.ring, round, inputs, sums[0]);
+          if (SIDES == 2) multiply<decltype(last)>(block.ring, round, inputs, sums[SIDES - 1]);
+        }
+      });
+      spill(sums, squares);
+      sync_workers();
+      if (SPLITS == 1 || share_sums(block, task)) finish(block, op, task, sink);
+    });
+  }
+
+ private:
+  struct Task { int group, split, first_row, part, first_tile, first_round, end_round; };
+
+  static INLINE float* warp_area(int warp) { return (float*)work_area() + warp * WARP_FLOATS; }
+  static INLINE float* slot(int round) { return warp_area(thread() / 32) + round % DEPTH * SLOT; }
+  static INLINE int round_spans(int round) { return P::SPANS % WARPS ? min(WARPS, P::SPANS - round * WARPS) : WARPS; }
+  static INLINE bool has_span(int round) { return P::SPANS % WARPS == 0 || round * WARPS + warp() < P::SPANS; }
+
+  template <class Use> static INLINE void for_each_task(const Block& block, int first_task, Use use) {
+    for_each_row_group<FEW_ROWS>(block, [&](int first_row) {
+      NO_UNROLL for (int index = first_task; index < TASKS; index += block.blocks) {
+        Task task{index / SPLITS, index % SPLITS, first_row};
+        P::template locate<TILES>(task.group, task.part, task.first_tile);
+        task.first_round = ROUNDS * task.split / SPLITS, task.end_round = ROUNDS * (task.split + 1) / SPLITS;
+        use(task);
+      }
+    });
+  }
+
+  // Tiles past the matrix's end are not fetched, and their sums are dropped.
+  template <class Format>
+  static INLINE void fetch_side(Block& block, const Record& op, int part, int side, int first_tile, int round) {
+    NO_UNROLL for (int tile = 0; tile < TILES; tile += TOGETHER) {
+      int room = min(TOGETHER, TILES - tile), real = max(0, min(room, P::tiles(part) - first_tile - tile));
+      const u8* from = P::template tile_at<Format>(block, op, part + side, first_tile + tile);
+      block.ring.fetch<TOGETHER>(from + round * WARPS * Format::BYTES, P::SPANS * Format::BYTES,
+                       round_spans(round) * Format::BYTES, real, room, IN_FLIGHT);
+    }
+  }
+
+  static INLINE void start_inputs(const Block& block, const Record& op, const Task& task, int round) {
+    constexpr int ROW_FLOATS = P::SPANS * SPAN;
+    int row = lane() / QUADS, quad = lane() % QUADS, column = warp() * SPAN + quad * 4, done = round * WARPS * SPAN;
+    int rows = round < task.end_round && has_span(round) ? block.end_row - task.first_row : 0;
+    const float* from = block.activation(op.in[0], Op::K, task.first_row + row) + column;
+    float* to = slot(round) + row * LINE + quad * 4;
+    UNROLL for (int n = 0; n < FEW_ROWS; n += 2) start_copy_if(row + n < rows, to + n * LINE, from + done + n * ROW_FLOATS);
+    if (Op::NORM) start_copy_if(row == 0 && rows > 0, to + FEW_ROWS * LINE, block.vector(op.norm[0]) + column + done);
+    close_copy_group();
+  }
+
+  // Rows that were never copied give rubbish in their own sums only.
+  static INLINE void take_inputs(int round, float (&x)[4][4], float& squares) {
+    await_copy_groups<DEPTH - 1>();
+    __syncwarp();
+    float more = 0;
+    UNROLL for (int n = 0; n < 4; n++) {
+      int column = pair_column(4 * n);
+      float weights[4] = {};
+      read_four(slot(round) + lane_row() * LINE + column, x[n]);
+      if (Op::NORM) read_four(slot(round) + FEW_ROWS * LINE + column, weights);
+      P::weigh(x[n], weights, (round * WARPS + warp()) * SPAN + column, more);
+    }
+    if (has_span(round)) squares += more;
+    __syncwarp();
+  }
+
+  template <class Format>
+  static INLINE void multiply(Ring& ring, int round, const Inputs& inputs, float (&sums)[TILES][4]) {
+    int run_bytes = round_spans(round) * Format::BYTES;
+    UNROLL for (int first = 0; first < TILES; first += TOGETHER) {
+      const u8* piece = ring.take(least(TOGETHER, TILES - first) * run_bytes) + warp() * Format::BYTES;
+      UNROLL for (int n = 0; n < TOGETHER; n++) {
+        if (first + n >= TILES || !has_span(round)) break;
+        typename Op::Pair w[PAIRS];
+        Format::unpack(piece + n * run_bytes, w);
+        inputs.multiply(w, sums[first + n]);
+      }
+      ring.give_back();
+    }
+  }
+
+  static INLINE void spill(const float (&sums)[SIDES][TILES][4], float squares) {
+    float* own = warp_area(thread() / 32);
+    UNROLL for (int n = 0; n < SIDES * TILES; n++) spill_fragment<FEW_ROWS>(sums[n / TILES][n % TILES], own + n * RESULTS);
+    if (Op::NORM) own[SQUARES_AT + lane_row()] = lanes_sum<4>(squares);
+  }
+
+  static INLINE float over_warps(int i) {
+    float sum = 0;
+    UNROLL for (int w = 0; w < WARPS; w++) sum += warp_area(w)[i];
+    return sum;
+  }
+
+  static INLINE float* split_sums(const Block& block, const Task& task, int split) {
+    return (float*)(block.state + SPLITS_AT) + (task.group * SPLITS + split) * TILES * RESULTS;
+  }
+
+  // Returns whether the other splits have done so too.
+  static INLINE bool share_sums(const Block& block, const Task& task) {
+    NO_UNROLL for (int i = thread(); i < TILES * RESULTS; i += THREADS) split_sums(block, task, task.split)[i] = over_warps(i);
+    return block.is_last_split(task.group, SPLITS);
+  }
+
+  // A thread keeps to one row.
+  static INLINE void finish(const Block& block, const Record& op, const Task& task, const Sink<Op>& sink) {
+    constexpr int EACH = ceil_div(TILES * RESULTS, THREADS);
+    int own = thread() % RESULTS / TILE, row = task.first_row + own;
+    float scale = P::norm_scale(Op::NORM ? over_warps(SQUARES_AT + own) : 0), sums[EACH][SIDES] = {};
+    UNROLL for (int k = 0; k < EACH; k++) {
+      int i = min(thread() + k * THREADS, TILES * RESULTS - 1);
+      UNROLL for (int side = 0; SPLITS == 1 && side < SIDES; side++) sums[k][side] = over_warps(side * TILES * RESULTS + i) * scale;
+      UNROLL for (int split = 0; SPLITS > 1 && split < SPLITS; split++) sums[k][0] += __ldcg(split_sums(block, task, split) + i);
+    }
+    u64 key = 0;
+    UNROLL for (int k = 0, i = thread(); k < EACH; k++, i += THREADS) {
+      int n = (task.first_tile + i / RESULTS) * TILE + i % TILE;
+      if (i < TILES * RESULTS && row < block.end_row && n < P::outputs(task.part))
+        sink.put(sink.row(task.part, row), n, P::value(block, op, task.part, n, sums[k]), key);
+    }
+    if (Op::HEAD && (key = lanes_winner<1, TILE>(key), lane() % TILE == 0)) nominate(block, row, key);
+  }
+};
