@@ -21,8 +21,6 @@ class Trace(NamedTuple):
     residuals: list[np.ndarray]  # each value of the residual stream
     logits: np.ndarray  # [tokens, vocab]
     parts: list[str]  # what made each residual, such as "layer 3 (attention)"
-    # With experts, each position's least gap in any layer between a chosen expert's score and another's.
-    router_margins: np.ndarray | None
 
 
 class Reference:
@@ -55,7 +53,6 @@ class Reference:
             "route": self._route,
             "experts": self._experts,
         }
-        self._margins: list[torch.Tensor] = []
         self._model = Transformer(config, weights, SimpleNamespace(**vars(ops) | loading))
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
@@ -71,14 +68,12 @@ class Reference:
         caches = new_states(
             self._config, len(tokens), self._dtype, torch.float16 if self._rounding == "f16" else self._dtype
         )
-        self._margins.clear()
         family, run = (
             self._model.family,
             self._model.start(ids, torch.zeros_like(positions), positions, caches),
         )
         parts, stream = zip(*((part, x[kept]) for part, x in family.stream(run)), strict=True)
-        margins = torch.stack(self._margins).amin(0)[kept].numpy() if self._margins else None
-        return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts), margins)
+        return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts))
 
     def _embed(self, tokens: torch.Tensor, table: Weight, scale: float) -> torch.Tensor:
         used, indices = tokens.unique(return_inverse=True)
@@ -100,8 +95,7 @@ class Reference:
         return ops.project(x, None, epsilon, values, *rest)
 
     def _route(self, scores: torch.Tensor, used: int, *rest: Any) -> torch.Tensor:
-        if used < scores.shape[1]:
-            self._margins.append(-scores.topk(used + 1).values[:, -2:].diff()[:, 0])
+        """A few rows at a time, as it compares every two experts of each."""
         return torch.cat([ops.route(rows, used, *rest) for rows in scores.split(64)])
 
     def _experts(
