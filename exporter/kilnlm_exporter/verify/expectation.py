@@ -95,7 +95,8 @@ class Expectation:
         leaders = np.argpartition(self._exact.logits, -_LEADERS)[:, -_LEADERS:]
         limit = 1.25 * self._slack * np.ptp(np.take_along_axis(self._noise, leaders, 1), axis=1).max()
         gap = np.quantile(gaps, self._quantile, method="lower")
-        return bool(gap <= limit), f"largest gap {gap:.2g} (limit {limit:.2g})"
+        name = "largest gap" if self._quantile == 1 else "largest gap outside the worst quarter"
+        return bool(gap <= limit), f"{name} {gap:.2g} (limit {limit:.2g})"
 
     def first_departure(self, residuals: Iterable[np.ndarray]) -> str:
         """The first part of the model whose output, in `residuals`, is further off than rounding explains."""
