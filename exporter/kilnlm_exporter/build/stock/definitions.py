@@ -85,6 +85,12 @@ def locate_state(rows: Tensor, paging: Tensor, *, cache: int, unit: int) -> Tens
     return _page(paging, cache, rows[1], rows[1] * 0) * unit
 
 
+def stored(cache: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Each row's values go to its granules. One reshape would tie the trace to a number of rows."""
+    granules = values.flatten(1).unflatten(1, (-1, cache.shape[1])).flatten(0, 1)
+    return cache.index_put((places.flatten(),), granules.to(cache.dtype))
+
+
 def embed(rows: Tensor, table: Tensor, *, scale: float) -> Tensor:
     return ops.embed(rows[0], table, scale)
 
@@ -124,9 +130,7 @@ def attend(
 ) -> list[Tensor]:
     q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
     within = layer + torch.arange(2 * k.shape[1] // cache.shape[1], dtype=torch.int32, device=k.device)
-    cache = cache.index_put(
-        ((own[:, None] + within).flatten(),), entries.reshape(-1, cache.shape[1]).to(cache.dtype)
-    )
+    cache = stored(cache, own[:, None] + within, entries)
     held = F.embedding(sources[:, None] + within, cache).flatten(1).unflatten(1, entries.shape[1:])
     return [ops.mix(q, held, seen > 0, scale, cap, sinks), cache]
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kilnlm_exporter.build.stock.definitions import stored
 from kilnlm_exporter.models import ops
 
 
@@ -29,7 +30,7 @@ class _Rows:
 
     def stored(self, cache: Tensor, states: Tensor) -> Tensor:
         """Every row of a slot must give the same state."""
-        return cache.index_put((self._places.flatten(),), states.reshape(-1, cache.shape[1]))
+        return stored(cache, self._places, states)
 
 
 def convolve(
