@@ -203,7 +203,7 @@ class Engine:
         """Each has its memory when it comes."""
         self._check_tokens([row.token for row in rows])
         self.reserve(1)
-        columns = np.array(rows).T
+        columns = np.array([*zip(*rows, strict=True)])  # numpy is slow to read named tuples
         _, slots, positions = columns
         if slots.min() < 0 or slots.max() >= self.slots.count or positions.min() < 0:
             raise UsageError("A row's slot or position is outside the cache. Reserve the slot.")

@@ -80,7 +80,8 @@ template <class Op> struct StreamedGemv : Stage {
     P::prefetch_norm(block, op);
     for_each_task(block, first_task, [&](const Task& task) {
       P::with_sides(task.part, [&](auto first, auto last) {
-        NO_UNROLL for (int round = task.first_round; round < task.end_round; round++) {
+        NO_UNROLL for (int turn = 0; turn < task.rounds; turn++) {
+          int round = task.round(turn);
           fetch_side<decltype(first)>(block, op, task.part, 0, task.first_tile, round);
           if (SIDES == 2) fetch_side<decltype(last)>(block, op, task.part, 1, task.first_tile, round);
         }
@@ -92,13 +93,14 @@ template <class Op> struct StreamedGemv : Stage {
     Sink<Op> sink{block, op};
     for_each_task(block, first_task, [&](const Task& task) {
       block.wait();
-      UNROLL for (int n = 0; n < DEPTH; n++) start_inputs(block, op, task, task.first_round + n);
+      UNROLL for (int turn = 0; turn < DEPTH; turn++) start_inputs(block, op, task, turn);
       float sums[SIDES][TILES][4] = {}, squares = 0;
       P::with_sides(task.part, [&](auto first, auto last) {
-        NO_UNROLL for (int round = task.first_round; round < task.end_round; round++) {
+        NO_UNROLL for (int turn = 0; turn < task.rounds; turn++) {
+          int round = task.round(turn);
           float x[4][4];
-          take_inputs(round, x, squares);
-          start_inputs(block, op, task, round + DEPTH);
+          take_inputs(turn, round, x, squares);
+          start_inputs(block, op, task, turn + DEPTH);
           Inputs inputs(x);
           multiply<decltype(first)>(block.ring, round, inputs, sums[0]);
           if (SIDES == 2) multiply<decltype(last)>(block.ring, round, inputs, sums[SIDES - 1]);
@@ -111,10 +113,15 @@ template <class Op> struct StreamedGemv : Stage {
   }
 
  private:
-  struct Task { int group, split, first_row, part, first_tile, first_round, end_round; };
+  struct Task {
+    int group, split, first_row, part, first_tile, first_round, rounds, shift;
+
+    // Tasks start at different rounds, so that they do not all ask L2 for the same lines at once.
+    INLINE int round(int turn) const { return first_round + turn + shift - (turn + shift < rounds ? 0 : rounds); }
+  };
 
   static INLINE float* warp_area(int warp) { return (float*)work_area() + warp * WARP_FLOATS; }
-  static INLINE float* slot(int round) { return warp_area(thread() / 32) + round % DEPTH * SLOT; }
+  static INLINE float* slot(int turn) { return warp_area(warp()) + turn % DEPTH * SLOT; }
   static INLINE int round_spans(int round) { return P::SPANS % WARPS ? min(WARPS, P::SPANS - round * WARPS) : WARPS; }
   static INLINE bool has_span(int round) { return P::SPANS % WARPS == 0 || round * WARPS + warp() < P::SPANS; }
 
@@ -123,7 +130,9 @@ template <class Op> struct StreamedGemv : Stage {
       NO_UNROLL for (int index = first_task; index < TASKS; index += block.blocks) {
         Task task{index / SPLITS, index % SPLITS, first_row};
         P::template locate<TILES>(task.group, task.part, task.first_tile);
-        task.first_round = ROUNDS * task.split / SPLITS, task.end_round = ROUNDS * (task.split + 1) / SPLITS;
+        task.first_round = ROUNDS * task.split / SPLITS;
+        task.rounds = ROUNDS * (task.split + 1) / SPLITS - task.first_round;
+        task.shift = task.group % task.rounds;
         use(task);
       }
     });
@@ -140,27 +149,28 @@ template <class Op> struct StreamedGemv : Stage {
     }
   }
 
-  static INLINE void start_inputs(const Block& block, const Record& op, const Task& task, int round) {
+  static INLINE void start_inputs(const Block& block, const Record& op, const Task& task, int turn) {
+    int round = task.round(turn);
     constexpr int ROW_FLOATS = P::SPANS * SPAN;
     int row = lane() / QUADS, quad = lane() % QUADS, column = warp() * SPAN + quad * 4, done = round * WARPS * SPAN;
-    int rows = round < task.end_round && has_span(round) ? block.end_row - task.first_row : 0;
+    int rows = turn < task.rounds && has_span(round) ? block.end_row - task.first_row : 0;
     const float* from = block.activation(op.in[0], Op::K, task.first_row + row) + column;
-    float* to = slot(round) + row * LINE + quad * 4;
+    float* to = slot(turn) + row * LINE + quad * 4;
     UNROLL for (int n = 0; n < FEW_ROWS; n += 2) start_copy_if(row + n < rows, to + n * LINE, from + done + n * ROW_FLOATS);
     if (Op::NORM) start_copy_if(row == 0 && rows > 0, to + FEW_ROWS * LINE, block.vector(op.norm[0]) + column + done);
     close_copy_group();
   }
 
   // Rows that were never copied give rubbish in their own sums only.
-  static INLINE void take_inputs(int round, float (&x)[4][4], float& squares) {
+  static INLINE void take_inputs(int turn, int round, float (&x)[4][4], float& squares) {
     await_copy_groups<DEPTH - 1>();
     __syncwarp();
     float more = 0;
     UNROLL for (int n = 0; n < 4; n++) {
       int column = pair_column(4 * n);
       float weights[4] = {};
-      read_four(slot(round) + lane_row() * LINE + column, x[n]);
-      if (Op::NORM) read_four(slot(round) + FEW_ROWS * LINE + column, weights);
+      read_four(slot(turn) + lane_row() * LINE + column, x[n]);
+      if (Op::NORM) read_four(slot(turn) + FEW_ROWS * LINE + column, weights);
       P::weigh(x[n], weights, (round * WARPS + warp()) * SPAN + column, more);
     }
     if (has_span(round)) squares += more;
