@@ -22,6 +22,14 @@ SETTINGS = [
 ]
 
 
+def nearly_drawn(sampler, logits):
+    """A module sums in f32, so a draw at a token's very edge may fall either way. One was 4e-7 from it."""
+    for error in (-1e-6, 1e-6):
+        nudged = copy.deepcopy(sampler)
+        nudged._draws[0] += error
+        yield nudged(logits)
+
+
 def check_each_draw(engine, settings):
     options = [Options(**{"temperature": 1.0, "seed": 3} | settings), Options(temperature=0.9, seed=4)]
     samplers = [Sampler(each, PROMPT) for each in options]
@@ -30,9 +38,9 @@ def check_each_draw(engine, settings):
     rows = [Row(PROMPT[-1], slot, len(PROMPT) - 1) for slot in range(2)]
     chosen = engine.decode(rows, STEPS, records=[sampler.record(STEPS) for sampler in samplers])
     assert chosen.shape == (STEPS, 2)
-    # The same rows again, as others would round in other ways, and a draw may lie at a token's edge.
+    # The same rows again, as others would round in other ways.
     for tokens in chosen.tolist():
         for sampler, token, logits in zip(samplers, tokens, engine.logits(rows), strict=True):
-            assert token == sampler(logits)
+            assert token == sampler(logits) or token in nearly_drawn(sampler, logits)
             sampler.observe(token)
         rows = [Row(token, row.slot, row.position + 1) for token, row in zip(tokens, rows, strict=True)]
