@@ -22,7 +22,8 @@ struct Adjustment {
 
   // Returns the greedy choice. `chosen(i)` is the ith of the `step` tokens that this call has given.
   template <class Chosen> INLINE int apply(const float* logits, int step, Chosen chosen) const {
-    _Pragma("unroll 16") for (int i = thread(); i < MASK_WORDS; i += THREADS) room().mask[i] = mask ? __ldg(mask + i) : ~0u;
+    _Pragma("unroll 16") for (int i = thread(); i < MASK_WORDS; i += THREADS)
+      room().mask[i] = mask ? __ldg(mask + i) : ~0u;
     if (thread() == 0) room().best = 0;
     if (record.history > 0) count(step, chosen);
     sync_workers();
@@ -30,7 +31,8 @@ struct Adjustment {
     else copy<false>(logits);
     sync_workers();
     const int* biases = history + record.history;
-    NO_UNROLL for (int i = thread(); i < record.biases; i += THREADS) atomicAdd(adjusted + biases[2 * i], __int_as_float(biases[2 * i + 1]));
+    NO_UNROLL for (int i = thread(); i < record.biases; i += THREADS)
+      atomicAdd(adjusted + biases[2 * i], __int_as_float(biases[2 * i + 1]));
     sync_workers();
     return greedy();
   }

@@ -44,7 +44,8 @@ INLINE bool is_good_record(const int* line, int words, int steps) {
   if ((known | biases | record.prompt) < 0 || SAMPLING_FIELDS + steps + (known + 2ll * biases) > words) return false;
   const u32* history = (const u32*)line + SAMPLING_FIELDS + steps;
   bool good = true;
-  _Pragma("unroll 8") for (int i = lane(); i < known + biases; i += 32) good &= history[i < known ? i : 2 * i - known] < VOCAB;
+  _Pragma("unroll 8") for (int i = lane(); i < known + biases; i += 32)
+    good &= history[i < known ? i : 2 * i - known] < VOCAB;
   return good;
 }
 

@@ -8,7 +8,8 @@
 #include "likelihood.cuh"
 
 struct Choose : TaskPerRow {
-  static constexpr int WORK_BYTES = most(sizeof(Draw::Groups), most(sizeof(Adjustment::Shared), sizeof(Likelihood::Shared)));
+  static constexpr int WORK_BYTES =
+      most(sizeof(Draw::Groups), most(sizeof(Adjustment::Shared), sizeof(Likelihood::Shared)));
 
   static INLINE void run(Block& block, const Record&, int task) {
     Control& control = block.control();
@@ -19,7 +20,8 @@ struct Choose : TaskPerRow {
       block.wait();
       int* out = block.output + ((u64)block.step * wanted + row - skip) * words;
       int token = winner_token(__ldcg(block.winners() + row));
-      if (!plain && token >= 0) token = with_options(block, block.logits(row - block.first_row), row - skip, block.step, token, out);
+      if (!plain && token >= 0)
+        token = with_options(block, block.logits(row - block.first_row), row - skip, block.step, token, out);
       sync_workers();
       if (warp() > 0) continue;
       NO_UNROLL for (int i = lane(); i < (token < 0 ? words : 1); i += 32) out[i] = token;
@@ -42,7 +44,8 @@ struct Choose : TaskPerRow {
     int token = best;
     if (adjustment.is_needed()) {
       long long step_words = (control.rows - control.skip) * control.token_words();
-      token = adjustment.apply(logits, step, [&](int earlier) { return max(0, __ldcg(out + (earlier - step) * step_words)); });
+      token = adjustment.apply(logits, step,
+          [&](int earlier) { return max(0, __ldcg(out + (earlier - step) * step_words)); });
     }
     if (token < 0) return token;
     if (record.temperature >= COLDEST) {

@@ -23,7 +23,8 @@ template <class Format, int STRIDE, class Panel> struct CodeProduct {
       mma_twice(all, codes, inputs);
       UNROLL for (int i = 0; i < 4; i++) {
         bool possible = GROUPS == 4 || half % 2 == i % 2;
-        if (possible && (half == i % 2 * (GROUPS == 2) || half == half_of(2 * lane_quarter() + i % 2))) products[i] = all[i];
+        if (possible && (half == i % 2 * (GROUPS == 2) || half == half_of(2 * lane_quarter() + i % 2)))
+          products[i] = all[i];
       }
     }
     const Half2 one = Half2::of(0x3c003c00), ones[8] = {one, one, one, one, one, one, one, one};

@@ -94,7 +94,8 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
 
   // Only the tile's positions from `from` up to `to` are read, as the rest of a page may hold anything.
   static INLINE void start_tiles(int turn, const Cached* keys, int from, int to) {
-    UNROLL for (int k = 0, i = thread() % (32 * TEAM); k < ceil_div(POSITIONS * PADDED / 8, 32 * TEAM); k++, i += 32 * TEAM) {
+    UNROLL for (int k = 0, i = thread() % (32 * TEAM); k < ceil_div(POSITIONS * PADDED / 8, 32 * TEAM);
+        k++, i += 32 * TEAM) {
       int n = i / (PADDED / 8), at = n * STRIDE + i % (PADDED / 8) * 8;
       if (n >= POSITIONS) break;
       start_copy(tile(turn, KEY) + at, keys + i * 8, n >= from && n < to);
@@ -160,7 +161,8 @@ template <class Op> struct Flash : Stage {
     // A lone row keeps one warp busy, so a block that has several takes them side by side.
     if (Op::SHARES == 1 && block.segment_count == block.end_row && tasks(block) > block.blocks) {
       block.wait();
-      NO_UNROLL for (task += warp() * block.blocks; warp() < LONE_WARPS && task < tasks(block); task += LONE_WARPS * block.blocks)
+      NO_UNROLL for (task += warp() * block.blocks; warp() < LONE_WARPS &&
+          task < tasks(block); task += LONE_WARPS * block.blocks)
         Lone::run(block, op, task);
     } else {
       NO_UNROLL for (; task < tasks(block); task += block.blocks) Shared::run(block, op, task);

@@ -25,7 +25,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static constexpr int HELD = WARPGROUPS ? 1 : STRIPS;  // pieces that the workers have at once
 
   static constexpr bool suits(int run) {
-    return P::SPANS % run == 0 && run * HELD * P::SPAN_BYTES <= Op::WARP_PIECE_BYTES && 3 * run * INPUT_BYTES <= INPUT_RING_BYTES;
+    return P::SPANS % run == 0 && run * HELD * P::SPAN_BYTES <= Op::WARP_PIECE_BYTES &&
+        3 * run * INPUT_BYTES <= INPUT_RING_BYTES;
   }
   static constexpr int RUN = suits(4) ? 4 : suits(2) ? 2 : 1, RUNS = P::SPANS / RUN;
   static constexpr int MAX_SPLITS = most(1, least(512 / (STRIPS * ROWS), least(RUNS, P::SPANS / 4)));
@@ -53,7 +54,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
       constexpr u64 SPAN_BYTES = CHUNK * SPAN_ROW_BYTES;
       const u8* inputs = gemm_input(block) + task.first_row * SPAN_ROW_BYTES;
       NO_UNROLL for (int run = task.first_run; run < task.end_run; run++)
-        block.input_ring.fetch<RUN, false>(inputs + run * RUN * SPAN_BYTES, SPAN_BYTES, INPUT_BYTES, RUN, RUN, RING_SLOTS);
+        block.input_ring.fetch<RUN,
+            false>(inputs + run * RUN * SPAN_BYTES, SPAN_BYTES, INPUT_BYTES, RUN, RUN, RING_SLOTS);
     });
   }
 
@@ -74,7 +76,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
       finish(block, op, task, sums);
       if (Op::HEAD) {
         sync_workers();
-        if (thread() < ROWS && rows().winners[thread()] > winner) nominate(block, block.first_row + row, rows().winners[thread()]);
+        if (thread() < ROWS && rows().winners[thread()] > winner)
+          nominate(block, block.first_row + row, rows().winners[thread()]);
       }
     });
   }
@@ -113,7 +116,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   template <class Format>
   static INLINE void fetch_strip(Block& block, const Record& op, const Task& task, int strip, int run) {
     int tile = strip_tile(task, strip), real = max(0, min(WARPS, P::tiles(task.part) - tile));
-    const u8* from = P::template tile_at<Format>(block, op, task.part + strip % SIDES, tile) + run * RUN * Format::BYTES;
+    const u8* from = P::template tile_at<Format>(block, op, task.part + strip % SIDES, tile) +
+        run * RUN * Format::BYTES;
     block.ring.fetch<WARPS>(from, P::SPANS * Format::BYTES, RUN * Format::BYTES, real, WARPS, RING_SLOTS);
   }
 
@@ -123,7 +127,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
   // A span is unpacked while the one before it is multiplied, and between runs the other warpgroup has the
   // tensor cores. No product may run on into the loop's next turn: ptxas would hold its registers all through the kernel.
-  template <class First, class Last> static INLINE void multiply_by_warpgroups(Block& block, const Task& task, Sums& sums) {
+  template <class First, class Last>
+  static INLINE void multiply_by_warpgroups(Block& block, const Task& task, Sums& sums) {
     UNROLL for (int strip = 0; strip < STRIPS; strip++) pin(sums[strip]);
     NO_UNROLL for (int run = task.first_run; run < task.end_run; run++) {
       u32 inputs = uniform(shared_address(block.input_ring.take(RUN * INPUT_BYTES)));
@@ -154,7 +159,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
         if (STRIPS == 2) Last::unpack(last + span * Last::BYTES, w[STRIPS - 1]);
         UNROLL for (int i = 0; i < ROWS / 4; i++) {
           int h = i / (ROWS / 8), n = i % (ROWS / 8);
-          uint4 b = load_matrices<false>(inputs + span * INPUT_BYTES + n * 8 * SPAN_ROW_BYTES + chunk_offset(lane() % 8, 4 * h + lane() / 8));
+          uint4 b = load_matrices<false>(inputs + span * INPUT_BYTES + n * 8 * SPAN_ROW_BYTES +
+              chunk_offset(lane() % 8, 4 * h + lane() / 8));
           UNROLL for (int strip = 0; strip < STRIPS; strip++) mma_twice(sums[strip][n], w[strip] + 8 * h, b);
         }
       }
@@ -166,7 +172,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   // Whether this block has the whole sums. They are added in a fixed order, so a result can be repeated.
   static INLINE bool add_splits(const Block& block, const Task& task, Sums& sums) {
     constexpr int FRAGMENTS = STRIPS * ROWS / 8, AT_ONCE = FRAGMENTS > 16 ? 8 : FRAGMENTS;
-    float* all = (float*)(block.state + GEMM_SPLITS_AT) + (task.split_result * task.splits * FRAGMENTS * THREADS + thread()) * 4;
+    float* all = (float*)(block.state + GEMM_SPLITS_AT) +
+        (task.split_result * task.splits * FRAGMENTS * THREADS + thread()) * 4;
     auto place = [&](int split, int n) { return all + (split * FRAGMENTS + n) * THREADS * 4; };
     auto& fragments = (float (&)[FRAGMENTS][4])sums;
     UNROLL for (int n = 0; n < FRAGMENTS; n++) store_four(place(task.split, n), fragments[n]);
@@ -196,7 +203,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
         int strip = k / 2, r = k % 2, n = first_output + strip * WARPS * TILE + 8 * r;
         float sides[SIDES];
         UNROLL for (int side = 0; side < SIDES; side++) sides[side] = sums[strip + side][i / 2][2 * r + i % 2] * factor;
-        if (P::template has_output<TILES>(task.part, n)) sink.put(out, n, P::value(block, op, task.part, n, sides), key);
+        if (P::template has_output<TILES>(task.part, n))
+          sink.put(out, n, P::value(block, op, task.part, n, sides), key);
       }
       if (Op::HEAD && key > *(volatile u64*)(rows().winners + own)) atomicMax(rows().winners + own, key);
     }

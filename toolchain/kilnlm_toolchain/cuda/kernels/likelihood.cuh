@@ -29,7 +29,8 @@ struct Likelihood {
     u64 last = ~0ull;
     NO_UNROLL for (int rank = 0; rank < count; rank++) {
       u64 key = 0;
-      _Pragma("unroll 8") for (int group = lane(); group < GROUPS; group += 32) key = larger(key, rank_key(room().tops[group], group));
+      _Pragma("unroll 8") for (int group = lane(); group < GROUPS; group += 32)
+        key = larger(key, rank_key(room().tops[group], group));
       int group = winner_token(lanes_winner<1, 32>(key)), first = first_token(group);
       float x[4], top = room().tops[group], next = minus_infinity();
       load_four(logits + first, x);
@@ -43,7 +44,8 @@ struct Likelihood {
         if (keys[i] && keys[i] < last) next = fmaxf(next, x[i]);
       room().tops[group] = lanes_max<32>(next);
       __syncwarp();
-      if (lane() == 0) pairs[2 * rank] = rank < VOCAB ? winner_token(last) : NO_TOKEN, pairs[2 * rank + 1] = bits_of(top);
+      if (lane() == 0)
+        pairs[2 * rank] = rank < VOCAB ? winner_token(last) : NO_TOKEN, pairs[2 * rank + 1] = bits_of(top);
     }
   }
 

@@ -18,9 +18,12 @@ INLINE int chunk_offset(int row, int chunk) { return row * SPAN_ROW_BYTES + (chu
 template <class Op> struct Prepare : Stage {
   using P = Projection<Op>;
   using Pair = typename Op::Pair;
-  static constexpr int ROW_QUADS = P::SPANS * QUADS, BATCH = least(8, ceil_div(ROW_QUADS, 64)), WORK_BYTES = 2 * WARPS * 4;
+  static constexpr int ROW_QUADS = P::SPANS * QUADS, BATCH = least(8, ceil_div(ROW_QUADS, 64)), WORK_BYTES =
+      2 * WARPS * 4;
 
-  static INLINE int teams(const Block& block) { return block.rows() > 2 * block.blocks ? 4 : block.rows() > block.blocks ? 2 : 1; }
+  static INLINE int teams(const Block& block) {
+    return block.rows() > 2 * block.blocks ? 4 : block.rows() > block.blocks ? 2 : 1;
+  }
   static INLINE int tasks(const Block& block) { return ceil_div(block.rows(), teams(block)); }
 
   static INLINE void fetch(Block& block, const Record& op, int) { P::prefetch_norm(block, op); }

@@ -51,10 +51,13 @@ template <class Op> struct Projection {
 
   // By a fetching warp. These weights would otherwise come from memory just when they are needed.
   static INLINE void prefetch_norm(const Memory& memory, const Record& op) {
-    NO_UNROLL for (int i = lane() * 32; Op::NORM && i < Op::K; i += 32 * 32) prefetch_line(memory.vector(op.norm[0]) + i);
+    NO_UNROLL for (int i = lane() * 32; Op::NORM && i < Op::K; i += 32 * 32)
+      prefetch_line(memory.vector(op.norm[0]) + i);
   }
 
-  static INLINE float norm_scale(float squares) { return Op::NORM ? rsqrtf(squares * (1.0f / Op::K) + Op::EPSILON) : 1; }
+  static INLINE float norm_scale(float squares) {
+    return Op::NORM ? rsqrtf(squares * (1.0f / Op::K) + Op::EPSILON) : 1;
+  }
 
   // Four inputs from `column` on: clears the padding, adds to `squares`, and applies the norm's weights.
   static INLINE void weigh(float (&x)[4], const float (&weights)[4], int column, float& squares) {
@@ -80,7 +83,9 @@ template <class Op, bool HEAD = Op::HEAD> struct Sink {
   const Block& block;
   const Record& op;
 
-  INLINE float* row(int part, int row) const { return block.activation(op.out[part], Projection<Op>::outputs(part), row); }
+  INLINE float* row(int part, int row) const {
+    return block.activation(op.out[part], Projection<Op>::outputs(part), row);
+  }
 
   static INLINE void put(float* row, int n, float value, u64&) {
     // Each element is added to once, so the result is exact; but the thread need not wait for a load.

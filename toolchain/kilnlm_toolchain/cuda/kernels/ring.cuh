@@ -75,7 +75,9 @@ struct Ring {
   }
 
  private:
-  INLINE u32 filled(u32 piece) const { return shared_address(shared) + (2 * number * RING_SLOTS + piece % RING_SLOTS) * 8; }
+  INLINE u32 filled(u32 piece) const {
+    return shared_address(shared) + (2 * number * RING_SLOTS + piece % RING_SLOTS) * 8;
+  }
   INLINE u32 emptied(u32 piece) const { return filled(piece) + RING_SLOTS * 8; }
 
   INLINE u8* place(u32 bytes) {
@@ -109,7 +111,8 @@ struct Ring {
       if (int run = first + n * fetchers; n * fetchers < MOST && run < runs)
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], %4;"
-                     ::"r"(to + run * bytes), "l"(from + run * stride), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+                     ::"r"(to + run * bytes), "l"(from + run * stride), "r"(bytes), "r"(barrier),
+                         "l"(policy) : "memory");
     }
   }
 #else

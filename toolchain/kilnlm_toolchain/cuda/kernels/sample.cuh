@@ -35,7 +35,8 @@ struct Draw {
       float heaviest = warp_magnitude(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])));
       float lightest = warp_least_magnitude(fminf(fminf(x[0], x[1]), fminf(x[2], x[3])));
       float total = lanes_sum<32>((x[0] + x[1]) + (x[2] + x[3]));
-      if (lane() == 0) groups().lightest[group] = lightest, groups().heaviest[group] = heaviest, groups().totals[group] = total;
+      if (lane() == 0)
+        groups().lightest[group] = lightest, groups().heaviest[group] = heaviest, groups().totals[group] = total;
     });
     sync_workers();
   }
@@ -58,7 +59,9 @@ struct Draw {
 
  private:
   static INLINE Groups& groups() { return *(Groups*)work_area(); }
-  static INLINE float between(float weight, float floor, float ceiling) { return weight >= floor && weight <= ceiling ? weight : 0; }
+  static INLINE float between(float weight, float floor, float ceiling) {
+    return weight >= floor && weight <= ceiling ? weight : 0;
+  }
 
   // The sum, or the count, of the weights from `floor`, which is above 0, to `ceiling`. Leaves that of each group.
   static __device__ __noinline__ float measure(const float* weights, float floor, float ceiling, bool counting) {
@@ -76,7 +79,8 @@ struct Draw {
           load_four(weights + first_token(first + owners[n] * WARPS), x[n]);
         }
         UNROLL for (int n = 0; n < GROUPS_AT_ONCE; n++) {
-          UNROLL for (int i = 0; i < 4; i++) x[n][i] = between(x[n][i], floor, ceiling), x[n][i] = counting ? x[n][i] > 0 : x[n][i];
+          UNROLL for (int i = 0; i < 4; i++)
+            x[n][i] = between(x[n][i], floor, ceiling), x[n][i] = counting ? x[n][i] > 0 : x[n][i];
           float part = lanes_sum<32>((x[n][0] + x[n][1]) + (x[n][2] + x[n][3]));
           if (lane() == owners[n]) sum = part;
         }

@@ -10,7 +10,8 @@
 template <class Op> struct FloatGemm : Stage {
   using P = Projection<Op>;
   static constexpr int SIDES = P::SIDES, TILES = WARPS, ROWS = 64, STRIDE = SPAN + 4;
-  static constexpr int GROUPS = P::template groups<TILES / SIDES>(), WORK_BYTES = (TILES * TILE * STRIDE + ROWS * SPAN) * 4;
+  static constexpr int GROUPS = P::template groups<TILES / SIDES>(), WORK_BYTES =
+      (TILES * TILE * STRIDE + ROWS * SPAN) * 4;
 
   static INLINE int tasks(const Block& block) { return GROUPS * ceil_div(block.rows(), ROWS); }
 
@@ -46,7 +47,8 @@ template <class Op> struct FloatGemm : Stage {
       Format::unpack(P::template tile_at<Format>(memory, op, matrix, tile) + span * Format::BYTES, w);
     });
     UNROLL for (int n = 0, i = thread(); n < ROWS * QUADS / THREADS; n++, i += THREADS)
-      ((float4*)inputs())[i] = item<float4>(gemm_input(memory), ((first_row + i / QUADS) * P::SPANS + span) * QUADS + i % QUADS);
+      ((float4*)inputs())[i] = item<float4>(gemm_input(memory),
+          ((first_row + i / QUADS) * P::SPANS + span) * QUADS + i % QUADS);
     UNROLL for (int p = 0; p < PAIRS; p++)
       *(float2*)(weights() + (warp() * TILE + pair_row(p)) * STRIDE + pair_column(p)) = {w[p].low, w[p].high};
   }
@@ -76,7 +78,8 @@ template <class Op> struct FloatGemm : Stage {
         int n = (first_tile + tile / SIDES) * TILE + tile_row();
         float sides[SIDES];
         UNROLL for (int side = 0; side < SIDES; side++) sides[side] = sums[i][tile + side] * factors[i];
-        if (row < block.end_row && n < P::outputs(part)) sink.put(sink.row(part, row), n, P::value(block, op, part, n, sides), key);
+        if (row < block.end_row && n < P::outputs(part))
+          sink.put(sink.row(part, row), n, P::value(block, op, part, n, sides), key);
       }
       if (Op::HEAD && (key = lanes_winner<1, TILE>(key), tile_row() == 0)) nominate(block, row, key);
     }

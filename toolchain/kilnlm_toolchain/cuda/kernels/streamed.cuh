@@ -67,7 +67,8 @@ template <class Op> struct StreamedGemv : Stage {
   static constexpr int RESULTS = FEW_ROWS * TILE, SQUARES_AT = SIDES * TILES * RESULTS;
   static constexpr int WARP_FLOATS = most(DEPTH * SLOT, SQUARES_AT + FEW_ROWS), WORK_BYTES = WARPS * WARP_FLOATS * 4;
 
-  static_assert(SPLITS == 1 || (!Op::NORM && SIDES == 1 && TASKS <= MAX_BLOCKS && TASKS * TILES * RESULTS * 4 <= SPLITS_BYTES));
+  static_assert(SPLITS == 1 || (!Op::NORM && SIDES == 1 && TASKS <= MAX_BLOCKS &&
+      TASKS * TILES * RESULTS * 4 <= SPLITS_BYTES));
 
   // The tiles in a piece.
   static constexpr int TOGETHER = ceil_div(TILES, ceil_div(TILES, most(1, Op::WARP_PIECE_BYTES / P::SPAN_BYTES)));
@@ -156,7 +157,8 @@ template <class Op> struct StreamedGemv : Stage {
     int rows = turn < task.rounds && has_span(round) ? block.end_row - task.first_row : 0;
     const float* from = block.activation(op.in[0], Op::K, task.first_row + row) + column;
     float* to = slot(turn) + row * LINE + quad * 4;
-    UNROLL for (int n = 0; n < FEW_ROWS; n += 2) start_copy_if(row + n < rows, to + n * LINE, from + done + n * ROW_FLOATS);
+    UNROLL for (int n = 0; n < FEW_ROWS; n += 2)
+      start_copy_if(row + n < rows, to + n * LINE, from + done + n * ROW_FLOATS);
     if (Op::NORM) start_copy_if(row == 0 && rows > 0, to + FEW_ROWS * LINE, block.vector(op.norm[0]) + column + done);
     close_copy_group();
   }
@@ -194,7 +196,8 @@ template <class Op> struct StreamedGemv : Stage {
 
   static INLINE void spill(const float (&sums)[SIDES][TILES][4], float squares) {
     float* own = warp_area(thread() / 32);
-    UNROLL for (int n = 0; n < SIDES * TILES; n++) spill_fragment<FEW_ROWS>(sums[n / TILES][n % TILES], own + n * RESULTS);
+    UNROLL for (int n = 0; n < SIDES * TILES; n++)
+      spill_fragment<FEW_ROWS>(sums[n / TILES][n % TILES], own + n * RESULTS);
     if (Op::NORM) own[SQUARES_AT + lane_row()] = lanes_sum<4>(squares);
   }
 
@@ -210,7 +213,8 @@ template <class Op> struct StreamedGemv : Stage {
 
   // Returns whether the other splits have done so too.
   static INLINE bool share_sums(const Block& block, const Task& task) {
-    NO_UNROLL for (int i = thread(); i < TILES * RESULTS; i += THREADS) split_sums(block, task, task.split)[i] = over_warps(i);
+    NO_UNROLL for (int i = thread(); i < TILES * RESULTS; i += THREADS)
+      split_sums(block, task, task.split)[i] = over_warps(i);
     return block.is_last_split(task.group, SPLITS);
   }
 
@@ -221,8 +225,10 @@ template <class Op> struct StreamedGemv : Stage {
     float scale = P::norm_scale(Op::NORM ? over_warps(SQUARES_AT + own) : 0), sums[EACH][SIDES] = {};
     UNROLL for (int k = 0; k < EACH; k++) {
       int i = min(thread() + k * THREADS, TILES * RESULTS - 1);
-      UNROLL for (int side = 0; SPLITS == 1 && side < SIDES; side++) sums[k][side] = over_warps(side * TILES * RESULTS + i) * scale;
-      UNROLL for (int split = 0; SPLITS > 1 && split < SPLITS; split++) sums[k][0] += __ldcg(split_sums(block, task, split) + i);
+      UNROLL for (int side = 0; SPLITS == 1 && side < SIDES; side++)
+        sums[k][side] = over_warps(side * TILES * RESULTS + i) * scale;
+      UNROLL for (int split = 0; SPLITS > 1 && split < SPLITS; split++)
+        sums[k][0] += __ldcg(split_sums(block, task, split) + i);
     }
     u64 key = 0;
     UNROLL for (int k = 0, i = thread(); k < EACH; k++, i += THREADS) {

@@ -8,7 +8,9 @@ INLINE int first_token(int group) { return group * GROUP + lane() * 4; }
 
 // A group past the last reads that again. A load that may not happen would have ptxas hold its registers
 // all through the kernel.
-INLINE void load_group(const float* logits, int group, float (&x)[4]) { load_four(logits + first_token(min(group, GROUPS - 1)), x); }
+INLINE void load_group(const float* logits, int group, float (&x)[4]) {
+  load_four(logits + first_token(min(group, GROUPS - 1)), x);
+}
 
 // Whole warps call use(group, x). Past the vocabulary's end, x is minus infinity.
 template <class Use> INLINE void for_each_group(const float* logits, Use use) {
