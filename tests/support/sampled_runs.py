@@ -1,5 +1,7 @@
 """Holds a module's sampler to the Python one, which test_sampling.py holds to transformers."""
 
+import copy
+
 from kilnlm_runtime.engine import Row, sequence_rows
 from kilnlm_runtime.options import Options
 from kilnlm_runtime.sampling import Sampler
