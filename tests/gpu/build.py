@@ -8,18 +8,23 @@ from pathlib import Path
 import kilnlm
 from scripts.gpu_modules import compile_step
 from tests.gpu import deep_step
-from tests.gpu.cases import CASES
+from tests.gpu.cases import CASES, FAMILIES
 from tests.support.needs import shared_folder
 from tests.support.tiny_models import write_tiny
 
 
 def build(folder, target="cuda", *names):
-    for name in names or [*CASES, "deep"]:
+    for name in names or [*CASES, *FAMILIES, "deep"]:
         if name == "deep":
             compile_step(Path(folder), name, deep_step.step(), target)
             continue
-        case, home = CASES[name], Path(folder) / name
+        home = Path(folder) / name
         home.mkdir(parents=True, exist_ok=True)
+        if name in FAMILIES:
+            FAMILIES[name](home / "model.gguf")
+            kilnlm.export(home / "model.gguf", home / "bundle", [target])
+            continue
+        case = CASES[name]
         model, schedule = home / "model.gguf", home / "schedule.json"
         if case.model:
             write_tiny(model, **case.model)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from scripts.presets import Preset, write_preset
 from tests.support.tiny_models import PROJECTIONS
 
 MIXED_QUANTS = {
@@ -69,5 +70,14 @@ CASES = {
     "sm_80": Case(_K_QUANTS | {"architecture": "qwen3", "head_size": 128}, level=80),
     "sm_70": Case(
         _AWKWARD | {"type": "BF16", "width": 256, "types": {"ffn_up": "Q4_K", "output": "Q6_K"}}, level=70
+    ),
+}
+
+
+_LFM2 = {"attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3}
+# Those of test_families.py, each with what writes its file.
+FAMILIES = {
+    "lfm2": lambda path: write_preset(
+        Preset(301, 512, 3, 288, 96, 4, 2, 1e3, True, 0, "lfm2", _LFM2), "q8_0", path
     ),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from kilnlm_exporter.build.precision import default_cache_type, stored_source, stored_type
+from kilnlm_exporter.build.precision import default_cache_type, is_vector, stored_source, stored_type
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
 from kilnlm_exporter.models.problems import can_dequantize
@@ -92,7 +92,8 @@ def _memory(file: GGUFFile, blueprint: Blueprint, device: str) -> Memory:
     context = min(blueprint.config.context, SLOT_CONTEXT)
     tensors = stored_source(blueprint.survey.source(file), _NATIVE_TYPES[device]).tensors
     state = _PAGING[device].state(blueprint.ops, default_cache_type(tensors))
-    sizes = (cpu_formats.packed_bytes(each) if device == "cpu" else each.size for each in tensors.values())
+    packed = cpu_formats.packed_bytes if device == "cpu" else cuda_formats.packed_size
+    sizes = (each.size if is_vector(each) else packed(each) for each in tensors.values())
     return Memory(context, sum(sizes), state.bytes(context))
 
 

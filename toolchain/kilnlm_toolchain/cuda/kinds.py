@@ -9,7 +9,19 @@ from kilnlm_toolchain.cuda import formats, memory
 from kilnlm_toolchain.cuda.gpu import KIB, THREADS, TYPICAL_BLOCKS, WARPS, Gpu
 from kilnlm_toolchain.cuda.settings import Knobs, choose, sides
 from kilnlm_toolchain.schedule import FEW_ROWS, ROWS, Rows, Schedule
-from kilnlm_toolchain.step import AddNorm, Attend, Embed, Head, Op, Project, Rotation, Step, linears
+from kilnlm_toolchain.step import (
+    AddNorm,
+    Attend,
+    Convolve,
+    Embed,
+    Head,
+    Multiply,
+    Op,
+    Project,
+    Rotation,
+    Step,
+    linears,
+)
 
 Constants = dict[str, int | float | str]  # a name in capitals is a value; any other is a type
 _GEMV_ROWS: dict[Rows, int] = {"1": 1, "2-8": FEW_ROWS}
@@ -40,6 +52,12 @@ def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> di
             kind = Kind(("Rotation",), {"WIDTH": op.out.width, "MAGNITUDE": float(op.magnitude)})
         case AddNorm():
             kind = Kind(("AddNorm",), {"WIDTH": op.out.width, "EPSILON": float(op.norm.epsilon)})
+        case Multiply():
+            widths: Constants = {"WIDTH": op.out.width, "X_WIDTH": op.x.width, "BY_WIDTH": op.by.width}
+            kind = Kind(("Multiply",), widths | {"START": op.start, "GATE": op.gate.upper()})
+        case Convolve():
+            constants = {"WIDTH": op.x.width, "TAPS": op.taps, "GATE": op.gate.upper()}
+            kind = Kind(("Convolve",), constants, -(-op.x.width // THREADS))
         case Attend():
             few = {m: _few_rows_attention(op, rows) for m, rows in _GEMV_ROWS.items()}
             return few | {"9+": _many_rows_attention(op, step, gpu)}

@@ -18,7 +18,7 @@ class StateLayout:
     """Places are in bytes from the state's start."""
 
     def __init__(self, step: Step, table: Table, gemm_split_bytes: int, gemm_input_bytes: int) -> None:
-        self.sequence = CUDA_PAGING.state(step.attentions, step.cache_type)
+        self.sequence = CUDA_PAGING.state(step.ops, step.cache_type)
         self.padded_vocab = step.vocab + -step.vocab % 128
         self.splits_bytes = MAX_BLOCKS * MAX_HEADS_TOGETHER * (MAX_HEAD_SIZE + 4) * 4
         row_of_logits = 2 * self.padded_vocab * 4

@@ -11,7 +11,7 @@ from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.cuda.weights import ALIGNMENT
 from kilnlm_toolchain.entry_points import Output
 from kilnlm_toolchain.schedule import FEW_ROWS, ROWS, Rows
-from kilnlm_toolchain.step import Attend, Op
+from kilnlm_toolchain.step import Attend, Op, Recurrent
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ def constants_header(program: Program) -> str:
         "UNIT": UNIT,
         "PAGE": state.sequence.page_positions,
         "CACHES": len(state.sequence.caches),
+        "RECURRENT_CACHE": len(state.sequence.caches) - 1 if state.sequence.recurrent else -1,
         "CACHE_BYTES": ELEMENT_BYTES[step.cache_type],
         "CONTEXT": step.context,
         "CHUNK": program.table.chunk,
@@ -127,10 +128,12 @@ def _records(program: Program) -> str:
 
 
 def _paging(program: Program, op: Op) -> list[int]:
-    if not isinstance(op, Attend):
+    if not isinstance(op, Attend | Recurrent):
         return []
     sequence = program.state.sequence
     cache, before = sequence.locate(op.layer)
+    if not isinstance(op, Attend):
+        return [cache, 0, sequence.page_units(sequence.caches[cache]), before]
     return [cache, op.window, sequence.page_units(sequence.caches[cache]), before * sequence.page_positions]
 
 

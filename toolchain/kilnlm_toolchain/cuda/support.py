@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kilnlm_runtime.errors import UnsupportedModelError
-from kilnlm_toolchain.step import AddNorm, Attend, Embed, Head, Op, Project, Rotation
+from kilnlm_toolchain.step import AddNorm, Attend, Convolve, Embed, Head, Multiply, Op, Project, Rotation
 
 REMEDY = "Export it for a CPU (--target cpu)."
 # Each op that has a kernel, with the fields that the kernel takes to be unset.
@@ -14,6 +14,8 @@ _KERNELS: dict[type, tuple[str, ...]] = {
     Attend: ("cap", "sinks", "v_epsilon", "shared"),
     AddNorm: ("scale",),
     Head: ("cap",),
+    Multiply: (),
+    Convolve: (),
 }
 
 

@@ -10,8 +10,10 @@ from kilnlm_toolchain.step import (
     Activation,
     AddNorm,
     Attend,
+    Convolve,
     Embed,
     Head,
+    Multiply,
     Op,
     Project,
     Rotation,
@@ -104,12 +106,16 @@ def _invalid(index: int, problem: str) -> ExportError:
 def _operands(op: Op) -> list[Activation | None]:
     if isinstance(op, Attend):
         return [op.q, op.k, op.v, op.rotation]
-    return [op.x] if isinstance(op, Project | AddNorm | Head) else []
+    if isinstance(op, Multiply):
+        return [op.x, op.by]
+    return [op.x] if isinstance(op, Project | AddNorm | Convolve | Head) else []
 
 
 def _vectors(op: Op) -> list[Weight | None]:
-    if isinstance(op, Embed | Rotation):
-        return [op.frequencies] if isinstance(op, Rotation) else []
+    if isinstance(op, Embed | Multiply):
+        return []
+    if isinstance(op, Rotation | Convolve):
+        return [op.frequencies if isinstance(op, Rotation) else op.weights]
     assert isinstance(op, Attend | Project | AddNorm | Head)  # see `support`
     norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
     return [norm.weight if norm else None for norm in norms]

@@ -28,7 +28,8 @@ INLINE bool is_good_row(const Memory& memory, int row, int steps) {
   u32 last = position + steps - 1;
   bool good = token < VOCAB && slot < pool.slots && position < CONTEXT && last < CONTEXT && last / PAGE < pool.pages;
   for (int cache = 0; good && cache < CACHES; cache++) {
-    for (u32 page = position / PAGE; page <= last / PAGE; page++) {
+    bool paged = cache != RECURRENT_CACHE;  // that one has only its first page
+    for (u32 page = paged * position / PAGE; page <= paged * last / PAGE; page++) {
       u32 start = memory.pages(pool, cache, slot)[page];
       good &= start >= pool.pool_start && (u64)start + PAGE_UNITS[cache] <= pool.pool_end;
     }

@@ -5,7 +5,7 @@
 #pragma once
 #include "block.cuh"
 
-enum Gate { UNGATED, SILU, GELU };
+enum Gate { UNGATED, SILU, GELU, SIGMOID, IDENTITY };  // a projection has one of the first three
 
 template <class Op> struct Projection {
   static constexpr int SPANS = ceil_div(Op::K, SPAN), SIDES = Op::GATE == UNGATED ? 1 : 2;

@@ -7,6 +7,7 @@
 #include "flash.cuh"
 #include "gemm.cuh"
 #include "gemv.cuh"
+#include "recurrent.cuh"
 #include "rowwise.cuh"
 #include "sgemm.cuh"
 #include "streamed.cuh"
