@@ -22,7 +22,8 @@ from tests.support.tiny_models import write_tiny
 
 # A whole model takes seconds for each level, so only one of each generation of kernels gets one.
 WHOLE_MODELS = {70: "awkward", 80: "gemma", 90: "wide"}
-MAX_SPILL_BYTES = 128  # a few values that wait between ops. A loop's sums would be several times that.
+# Up to 252 were measured. The faults that docs/cuda.md lists spill 500 to 5,000.
+MAX_SPILL_BYTES = 320
 
 
 def spec(step, level, schedule=EMPTY):
@@ -60,6 +61,7 @@ def test_every_target_compiles_and_assembles(traced, level, tmp_path):
     ptx = backend.compile_kernels(program)
     assert f".target sm_{program.gpu.architecture}\n" in ptx
     spills = assemble(ptx, program.gpu, tmp_path)
+    assert spills["step_one"] == 0
     assert max(spills[name] for name in source.STEP_KERNELS.values()) <= MAX_SPILL_BYTES, spills
 
 
