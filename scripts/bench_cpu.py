@@ -67,18 +67,18 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
 
     results = {}
-    print("| Model | Decode | llama.cpp | Ratio | Of bandwidth | Prefill | llama.cpp | Ratio | Of SGEMM |")
+    print("| Model | Decode | llama.cpp | Ratio | Of bandwidth | Prefill | llama.cpp | Ratio | Of peak |")
     print("|---" * 9 + "|")
     for model, type, depth in ROWS:
         name = f"{model} {type}" + (f", after {depth:,}" if depth else "")
         gguf = model_file(arguments.folder, model, type)
         results[name] = found = measured(gguf, depth, arguments.threads, arguments.rounds)
         ours, peer = found.tokens_per_s, found.llama_cpp
-        assert peer and found.sgemm_gflop_per_s
+        assert peer and found.peak_share
         print(
             f"| {name} | {ours.decode:.0f} | {peer.tokens_per_s.decode:.0f} | {peer.ratio.decode:.2f}x "
             f"| {found.bandwidth_share:.0%} | {ours.prefill:,.0f} | {peer.tokens_per_s.prefill:,.0f} "
-            f"| {peer.ratio.prefill:.2f}x | {found.prefill_gflop_per_s / found.sgemm_gflop_per_s:.0%} |",
+            f"| {peer.ratio.prefill:.2f}x | {found.peak_share:.0%} |",
             flush=True,
         )
     if arguments.plot:

@@ -28,7 +28,8 @@ def export(
     kernels: Annotated[str, typer.Option(help="custom, or stock for IREE's own code generator.")] = "custom",
     schedule: Annotated[Path | None, typer.Option(help="A schedule file, as `kilnlm tune` writes.")] = None,
     cache_type: Annotated[
-        str | None, typer.Option(help="f16 or f32, for the KV cache. By default f16 where that is safe.")
+        str | None,
+        typer.Option(help="f16, f32 or q8_0, for the KV cache. By default f16 where that is safe."),
     ] = None,
     lora: Annotated[
         list[str] | None,

@@ -24,6 +24,7 @@ _LLVM_NAMES = {
     "sse4_2": "sse4.2",
     "bmi1": "bmi",
     "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
     "avx_vnni": "avxvnni",
     "asimd": "neon",
     "asimddp": "dotprod",

@@ -20,10 +20,12 @@ CPUS = {
     "android-arm64": "cortex-a53",
     "android-arm64-dotprod": "cortex-a76",
     "android-arm64-i8mm": "max,sve=off",
+    "android-arm64-bf16": "max,sve=off",
     "android-x86-64": "Nehalem",
     "arm64": "cortex-a53",
     "arm64-dotprod": "cortex-a76",
     "arm64-i8mm": "max,sve=off",
+    "arm64-bf16": "max,sve=off",
     "x86-64-v2": "Nehalem",
     "x86-64-v3": "Haswell",
 }

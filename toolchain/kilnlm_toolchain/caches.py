@@ -9,6 +9,7 @@ from kilnlm_runtime.state import HEADER_BYTES, UNIT, Cache, SequenceState
 from kilnlm_toolchain.step import Attend, CacheType, Op, stateful
 
 ELEMENT_BYTES: dict[CacheType, int] = {"f16": 2, "f32": 4}
+_Q8_0_BYTES = 34  # for 32 elements
 _LEAST_TABLE_WORDS = 1 << 16  # `new_state` may be asked for many more than MAX_SLOTS
 
 
@@ -23,7 +24,7 @@ class Paging:
         for op in stateful(ops):
             if isinstance(op, Attend):
                 head = op.head_size + -op.head_size % self.head_multiple
-                kind, size = (False, op.window), 2 * op.kv_heads * head * ELEMENT_BYTES[cache_type]
+                kind, size = (False, op.window), 2 * op.kv_heads * cached_bytes(head, cache_type)
             else:
                 kind, size = (True, 0), 4 * math.prod(op.state_shape)
             kinds.setdefault(kind, []).append((op.layer, size))
@@ -31,6 +32,10 @@ class Paging:
             Cache(window, tuple(sizes), recurrent) for (recurrent, window), sizes in sorted(kinds.items())
         )
         return SequenceState(self.page_positions, tuple(caches))
+
+
+def cached_bytes(elements: int, cache_type: CacheType) -> int:
+    return elements // 32 * _Q8_0_BYTES if cache_type == "q8_0" else elements * ELEMENT_BYTES[cache_type]
 
 
 CPU_PAGING = Paging(256, head_multiple=32)

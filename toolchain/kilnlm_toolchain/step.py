@@ -20,7 +20,7 @@ Gate = Literal["silu", "gelu", "sigmoid", "identity", "clamped"]
 CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
-CacheType = Literal["f16", "f32"]
+CacheType = Literal["f16", "f32", "q8_0"]
 STEP_FORMAT = Versioned[Json](
     "step", (lambda step: step,)
 )  # version 2 only adds ops, and fields with defaults

@@ -53,11 +53,13 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEON = ("neon",)
 # Every instruction set that kernels exist for, best first.
 CPU_TIERS = (
+    Target("x86-64-v4-bf16", "x86_64", (*_V4, "avx512vnni", "avx512bf16")),
     Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni")),
     Target("x86-64-v4", "x86_64", _V4),
     Target("x86-64-v3-vnni", "x86_64", (*_V3, "avxvnni")),
     Target("x86-64-v3", "x86_64", _V3),
     Target("x86-64-v2", "x86_64", _V2),
+    Target("arm64-bf16", "aarch64", (*_NEON, "dotprod", "i8mm", "bf16")),
     Target("arm64-i8mm", "aarch64", (*_NEON, "dotprod", "i8mm")),
     Target("arm64-dotprod", "aarch64", (*_NEON, "dotprod")),
     Target("arm64", "aarch64", _NEON),

@@ -73,6 +73,10 @@ def export(
     if schedule is not None and kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels. Drop --schedule or --kernels stock.")
     rules = EMPTY if schedule is None else read_schedule(Path(schedule))
+    if cache_type == "q8_0" and (kernels == "stock" or any(each.device != "cpu" for each in chosen_targets)):
+        raise UsageError(
+            "Only the custom CPU kernels read a q8_0 cache. Drop --cache-type for other targets."
+        )
     version, stages = compiler_version(), Stages(progress)
 
     with atomic_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:

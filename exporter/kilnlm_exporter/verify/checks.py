@@ -182,7 +182,7 @@ class _Verifier:
     def _expect(self, model: SourceModel, tokens: list[int], positions: Sequence[int]) -> None:
         kept_types = {tensor.type for tensor in self.step.tensors if tensor.rows > 1}
         stored = stored_source(model.source, kept_types, self.manifest.weights)
-        rounding = rounding_of(self.manifest.kernels, self.manifest.targets[self.report.target].architecture)
+        rounding = rounding_of(self.manifest.kernels, self.manifest.targets[self.report.target])
         self.expected = Expectation(model, stored, self.step.cache_type, rounding, tokens, positions)
 
     def _check_logits(self, tokens: list[int], prompt: int) -> None:

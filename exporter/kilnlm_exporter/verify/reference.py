@@ -53,6 +53,8 @@ class Reference:
             "route": self._route,
             "experts": self._experts,
         }
+        if rounding == "q8_0":
+            loading["attend"] = _attend_in_8_bits
         self._model = Transformer(config, weights, SimpleNamespace(**vars(ops) | loading))
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
@@ -141,6 +143,16 @@ class Reference:
         for type in sorted({matrix.type for matrix in matrices}):
             x = self._round_input(x, type)
         return x
+
+
+def _attend_in_8_bits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *arguments: Any) -> Any:
+    *rows, size, rotation, pairing, q_norm, k_norm, epsilon, scale, window, cap, sinks, v_norm = arguments
+    q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
+    heads = (torch.nn.functional.pad(x, (0, -size % 32)) for x in (q, *entries.unbind(1)))
+    q, k, v = (_round_for(x.flatten(1), "Q8_0").view_as(x)[..., :size].flatten(1) for x in heads)
+    return ops.attend(
+        q, k, v, *rows, size, None, pairing, None, None, epsilon, scale, window, cap, sinks, False
+    )
 
 
 def _round_for(x: torch.Tensor, type: str) -> torch.Tensor:

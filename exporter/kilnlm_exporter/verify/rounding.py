@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kilnlm_runtime.manifest import Module
+
 _FLOATS = ("F32", "F16", "BF16")
 _CPU_BLOCK = 32
 
@@ -21,10 +23,14 @@ class Rounding:
     exact_types: Collection[str] | None = None  # if not all; the rest are multiplied as F16
 
 
-def rounding_of(kernels: str, architecture: str) -> Rounding:
+def rounding_of(kernels: str, module: Module) -> Rounding:
     if kernels == "stock":
         return Rounding(lambda x, _: _as_summed(x), 1.2)
-    return Rounding(_on_cuda, 1.4, _FLOATS) if architecture == "cuda" else Rounding(_on_cpu, 1.2)
+    if module.architecture == "cuda":
+        return Rounding(_on_cuda, 1.4, _FLOATS)
+    if any(feature.endswith("bf16") for feature in module.features):
+        return Rounding(lambda x, type: _to_bits(x, 8) if type == "BF16" else _on_cpu(x, type), 1.2)
+    return Rounding(_on_cpu, 1.2)
 
 
 def _on_cpu(x: torch.Tensor, type: str) -> torch.Tensor:

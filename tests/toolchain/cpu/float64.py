@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -84,6 +85,7 @@ class Compiled:
         if not target.runs_here():
             pytest.skip(f"this CPU cannot run {target.name}")
         self.step, self.folder, self.source = step, folder, SeededSource(step.tensors)
+        self.rounds_to_bf16 = target.features[-1].endswith("bf16")
         self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))
         compile_module(self.emitted.mlir, self.emitted.flags, folder / "module.vmfb")
         end_tokens = Parameter("end_tokens", 64, [np.full(16, -1, np.int32)])
@@ -112,6 +114,8 @@ class Compiled:
 
     def _linear(self, x, linear):
         x = x if linear.matrix.type in FLOATS else rounded_to_8_bits(x)
+        if linear.matrix.type == "BF16" and self.rounds_to_bf16:
+            x = x.astype(ml_dtypes.bfloat16).astype(np.float64)
         return x @ self.weight(linear.matrix).T + (self.weight(linear.bias) if linear.bias else 0)
 
     def _embed(self, op, values, tokens):
@@ -170,11 +174,12 @@ class Compiled:
             return x.transpose(1, 0, 2)
 
         stored = np.float16 if self.step.cache_type == "f16" else np.float64
-        q = heads(op.q, op.q_norm)
-        k, v = (
-            x.astype(stored).repeat(op.heads // op.kv_heads, 0)
-            for x in (heads(op.k, op.k_norm), heads(op.v, None, False))
-        )
+        q, k, v = heads(op.q, op.q_norm), heads(op.k, op.k_norm), heads(op.v, None, False)
+        if self.step.cache_type == "q8_0":  # its blocks are of rotated halves, so the pairing must be that
+            q, k, v = (
+                rounded_heads(x, type) for x, type in ((q, np.float64), (k, np.float16), (v, np.float16))
+            )
+        k, v = (x.astype(stored).repeat(op.heads // op.kv_heads, 0) for x in (k, v))
         age = np.subtract.outer(np.arange(len(tokens)), np.arange(len(tokens)))
         scores = np.where((age >= 0) & (age < (op.window or len(tokens))), q @ k.mT * op.scale, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -186,6 +191,13 @@ def rounded_to_8_bits(x):
     slices = x.reshape(len(x), -1, 32)
     largest = np.abs(slices).max(-1, keepdims=True)
     return (np.rint(slices * (np.float32(127) / largest.astype(np.float32))) * largest / 127).reshape(x.shape)
+
+
+def rounded_heads(x, scale_type):
+    padded = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 32)])
+    slices = padded.reshape(-1, 32)
+    steps = np.abs(slices).max(1, keepdims=True) / 127
+    return (np.rint(slices / steps) * steps.astype(scale_type)).reshape(padded.shape)[..., : x.shape[2]]
 
 
 def row_errors(actual, expected):

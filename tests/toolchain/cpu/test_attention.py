@@ -15,6 +15,8 @@ CASES = [
     (7, 1, 100, 21, "halves", True, 45, "f32", "cpu"),
     (16, 1, 8, 3, "neighbours", True, 300, "f32", "x86-64-v3"),
     (2, 2, 256, 0, "halves", False, 4, "f16", "x86-64-v3"),
+    (9, 3, 64, 32, "halves", False, 45, "q8_0", "cpu"),
+    (7, 1, 100, 21, "halves", True, 0, "q8_0", "x86-64-v3"),
 ]
 
 
@@ -34,8 +36,8 @@ def model(request, tmp_path_factory):
         builder.add(out)
     compiled = Compiled(builder.finish(CONTEXT, cache_type), tmp_path_factory.mktemp("attention"), target)
     compiled.logits = [compiled.expected(compiled.step.ops, tokens, {}) for tokens in SEQUENCES]
-    # An f16 entry that lies near a rounding boundary can fall either way, by one part in a thousand.
-    compiled.tolerance = 1e-3 if cache_type == "f16" else 1e-4
+    # An entry that lies near a rounding boundary can fall either way: by a thousandth, or one step of 127.
+    compiled.tolerance = {"f32": 1e-4, "f16": 1e-3, "q8_0": 5e-3}[cache_type]
     return compiled
 
 

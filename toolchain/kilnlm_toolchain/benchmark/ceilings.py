@@ -1,12 +1,8 @@
-"""The machine's limits, measured through other people's code: numpy's and torch's."""
+"""Timing, and what torch reaches on this machine."""
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
-_READ_BYTES = 512 << 20  # far more than a CPU's caches
 _GPU_COPY_BYTES = 1 << 30
 _SGEMM_SIZE = 1536
 
@@ -17,20 +13,9 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _fastest(work: Callable[[], object]) -> float:
+def fastest(work: Callable[[], object]) -> float:
     """A limit is the best that was seen."""
     return min(seconds(work) for _ in range(4))
-
-
-def cpu_bandwidth_meter(threads: int) -> Callable[[], float]:
-    """Bytes read in a second. numpy's integer maximum is vectorised, and lets go of the GIL."""
-    parts = np.array_split(np.ones(_READ_BYTES // 4, np.int32), threads)
-
-    def measure() -> float:
-        with ThreadPoolExecutor(threads) as pool:
-            return _READ_BYTES / _fastest(lambda: list(pool.map(np.max, parts)))
-
-    return measure
 
 
 def gpu_bandwidth_meter() -> Callable[[], float] | None:
@@ -45,7 +30,7 @@ def gpu_bandwidth_meter() -> Callable[[], float] | None:
         target.copy_(source)
         torch.cuda.synchronize()
 
-    return lambda: 2 * _GPU_COPY_BYTES / _fastest(copy)
+    return lambda: 2 * _GPU_COPY_BYTES / fastest(copy)
 
 
 def sgemm_meter(threads: int) -> Callable[[], float]:
@@ -54,4 +39,4 @@ def sgemm_meter(threads: int) -> Callable[[], float]:
 
     torch.set_num_threads(threads)
     a, b = torch.randn(2, _SGEMM_SIZE, _SGEMM_SIZE)
-    return lambda: 2 * _SGEMM_SIZE**3 / _fastest(lambda: a @ b)
+    return lambda: 2 * _SGEMM_SIZE**3 / fastest(lambda: a @ b)

@@ -1,6 +1,7 @@
 """One benchmark run. Every round times each contender and each limit in turn, and medians are reported."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,11 @@ from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.state import SequenceState
 from kilnlm_toolchain.benchmark import ceilings
 from kilnlm_toolchain.benchmark.cold_start import SHORT_PROMPT, cold_start
+from kilnlm_toolchain.benchmark.cpu_limits import CpuLimits
 from kilnlm_toolchain.benchmark.profile import KernelTime, profile_step
 from kilnlm_toolchain.benchmark.runners import KilnRunner, Runner
 from kilnlm_toolchain.llama_cpp_peer import LlamaCpp
-from kilnlm_toolchain.step import Step, linears
+from kilnlm_toolchain.step import Step, matrices_read
 from kilnlm_toolchain.stored import spec_of
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
@@ -60,6 +62,8 @@ class Measurement(msgspec.Struct, frozen=True):
     peak_memory_bytes: int
     llama_cpp: Peer | None
     profile: dict[str, list[KernelTime]] | None
+    peak_gflop_per_s: float | None = None  # of the instruction that most weights use
+    peak_share: float | None = None
 
 
 def check_workload(bundle: Bundle, workload: Workload) -> None:
@@ -84,7 +88,7 @@ def measure(
     on_gpu, step = bundle.module(target).architecture == "cuda", spec_of(bundle, target).step
     threads = threads or host.default_threads()
     longest = min(workload.depth + workload.prompt, bundle.manifest.model.default_context - 1)
-    cold_seconds, peak = cold_start(bundle.path, target, threads, longest, workload.tokens)
+    cold_seconds, peak_bytes = cold_start(bundle.path, target, threads, longest, workload.tokens)
 
     engine = bundle.engine(target, threads, bundle.manifest.model.max_context)
     runners: dict[str, Runner] = {"ours": KilnRunner(engine)}
@@ -103,10 +107,10 @@ def measure(
         meters[name, "prefill"] = partial(_prefill_rate, runner, tokens, workload.depth, workload.prompt)
     for name, runner in runners.items():
         meters[name, "decode"] = partial(_decode_rate, runner, tokens, workload)
-    meters["limit", "decode"] = (
-        ceilings.gpu_bandwidth_meter() if on_gpu else ceilings.cpu_bandwidth_meter(threads)
-    )
-    meters["limit", "prefill"] = None if on_gpu else ceilings.sgemm_meter(threads)
+    limits = None if on_gpu else CpuLimits(spec_of(bundle, target).target, threads, _commonest_type(step))
+    meters["limit", "decode"] = limits.bandwidth if limits else ceilings.gpu_bandwidth_meter()
+    meters["limit", "prefill"] = limits and limits.peak
+    meters["torch", "prefill"] = limits and ceilings.sgemm_meter(threads)
     meters["ours", "first"] = partial(_prefill_rate, runners["ours"], tokens, workload.depth, SHORT_PROMPT)
     samples = _alternate(meters, workload.rounds)
 
@@ -131,9 +135,11 @@ def measure(
 
     ours = Rates(median(samples["ours", "decode"]), median(samples["ours", "prefill"]))
     read = _decode_bytes(step, engine.plan.state, workload.depth + SHORT_PROMPT + workload.tokens // 2)
-    bandwidth, sgemm = (
-        median(samples[k]) / 1e9 if samples[k] else None for k in [("limit", "decode"), ("limit", "prefill")]
+    bandwidth, peak, sgemm = (
+        median(samples[key]) / 1e9 if samples[key] else None
+        for key in [("limit", "decode"), ("limit", "prefill"), ("torch", "prefill")]
     )
+    flops = _prefill_flops(step, workload.depth + workload.prompt // 2)
     return Measurement(
         model=bundle.manifest.source.name,
         machine=cuda.first_device().name if on_gpu else host.cpu_name(),
@@ -144,14 +150,23 @@ def measure(
         decode_gb_per_s=ours.decode * read / 1e9,
         bandwidth_gb_per_s=bandwidth,
         bandwidth_share=bandwidth and read * ratio("decode", "limit"),
-        prefill_gflop_per_s=ours.prefill * _prefill_flops(step, workload.depth + workload.prompt // 2) / 1e9,
+        prefill_gflop_per_s=ours.prefill * flops / 1e9,
         sgemm_gflop_per_s=sgemm,
         first_token_seconds=SHORT_PROMPT / median(samples["ours", "first"]),
         cold_first_token_seconds=cold_seconds,
-        peak_memory_bytes=peak,
+        peak_memory_bytes=peak_bytes,
         llama_cpp=comparison,
         profile=profile,
+        peak_gflop_per_s=peak,
+        peak_share=peak and flops * ratio("prefill", "limit"),
     )
+
+
+def _commonest_type(step: Step) -> str:
+    sizes: Counter[str] = Counter()
+    for matrix in (matrix for op in step.ops for matrix in matrices_read(op)):
+        sizes[matrix.type] += matrix.rows * matrix.columns
+    return sizes.most_common(1)[0][0]
 
 
 def _positions(workload: Workload) -> int:
@@ -182,13 +197,13 @@ def _decode_rate(runner: Runner, tokens: list[int], workload: Workload) -> float
 
 def _decode_bytes(step: Step, state: SequenceState, position: int) -> int:
     """What one step must read: every projection's weights, and the cache so far."""
-    weights = sum(linear.matrix.size for op in step.ops for linear in linears(op))
+    weights = sum(matrix.size for op in step.ops for matrix in matrices_read(op))
     return weights + state.read_bytes(position)
 
 
 def _prefill_flops(step: Step, position: int) -> int:
     """For one token. The head runs for the last only, so it is left out."""
-    weights = sum(x.matrix.rows * x.matrix.columns for op in step.ops[:-1] for x in linears(op))
+    weights = sum(matrix.rows * matrix.columns for op in step.ops[:-1] for matrix in matrices_read(op))
     return 2 * (
         weights + sum(2 * op.q.width * min(position, op.window or position) for op in step.attentions)
     )

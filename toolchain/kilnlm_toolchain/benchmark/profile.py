@@ -5,7 +5,7 @@ import numpy as np
 
 from kilnlm_runtime.engine import Engine, Row
 from kilnlm_toolchain.benchmark.ceilings import seconds
-from kilnlm_toolchain.step import Step, label, linears
+from kilnlm_toolchain.step import Step, label, matrices_read
 
 
 class KernelTime(msgspec.Struct, frozen=True):
@@ -27,7 +27,7 @@ def profile_step(engine: Engine, step: Step, rows: list[Row], repeats: int) -> l
     times = []
     for name, indices in groups.items():
         share = float(ticks[indices].sum() / ticks.sum())
-        read = sum(linear.matrix.size for index in indices for linear in linears(step.ops[index]))
+        read = sum(matrix.size for index in indices for matrix in matrices_read(step.ops[index]))
         rate = float(read / (share * wall) / 1e9) if read and share else None
         times.append(KernelTime(name, len(indices), float(share * wall * 1e6), share, rate))
     return sorted(times, key=lambda time: -time.share)

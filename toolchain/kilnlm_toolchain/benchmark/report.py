@@ -27,8 +27,10 @@ def describe(found: Measurement) -> str:
     reading, arithmetic = f"{found.decode_gb_per_s:,.1f} GB/s", f"{found.prefill_gflop_per_s:,.0f} GFLOP/s"
     if found.bandwidth_gb_per_s:
         reading += f", {found.bandwidth_share:.0%} of the bandwidth ({found.bandwidth_gb_per_s:,.1f} GB/s)"
-    if sgemm := found.sgemm_gflop_per_s:
-        arithmetic += f", {found.prefill_gflop_per_s / sgemm:.0%} of torch's SGEMM ({sgemm:,.0f} GFLOP/s)"
+    if found.peak_gflop_per_s:
+        arithmetic += (
+            f", {found.peak_share:.0%} of its instruction's peak ({found.peak_gflop_per_s:,.0f} GFLOP/s)"
+        )
     first = (
         f"{found.first_token_seconds * 1e3:,.1f} ms; {found.cold_first_token_seconds:.2f} s from a cold start"
     )

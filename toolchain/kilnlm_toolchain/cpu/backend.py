@@ -8,14 +8,14 @@ from kilnlm_runtime import abi
 from kilnlm_runtime.manifest import Plan
 from kilnlm_runtime.versions import Versioned
 from kilnlm_toolchain.backend import Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.cpu.executable import executable
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.isa import isa_of
-from kilnlm_toolchain.cpu.kernels.forward import BINDINGS, CONSTANTS, PARAMETERS, Forward, projection_of
+from kilnlm_toolchain.cpu.kernels.forward import BINDINGS, CONSTANTS, Forward, projection_of
 from kilnlm_toolchain.cpu.kernels.tasks import COUNTER_BYTES
 from kilnlm_toolchain.cpu.language import Library
 from kilnlm_toolchain.cpu.machine import BATCH, Machine
 from kilnlm_toolchain.cpu.settings import candidates, knobs_for
-from kilnlm_toolchain.cpu.values import I64, Value
 from kilnlm_toolchain.cpu.weights import PARAMETER, WeightLayout
 from kilnlm_toolchain.entry_points import STOP, entry_functions
 from kilnlm_toolchain.mlir_text import fill
@@ -28,7 +28,7 @@ __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameter
 ARCHIVE = "model.irpa"
 LAYOUT = Versioned[Path]("CPU weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
-_READ_ONLY = ("weights", "rows", "stop", "records", "masks")
+_WRITTEN = ("counters", "state", "out", "taken")
 
 
 def parameters(step: Step, source: WeightSource) -> list[Parameter]:
@@ -39,27 +39,16 @@ def emit(spec: ModuleSpec) -> Emitted:
     step, rules = spec.step, spec.schedule.cpu
     weights = WeightLayout(step)
     machine = Machine(step, isa_of(spec.target), spec.seq)
-    library = Library(machine)
-    with library.writing():
-        run = Forward(step, weights.offsets, rules).run
-        symbol, _ = library.define(run, [Value(name, I64) for name in PARAMETERS])
-
+    run = Forward(step, weights.offsets, rules).run
+    kernels = executable(Library(machine), run, BINDINGS, _WRITTEN, CONSTANTS)
     public, entry_points = entry_functions(spec, machine.state, machine.chunk, BATCH)
     module = fill(
         Path(__file__).with_name("module.mlir"),
-        kernels="\n".join(library.definitions),
-        entry=_entry(),
-        run=symbol,
-        arguments=", ".join(f"%{name}" for name in PARAMETERS),
-        parameters=", ".join(f"%{name}: i64" for name in PARAMETERS),
-        types=", ".join(["i64"] * len(PARAMETERS)),
-        layout=_layout(),
         scope=abi.PARAMETER_SCOPE,
         parameter=PARAMETER,
         weights=f"tensor<{weights.size}xi8>",
         counters=f"tensor<{COUNTER_BYTES // 4}xi32>",
         stop=STOP,
-        max_threads=abi.MAX_THREADS,
         shared_end=machine.scratch_start + machine.shared_bytes,
         private_bytes=machine.private_bytes,
     )
@@ -79,7 +68,7 @@ def emit(spec: ModuleSpec) -> Emitted:
         batch=BATCH,
         state=machine.state,
     )
-    return Emitted(module + public, spec.target.flags, plan)
+    return Emitted("\n".join([kernels, module, public]), spec.target.flags, plan)
 
 
 def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
@@ -89,31 +78,3 @@ def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
     if isinstance(op, DeltaRule):
         return op.decays.width
     return op.kv_heads if isinstance(op, Attend) else 1
-
-
-def _layout() -> str:
-    bindings = (f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * (b in _READ_ONLY)}>" for b in BINDINGS)
-    return f"#hal.pipeline.layout<constants = {len(CONSTANTS)}, bindings = [{', '.join(bindings)}]>"
-
-
-def _entry() -> str:
-    """The dispatch's body: name its bindings' addresses and its constants, all as i64."""
-    lines = ["%c0 = arith.constant 0 : index"]
-    for index, name in enumerate(BINDINGS):
-        place = f"layout(#layout) binding({index}) offset(%c0)"
-        lines += [
-            f"%{name}_memref = hal.interface.binding.subspan {place} : memref<1xi8>",
-            f"%{name}_index = memref.extract_aligned_pointer_as_index %{name}_memref : memref<1xi8> -> index",
-            f"%{name} = arith.index_cast %{name}_index : index to i64",
-        ]
-    for index, name in enumerate(CONSTANTS):
-        lines += [
-            f"%{name}_i32 = hal.interface.constant.load layout(#layout) ordinal({index}) : i32",
-            f"%{name} = arith.extsi %{name}_i32 : i32 to i64",
-        ]
-    for name, query in (("worker", "id"), ("workers", "count")):
-        lines += [
-            f"%{name}_index = hal.interface.workgroup.{query}[0] : index",
-            f"%{name} = arith.index_cast %{name}_index : index to i64",
-        ]
-    return "\n      ".join(lines)

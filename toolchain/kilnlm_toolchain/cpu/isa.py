@@ -24,6 +24,7 @@ from kilnlm_toolchain.cpu.values import (
 from kilnlm_toolchain.targets import Target
 
 _SIGN_BITS = 0x80808080
+_PAIR_SUMS = {16: "x86.avx512.pmaddubs.w.512", 8: "x86.avx2.pmadd.ub.sw", 4: "x86.ssse3.pmadd.ub.sw.128"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class Isa:
         """For each row of activations, its exact dot product with every lane's weights."""
         raise NotImplementedError
 
+    def byte_products(self, words: Value, others: Value) -> tuple[Value, int]:
+        """The instruction that `dots` rests on, once and for timing it; and its count of products."""
+        raise NotImplementedError
+
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """Replace each byte of `indices` by its entry in a table of 16."""
         raise NotImplementedError
@@ -76,6 +81,18 @@ class Isa:
         raise NotImplementedError
 
     def clock(self) -> Value:
+        raise NotImplementedError
+
+    def ticks_per_millisecond(self) -> Value:
+        """Roughly."""
+        raise NotImplementedError
+
+    @property
+    def multiplies_bf16(self) -> bool:
+        return bool(self.features & {"avx512bf16", "bf16"})
+
+    def dot_pairs(self, weights: Value, activations: Value, sum: Value) -> Value:
+        """`sum` plus each lane's dot product. Both operands are words of two BF16."""
         raise NotImplementedError
 
     def widen_halves(self, bits: Value) -> Value:
@@ -114,6 +131,14 @@ class X86(Isa):
                 sum.add(word, planes)
         return [sum.total() for sum in sums]
 
+    def byte_products(self, words: Value, others: Value) -> tuple[Value, int]:
+        lanes, bytes_ = self.lanes, others.bits_as(I8)
+        if self.vnni:
+            return intrinsic(
+                f"x86.avx512.vpdpbusd.{32 * lanes}", I32[lanes], words, bytes_, bytes_
+            ), 4 * lanes
+        return intrinsic(_PAIR_SUMS[lanes], I16[2 * lanes], words.bits_as(I8), bytes_).bits_as(I32), 4 * lanes
+
     def settled(self, value: Value) -> Value:
         """`value`, computed by this point. LLVM would reorder the sums, and spill what they need."""
         text = f'llvm.inline_asm has_side_effects "", "=x,0" {value} : ({value.type}) -> {value.type}'
@@ -135,6 +160,12 @@ class X86(Isa):
 
     def clock(self) -> Value:
         return intrinsic("readcyclecounter", I64)
+
+    def ticks_per_millisecond(self) -> Value:
+        return constant(2_500_000)
+
+    def dot_pairs(self, weights: Value, activations: Value, sum: Value) -> Value:
+        return _assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", sum, weights, activations)
 
     def widen_halves(self, bits: Value) -> Value:
         if "f16c" in self.features:
@@ -163,9 +194,8 @@ class _RunningDot:
             name = f"x86.avx512.vpdpbusd.{32 * lanes}"
             self._sum = self._settle(intrinsic(name, I32[lanes], self._sum, weights, planes[1]))
             return
-        name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
         for weight, activations in planes.items():
-            pairs = intrinsic(f"x86.{name}", I16[2 * lanes], weights, activations)
+            pairs = intrinsic(_PAIR_SUMS[lanes], I16[2 * lanes], weights, activations)
             half = self._halves.get(weight)
             self._halves[weight] = self._settle(pairs if half is None else half + pairs)
         self._count += 1
@@ -205,6 +235,12 @@ class Arm(Isa):
             for r, row in enumerate(rows):
                 sums[r] = intrinsic("aarch64.neon.sdot", I32[4], sums[r], word, self._activations(row, index))
         return sums
+
+    def byte_products(self, words: Value, others: Value) -> tuple[Value, int]:
+        if "dotprod" not in self.features:
+            return _assembly("smlal $0.8h, $2.8b, $2.8b", "=w,0,w", words, others), 8
+        name, count = ("smmla", 32) if "i8mm" in self.features else ("sdot", 16)
+        return _assembly(f"{name} $0.4s, $2.16b, $2.16b", "=w,0,w", words, others), count
 
     def _activations(self, row: Bytes, word: int) -> Value:
         # One load serves four words, as sdot can take a lane of a register.
@@ -247,6 +283,21 @@ class Arm(Isa):
 
     def clock(self) -> Value:
         return operation('llvm.inline_asm has_side_effects "mrs $0, cntvct_el0", "=r" : () -> i64', I64)
+
+    def ticks_per_millisecond(self) -> Value:
+        return operation('llvm.inline_asm "mrs $0, cntfrq_el0", "=r" : () -> i64', I64) // 1000
+
+    def dot_pairs(self, weights: Value, activations: Value, sum: Value) -> Value:
+        return _assembly("bfdot $0.4s, $2.8h, $3.8h", "=w,0,w,w", sum, weights, activations)
+
+
+def _assembly(instruction: str, constraints: str, *operands: Value) -> Value:
+    """For an instruction with no intrinsic, or with one on BF16 vectors, which IREE would rewrite."""
+    types, result = ", ".join(str(each.type) for each in operands), operands[0].type
+    given = ", ".join(map(str, operands))
+    return operation(
+        f'llvm.inline_asm "{instruction}", "{constraints}" {given} : ({types}) -> {result}', result
+    )
 
 
 def isa_of(target: Target) -> Isa:

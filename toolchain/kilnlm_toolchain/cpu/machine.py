@@ -5,6 +5,9 @@
     keys:    [position / 32][element][position % 32]
     values:  [element / 32][position][element % 32]
 
+In a q8_0 cache, 32 positions' keys are a panel of a Q8_0 matrix, and each 32 elements' values end in
+an f16 scale for each position.
+
 An activation is float32 [row][width, padded to 32]. What the padding holds is undefined.
 """
 
@@ -12,7 +15,7 @@ from typing import Literal
 
 from kilnlm_runtime.abi import MAX_THREADS
 from kilnlm_toolchain.activations import place_activations
-from kilnlm_toolchain.caches import CPU_PAGING, ELEMENT_BYTES, scratch_start
+from kilnlm_toolchain.caches import CPU_PAGING, scratch_start
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE, QuantFormat
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.language import LIBRARY, LINE
@@ -28,8 +31,20 @@ MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
 EXPERT_TILE = 64  # and an expert
 
 # The forms of activations that weights multiply, with the bytes of a slice. See kernels/operands.py.
-Form = Literal["floats", "bytes", "nibbles"]
-SLICE_BYTES: dict[Form, int] = {"floats": 4 * SLICE, "bytes": SLICE + 16, "nibbles": 2 * SLICE + 16}
+Form = Literal["floats", "pairs", "bytes", "nibbles"]
+SLICE_BYTES: dict[Form, int] = {
+    "floats": 4 * SLICE,
+    "pairs": 2 * SLICE,
+    "bytes": SLICE + 16,
+    "nibbles": 2 * SLICE + 16,
+}
+
+
+def form_for(isa: Isa, type: str) -> Form:
+    format = FORMATS[type]
+    if not isinstance(format, QuantFormat):
+        return "pairs" if type == "BF16" and isa.multiplies_bf16 else "floats"
+    return "nibbles" if isa.takes_nibbles(format.bits) else "bytes"
 
 
 def row_bytes(width: int) -> int:
@@ -50,7 +65,7 @@ class Machine:
     def __init__(self, step: Step, isa: Isa, seq: int) -> None:
         self.isa, self.vocab, self.context = isa, step.vocab, max(step.context, seq)
         self.chunk = max(CHUNK, seq)
-        self.cache_element = ELEMENT_BYTES[step.cache_type]
+        self.cache_type = step.cache_type
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
         self.state = CPU_PAGING.state(step.ops, step.cache_type)
@@ -80,6 +95,10 @@ class Machine:
         # The odd line keeps the rows in different sets of the first-level cache.
         self.score_bytes = row_bytes(PAGE) + LINE
         self.scores = private.take(self.query_tile * self.score_bytes)
+        self.scaled_scores = private.take(
+            self.query_tile * self.score_bytes
+        )  # these two are for a q8_0 cache
+        self.query_operands = private.take((self.query_tile + 1) * self.head_bytes)
         self.sampling = private.take(row_bytes(step.vocab))
         self.raw_logits = private.take(row_bytes(step.vocab))
         self.lone_rows, self.spans = (private.take(8 * self.chunk) for _ in range(2))  # of attention
@@ -101,10 +120,7 @@ class Machine:
         self.expert_hidden = shared.take((pairs + 1) * max(prepared(op.matrices()[2]) for op in ops))
 
     def form(self, type: str) -> Form:
-        format = FORMATS[type]
-        if not isinstance(format, QuantFormat):
-            return "floats"
-        return "nibbles" if self.isa.takes_nibbles(format.bits) else "bytes"
+        return form_for(self.isa, type)
 
 
 def machine() -> Machine:

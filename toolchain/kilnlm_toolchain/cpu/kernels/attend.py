@@ -16,16 +16,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kilnlm_toolchain.cpu.formats import SLICE
+from kilnlm_toolchain.cpu.kernels.cache_types import PREFETCH_BYTES, cache_type
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, load_cached, pages_of, position_head, store_entry
+from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, pages_of, position_head, store_entry
 from kilnlm_toolchain.cpu.kernels.numerics import capped, exp, lane_indices, reduce, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import (
-    LINE,
     Variable,
     kernel,
     loop,
-    prefetch,
     prefetch_range,
     stack_memory,
     when,
@@ -50,7 +49,6 @@ from kilnlm_toolchain.schedule import FEW_ROWS
 _NO_SCORE = -3e38
 _FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
-_PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -179,6 +177,7 @@ class _Tile:
         self._call, self._size, self._kv_head, self._first, self._end = call, size, kv_head, first, end
         private, m = call.frame.private, machine()
         self._queries, self._scores, self._mixed = (private + at for at in (m.queries, m.scores, m.mixed))
+        self._cached = cache_type(call.heads.size)
         self._totals = stack_memory(8 * size)  # each query's largest score, and its sum of exponentials
 
     def _row_and_head(self, index: Value | int) -> tuple[Value, Value]:
@@ -195,22 +194,24 @@ class _Tile:
         start, stop = ((lowest + blocks * (stretch + i) // stretches) * SLICE for i in range(2))
         end = minimum(stop, newest + 1)
         pages = pages_of(frame, heads, frame.slot(first_row), call.cache, call.layer, self._kv_head)
-        key_bytes = heads.size * m.cache_element
+        cached = self._cached
 
         def piece(at: Value) -> tuple[Value, Value, Value]:
-            """The keys, the values and the count of the positions from `at` on that are in its page."""
+            """The keys, the first strip of values and the count of the positions from `at` on in its page."""
             page, inside = pages.keys(at // PAGE), at % PAGE
-            values = page + (pages.half + inside * (SLICE * m.cache_element))
-            return page + inside * key_bytes, values, minimum(end - at, PAGE - inside)
+            keys = page + inside // SLICE * cached.key_block_bytes
+            return keys, page + pages.half, minimum(end - at, PAGE - inside)
 
         def start_reading(at: Value) -> None:
             with when(at < end):
                 keys, values, count = piece(at)
-                prefetch_range(keys, minimum(ceil_div(count, SLICE) * (SLICE * key_bytes), _PREFETCH_BYTES))
+                prefetch_range(keys, minimum(ceil_div(count, SLICE) * cached.key_block_bytes, PREFETCH_BYTES))
                 with when(count < PAGE):  # in a whole page, each part leads on to the next
-                    size = minimum(count * (SLICE * m.cache_element), _PREFETCH_BYTES)
-                    for element in loop(0, heads.size, SLICE):
-                        prefetch_range(values + element * (PAGE * m.cache_element), size)
+                    size = minimum(count * cached.value_bytes, PREFETCH_BYTES)
+                    for strip in loop(0, padded(heads.size) // SLICE):
+                        prefetch_range(
+                            values + strip * cached.strip_bytes + at % PAGE * cached.value_bytes, size
+                        )
 
         if store is not None:  # a step's weights have pushed all of it out of the CPU's caches
             start_reading(start)
@@ -221,24 +222,25 @@ class _Tile:
             source = frame.shared + call.q + row * row_bytes(heads.width) + head * (4 * heads.size)
             target = self._queries + index * m.head_bytes
             position_head(frame.place, heads, source, target, call.q_norm, call.rotation, row, True)
+            cached.take_query(frame, target, index, self._size)
             (self._mixed + index * m.head_bytes).store(constant(0, F32[padded(heads.size)]))
             (self._totals + 8 * index).store(constant([_NO_SCORE, 0], F32[2]))
         at = Variable(start)
         with while_(lambda: at.value < end):
             keys, values, count = piece(at.value)
             self._score(keys, at.value, count, pages.half)
+            inside = at.value % PAGE
             at.value += count
             start_reading(at.value)
-            self._mix(values, count, pages.half)
+            self._mix(values, inside, count, pages.half)
 
     def _score(self, keys: Value, start: Value, count: Value, half: int) -> None:
         call, m = self._call, machine()
-        key_bytes, whole = call.heads.size * m.cache_element, ceil_div(count, SLICE) * SLICE
-        reach = select(count < PAGE, whole * key_bytes, 2 * half)
-        shape = self._size, m.head_bytes, m.score_bytes, False
-        for at in loop(0, count, SLICE):
-            block, left = keys + at * key_bytes, reach - at * key_bytes
-            _multiply(self._queries, block, constant(call.heads.size), left, self._scores + 4 * at, *shape)
+        block_bytes = self._cached.key_block_bytes
+        reach = select(count < PAGE, ceil_div(count, SLICE) * block_bytes, 2 * half)
+        for block in loop(0, ceil_div(count, SLICE)):
+            at, scores = block * block_bytes, self._scores + 4 * SLICE * block
+            self._cached.score(call.frame, keys + at, reach - at, scores, self._size)
         for index in loop(0, self._size):
             row, _ = self._row_and_head(index)
             seen = (call.oldest(row) - start, call.frame.position(row) - start)
@@ -249,13 +251,12 @@ class _Tile:
             running = self._totals + 8 * index, self._mixed + index * m.head_bytes
             _exponentiate(self._scores + index * m.score_bytes, count, *seen, *running, call.heads.size)
 
-    def _mix(self, values: Value, count: Value, half: int) -> None:
-        m = machine()
-        shape = self._size, m.score_bytes, m.head_bytes, True
-        for element in loop(0, self._call.heads.size, SLICE):
-            at = element * (PAGE * m.cache_element)
-            left = select(count < PAGE, count * (SLICE * m.cache_element), half - at)
-            _multiply(self._scores, values + at, count, left, self._mixed + 4 * element, *shape)
+    def _mix(self, values: Value, first: Value, count: Value, half: int) -> None:
+        cached = self._cached
+        for strip in loop(0, padded(self._call.heads.size) // SLICE):
+            at, mixed = strip * cached.strip_bytes, self._mixed + 4 * SLICE * strip
+            left = select(count < PAGE, count * cached.value_bytes, half - at)
+            cached.mix(self._call.frame, values + at, first, count, left, mixed, self._size)
 
     def _weighted(self, index: Value) -> Value:
         return (self._mixed + index * machine().head_bytes).load(F32[self._call.heads.size])
@@ -270,48 +271,6 @@ class _Tile:
             partial = self._call.partial(lone, self._row_and_head(index)[1], stretch, stretches)
             partial.store(self._weighted(index))
             (partial + machine().head_bytes).store((self._totals + 8 * index).load(F32[2]))
-
-
-@kernel
-def _multiply(
-    a: Value,
-    cached: Value,
-    depth: Value,
-    left: Value,
-    out: Value,
-    rows: int,
-    a_stride: int,
-    out_stride: int,
-    adding: bool,
-) -> None:
-    """`out[row][0:32] = sum of a[row][k] * cached[k][0:32]`, for k below `depth`; or with `adding`, `+=`.
-
-    Prefetching stops after `left` bytes: past them lies untouched memory, which is slow to miss.
-    """
-    lanes, element = machine().isa.lanes, machine().cache_element
-    # The fewer passes over the cache, the less time memory idles.
-    vectors = min(SLICE // lanes, 4 if 2 * rows <= machine().query_tile else 2)
-    for column in loop(0, SLICE, vectors * lanes):
-        places = [
-            [out + 4 * column + row * out_stride + 4 * v * lanes for v in range(vectors)]
-            for row in range(rows)
-        ]
-        sums = [
-            [Variable(place.load(F32[lanes]) if adding else constant(0, F32[lanes])) for place in line]
-            for line in places
-        ]
-        for k in loop(0, depth):
-            offset = (k * SLICE + column) * element
-            for at in range(0, vectors * lanes * element, LINE):
-                prefetch(cached + minimum(offset + _PREFETCH_BYTES + at, left - 1))
-            entries = [load_cached(cached + offset + v * lanes * element, lanes) for v in range(vectors)]
-            for row in range(rows):
-                factor = (a + 4 * k + row * a_stride).load(F32)
-                for entry, sum in zip(entries, sums[row], strict=True):
-                    sum.value = multiply_add(entry, factor, sum.value)
-        for line, results in zip(places, sums, strict=True):
-            for place, sum in zip(line, results, strict=True):
-                place.store(sum.value)
 
 
 @kernel

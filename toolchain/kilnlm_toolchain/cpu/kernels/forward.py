@@ -17,7 +17,7 @@ from kilnlm_toolchain.cpu.kernels.recurrent import DeltaHeads, convolve, delta_r
 from kilnlm_toolchain.cpu.kernels.routing import route
 from kilnlm_toolchain.cpu.kernels.rowwise import add_norm, embed, multiply, rotation
 from kilnlm_toolchain.cpu.kernels.sample import Request, records_are_valid, sample
-from kilnlm_toolchain.cpu.kernels.tasks import prefetch_when_idle, tasks
+from kilnlm_toolchain.cpu.kernels.tasks import join_call, prefetch_when_idle, tasks
 from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when, while_
 from kilnlm_toolchain.cpu.machine import PAGE, machine, row_bytes
 from kilnlm_toolchain.cpu.settings import knobs_for
@@ -49,7 +49,6 @@ from kilnlm_toolchain.tensors import Weight
 # The parameters of `Forward.run`: the dispatch's bindings, its constants, then the worker and their count.
 BINDINGS = ("weights", "rows", "stop", "records", "masks", "counters", "state", "out", "taken")
 CONSTANTS = ("output", "count", "first", "steps", "ops", "record_words", "mask_words", "words", "out_words")
-PARAMETERS = (*BINDINGS, *CONSTANTS, "worker", "workers")
 _NO_WINDOW = 1 << 40
 
 
@@ -86,8 +85,7 @@ class Forward:
         frame.private = frame.shared + m.shared_bytes + worker * m.private_bytes
         frame.rows, frame.first, frame.step, frame.token_bytes = count, first, 0, 4
         frame.tokens, frame.slots, frame.positions = rows, rows + 4 * count, rows + 8 * count
-        frame.counters, frame.worker, frame.workers = counters, worker, workers
-        frame.phase_end, frame.unreported = 0, 0
+        join_call(frame, counters, worker, workers)
         note_whether_apart(frame)
 
         request = Request(records, record_words, masks, mask_words, steps)
@@ -104,7 +102,7 @@ class Forward:
                 with when(output.equals(Output.SAMPLES)):
                     sample(frame.place, *vars(request).values())
                 with when(output.equals(Output.SAMPLES) | output.equals(Output.TOKENS)):
-                    going.value = _emit_tokens(frame, steps, stop, taken)
+                    going.value = _emit_tokens(frame, steps, stop, taken) & frame.gone.equals(0)
             with when(output.equals(Output.RESIDUAL) | output.equals(Output.HIDDEN)):
                 self._emit_stream(frame)
 

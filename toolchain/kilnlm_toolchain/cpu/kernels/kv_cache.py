@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from kilnlm_toolchain.caches import cached_bytes
 from kilnlm_toolchain.cpu.formats import SLICE
+from kilnlm_toolchain.cpu.kernels.cache_types import cache_type
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.numerics import inverse_rms, load_slice
 from kilnlm_toolchain.cpu.kernels.pages import page_offset, table_line
 from kilnlm_toolchain.cpu.language import kernel, loop, stack_memory
 from kilnlm_toolchain.cpu.machine import PAGE, machine, row_bytes
-from kilnlm_toolchain.cpu.values import F16, F32, I16, I32, Value
+from kilnlm_toolchain.cpu.values import F32, Value
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.step import Pairing
 
@@ -56,18 +58,8 @@ def pages_of(
     frame: Frame, heads: Heads, slot: Value, cache: Value, layer: Value, kv_head: Value
 ) -> HeadPages:
     """`layer` is the offset of the layer in a page of its `cache`."""
-    half = PAGE * padded(heads.size) * machine().cache_element
+    half = PAGE * cached_bytes(padded(heads.size), machine().cache_type)
     return HeadPages(frame.state, table_line(frame, cache, slot), layer + kv_head * (2 * half), half)
-
-
-def load_cached(place: Value, lanes: int) -> Value:
-    if machine().cache_element == 4:
-        return place.load(F32[lanes])
-    return machine().isa.widen_halves(place.load(I16[lanes]))
-
-
-def _narrow(values: Value) -> Value:
-    return values if machine().cache_element == 4 else values.to(F16)
 
 
 @kernel
@@ -103,20 +95,17 @@ def position_head(
 @kernel
 def store_entry(place: Value, heads: Heads, *arguments: Value) -> None:
     k, v, norm, rotation, cache, layer, row, kv_head = arguments
-    frame, element = Frame(place), machine().cache_element
+    frame, cached = Frame(place), cache_type(heads.size)
     pages = pages_of(frame, heads, frame.slot(row), cache, layer, kv_head)
     keys, position = pages.keys(frame.position(row) // PAGE), frame.position(row) % PAGE
     head = row * row_bytes(heads.kv_count * heads.size) + kv_head * (4 * heads.size)
 
-    key = stack_memory(4 * heads.size)
+    key = stack_memory(row_bytes(heads.size))
     position_head(place, heads, frame.shared + k + head, key, norm, rotation, row, False)
-    key.store(_narrow(key.load(F32[heads.size])))
-    column = keys + (position // SLICE * (heads.size * SLICE) + position % SLICE) * element
-    for index in loop(0, heads.size):
-        (column + index * (SLICE * element)).store((key + index * element).load(I16 if element == 2 else I32))
+    cached.store_key(keys + position // SLICE * cached.key_block_bytes, position % SLICE, key)
 
     value = frame.shared + v + head
     factor = 1 if heads.v_epsilon is None else inverse_rms(value, heads.size, heads.v_epsilon)
     for index in loop(0, heads.size, SLICE):
-        target = keys + (pages.half + (index * PAGE + position * SLICE) * element)
-        target.store(_narrow(load_slice(value, index, heads.size) * factor))
+        strip = keys + (pages.half + index // SLICE * cached.strip_bytes)
+        cached.store_values(strip, position, load_slice(value, index, heads.size) * factor)

@@ -21,10 +21,10 @@ from kilnlm_toolchain.cpu.formats import (
 )
 from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
-from kilnlm_toolchain.cpu.kernels.operands import FLOAT_SLICE_BYTES, QuantizedSlice
+from kilnlm_toolchain.cpu.kernels.operands import QuantizedSlice
 from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
-from kilnlm_toolchain.cpu.values import F32, I1, Value, constant, maximum, multiply_add
+from kilnlm_toolchain.cpu.values import F32, I1, I32, Value, constant, maximum, multiply_add
 from kilnlm_toolchain.schedule import FEW_ROWS
 
 SUM_BYTES = 4 * PANEL  # of one row
@@ -102,7 +102,7 @@ def _stream_block(
             total.value = isa.settled(_scaled(own, factor, operand, total.value))
 
 
-def _slice_bytes(format: QuantFormat) -> int:
+def _slice_bytes(format: FloatFormat | QuantFormat) -> int:
     return SLICE_BYTES[machine().form(format.name)]
 
 
@@ -119,10 +119,26 @@ def _in_pairs(count: int) -> Iterator[Value]:
         yield from (2 * pair + odd for odd in range(min(count, 2)))
 
 
-def _float_columns(format: FloatFormat, block: Block, first: Value, count: int) -> list[Value]:
-    per_unit = format.columns_per_unit
-    units = (first // per_unit + unit for unit in range(count // per_unit))
-    return [column for unit in units for column in format.unpack(block, unit)]
+class _Terms:
+    """What a float format's instruction multiplies at a time: a column, or a pair of BF16 columns."""
+
+    def __init__(self, format: FloatFormat) -> None:
+        self._format, self._paired = format, machine().form(format.name) == "pairs"
+        self.count = SLICE // 2 if self._paired else SLICE  # in a slice
+        self.slice_bytes = 4 * self.count
+
+    def weights(self, block: Block, first: Value, count: int) -> list[Value]:
+        if self._paired:
+            return [block.word("values", first + term) for term in range(count)]
+        per_unit = self._format.columns_per_unit
+        units = (first // per_unit + unit for unit in range(count // per_unit))
+        return [column for unit in units for column in self._format.unpack(block, unit)]
+
+    def activation(self, place: Value) -> Value:
+        return place.load(I32 if self._paired else F32).splat(machine().isa.lanes)
+
+    def add(self, weights: Value, activation: Value, sum: Value) -> Value:
+        return (machine().isa.dot_pairs if self._paired else multiply_add)(weights, activation, sum)
 
 
 @kernel
@@ -134,7 +150,7 @@ def gemv(
         _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
         return
     starts = range(0, PANEL, isa.lanes)
-    chain = min(8, isa.lanes)  # columns of a float format that are summed in one chain
+    chain = min(8, isa.lanes)  # terms of a float format that are summed in one chain
     for row in loop(0, rows):
         totals = [Variable(constant(0, F32[isa.lanes])) for _ in starts]
         for index in loop(0, blocks):
@@ -150,13 +166,14 @@ def gemv(
                     for view, sum in zip(views, totals, strict=True):
                         (sum.value,) = _Unpacked(format, view, part).add_products([operand], [sum.value])
             else:
-                for first in loop(0, SLICE, chain):
-                    _prefetch_share(place, ahead, format.block_bytes, first // chain, SLICE // chain)
-                    values = x + (index * rows + row) * FLOAT_SLICE_BYTES + 4 * first
+                terms = _Terms(format)
+                for first in loop(0, terms.count, chain):
+                    _prefetch_share(place, ahead, format.block_bytes, first // chain, terms.count // chain)
+                    values = x + (index * rows + row) * terms.slice_bytes + 4 * first
                     for view, sum in zip(views, totals, strict=True):
                         run = constant(0, F32[isa.lanes])
-                        for k, column in enumerate(_float_columns(format, view, first, chain)):
-                            run = multiply_add(column, (values + 4 * k).load(F32), run)
+                        for k, weights in enumerate(terms.weights(view, first, chain)):
+                            run = terms.add(weights, terms.activation(values + 4 * k), run)
                         sum.value += run
         for start, sum in zip(starts, totals, strict=True):
             (sums + row * SUM_BYTES + 4 * start).store(sum.value)
@@ -197,7 +214,7 @@ def _stream_rows(
                 operands = x + (index * format.slices + part) * rows * _slice_bytes(format)
                 _add_quantized_slice(format, place, part, operands, rows, sums, together)
         else:
-            _add_float_slice(format, place, x + index * rows * FLOAT_SLICE_BYTES, rows, sums, ahead)
+            _add_float_slice(format, place, x + index * rows * _slice_bytes(format), rows, sums, ahead)
 
 
 def _add_quantized_slice(
@@ -222,23 +239,23 @@ def _add_quantized_slice(
 def _add_float_slice(
     format: FloatFormat, place: Strips, x: Value, rows: Value, sums: Value, ahead: Value
 ) -> None:
-    isa = machine().isa
+    isa, terms = machine().isa, _Terms(format)
     vectors = 2
     depth = isa.registers // 2 // vectors
-    for column in loop(0, SLICE, depth):
-        _prefetch_share(place, ahead, format.block_bytes, column // depth, SLICE // depth)
+    for column in loop(0, terms.count, depth):
+        _prefetch_share(place, ahead, format.block_bytes, column // depth, terms.count // depth)
         for start in loop(0, PANEL, vectors * isa.lanes):
             starts = [start + vector * isa.lanes for vector in range(vectors)]
-            columns = [_float_columns(format, Block(format, isa, place, at), column, depth) for at in starts]
+            columns = [terms.weights(Block(format, isa, place, at), column, depth) for at in starts]
             for first in loop(0, rows, _ROWS_TOGETHER):
                 together = [first + r for r in range(_ROWS_TOGETHER)]
                 places = [[sums + row * SUM_BYTES + 4 * at for row in together] for at in starts]
                 results = [[target.load(F32[isa.lanes]) for target in targets] for targets in places]
                 for k in range(depth):
                     for r, row in enumerate(together):
-                        value = (x + row * FLOAT_SLICE_BYTES + 4 * column + 4 * k).load(F32)
+                        value = terms.activation(x + row * terms.slice_bytes + 4 * column + 4 * k)
                         for v in range(vectors):
-                            results[v][r] = multiply_add(columns[v][k], value, results[v][r])
+                            results[v][r] = terms.add(columns[v][k], value, results[v][r])
                 _store_all(places, results)
 
 

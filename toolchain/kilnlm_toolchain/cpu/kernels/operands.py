@@ -1,6 +1,7 @@
 """Normalise a tile of rows into a worker's private scratch, in the form that a weight format multiplies.
 
     floats:   [slice of 32 columns][row][32 x f32]
+    pairs:    [slice of 32 columns][row][32 x bf16]
     bytes:    [slice of 32 columns][row][32 x i8, scale f32, sum f32, -sum i32, -sum of the first 16 i32]
     nibbles:  as bytes, but with each as `16 * high + low`: the lows in their place, and the highs at the end
 
@@ -14,10 +15,19 @@ from kilnlm_toolchain.cpu.isa import Bytes
 from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
 from kilnlm_toolchain.cpu.language import kernel, loop
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, Form, row_bytes
-from kilnlm_toolchain.cpu.values import F32, I8, I32, Value, constant, maximum, multiply_add
+from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, constant, maximum, multiply_add, select
 
 FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]
 _SCALE, _SUM, _NEGATED_SUM, _NEGATED_FIRST_HALF, _HIGH = range(SLICE, SLICE + 20, 4)
+
+
+def quantize(values: Value) -> tuple[Value, Value]:
+    """A slice as integers up to 127, and their scale."""
+    # As integers, magnitudes keep their order and NaN is the largest.
+    largest = reduce(values.bits_as(I32) & 0x7FFFFFFF, maximum).bits_as(F32)
+    rounder = constant(ROUNDER, F32)
+    rounded = multiply_add(values, 127 / maximum(largest, 1e-30), rounder)
+    return rounded.bits_as(I32) - rounder.bits_as(I32), largest * (1 / 127)
 
 
 @dataclass(frozen=True)
@@ -42,14 +52,8 @@ class QuantizedSlice:
         return [Bytes(self.place + at, sum, self.place + (_HIGH + at)) for at, sum in sums.items()]
 
     def write(self, values: Value, form: Form) -> None:
-        # As integers, magnitudes keep their order and NaN is the largest.
-        largest = reduce(values.bits_as(I32) & 0x7FFFFFFF, maximum).bits_as(F32)
-        rounder = constant(ROUNDER, F32)
-        quants = multiply_add(values, 127 / maximum(largest, 1e-30), rounder).bits_as(I32) - rounder.bits_as(
-            I32
-        )
+        quants, scale = quantize(values)
         first, second = (total(quants.shuffle(range(at, at + SLICE // 2))) for at in (0, SLICE // 2))
-        scale = largest * (1 / 127)
         narrow = quants.to(I8)
         if form == "nibbles":  # both from -8 to 8
             high = (quants + 8).signed_shift(4).to(I8)
@@ -79,5 +83,9 @@ def prepare(
 def write_slice(place: Value, values: Value, form: Form) -> None:
     if form == "floats":
         place.store(values)
+    elif form == "pairs":
+        bits = values.bits_as(I32)
+        nearest = select(values.equals(values), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        place.store((nearest >> 16).to(I16))
     else:
         QuantizedSlice(place).write(values, form)

@@ -5,12 +5,16 @@ Each worker has a contiguous share of every phase, so it streams contiguous weig
 share, then the others', then waits for the phase to be complete. So it only ever waits for tasks that
 are running: a worker that starts late, or never, cannot stall the rest.
 
+A worker that loses its core in the middle of a task does stall them. A module has no system call to yield
+with, so one that has been stalled for much of a call leaves it, and its core is free for the other. The last
+to complete a task waits for nobody, so somebody always stays.
+
     counters: [tasks complete][next task of worker 0's share][of worker 1's]...   zero at the start
 
 A kernel may touch the state only inside a task. Outside one, the others may be many phases ahead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kilnlm_runtime.abi import MAX_THREADS
 from kilnlm_toolchain.cpu.kernels.frame import Frame
@@ -25,20 +29,29 @@ from kilnlm_toolchain.cpu.language import (
     while_,
 )
 from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.values import Value, as_value, maximum, minimum
+from kilnlm_toolchain.cpu.values import Value, as_value, maximum, minimum, select
 from kilnlm_toolchain.cpu.weights import locate_panel
+from kilnlm_toolchain.entry_points import Output
 
 _COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
 _IDLE_STEP_BYTES = 256
 _IDLE_BYTES = 64 << 10  # of each strip: well within a second-level cache
+_STALLED_SHARE = 8  # a worker leaves once its stalls pass a millisecond and this part of the call
 COUNTER_BYTES = (1 + MAX_THREADS) * _COUNTER_STRIDE
+
+
+def join_call(frame: Frame, counters: Value, worker: Value, workers: Value) -> None:
+    frame.counters, frame.worker, frame.workers = counters, worker, workers
+    frame.phase_end, frame.unreported, frame.stalled, frame.gone = 0, 0, 0, 0
+    frame.call_began = machine().isa.clock()
 
 
 def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
     """A phase: `for task in tasks(...)` runs this worker's part, and ends when every task is complete."""
     frame.phase_start = frame.phase_end
     frame.phase_end += as_value(count)
-    frame.shares_emptied = 0
+    frame.shares_emptied = frame.gone * frame.workers
+    frame.phase_began = machine().isa.clock()
     task = Variable(0)
 
     def claimed() -> Value:
@@ -86,11 +99,26 @@ def _next_task(place: Value) -> Value:
                 frame.unreported = 0
             with when(~pending()):
                 frame.shares_emptied = workers
-    with when(task.value < 0), while_(pending):
+    with when(task.value < 0):
+        _wait(frame, pending)
+    return task.value
+
+
+def _wait(frame: Frame, pending: Callable[[], Value]) -> None:
+    isa = machine().isa
+    millisecond, now = isa.ticks_per_millisecond(), Variable(isa.clock())
+    # The last tasks take no longer than the phase has so far, unless there were too few to go round.
+    due = now.value + (now.value - frame.phase_began) + millisecond // 4
+    judged = (frame.phase_end - frame.phase_start >= frame.workers) & ~frame.output.equals(Output.TICKS)
+    with while_(lambda: frame.gone.equals(0) & pending()):
         with when(frame.idle_at >= frame.idle_end):
-            machine().isa.pause()
+            isa.pause()
+            now.value = isa.clock()
+            patience = millisecond + (now.value - frame.call_began) // _STALLED_SHARE - frame.stalled
+            with when(judged & (now.value - due > maximum(patience, 0)) & pending()):
+                frame.gone = 1
         with when(frame.idle_at < frame.idle_end):
             for gap in (0, frame.idle_gap):
                 prefetch_range(frame.weights + frame.idle_at + gap, _IDLE_STEP_BYTES)
             frame.idle_at += _IDLE_STEP_BYTES
-    return task.value
+    frame.stalled += select(judged, maximum(now.value - due, 0), 0)
