@@ -217,16 +217,24 @@ def _stream_rows(
             _add_float_slice(format, place, x + index * rows * _slice_bytes(format), rows, sums, ahead)
 
 
+def _groups(rows: Value, least: int, most: int) -> Iterator[list[Value]]:
+    """The rows, `most` at a time and then `least`."""
+    wide = (rows + least - 1) // most * most if most > least else constant(0)
+    for start, stop, count in [(constant(0), wide, most)] * (most > least) + [(wide, rows, least)]:
+        for first in loop(start, stop, count):
+            yield [first + r for r in range(count)]
+
+
 def _add_quantized_slice(
     format: QuantFormat, place: Strips, part: Value, x: Value, rows: Value, sums: Value, count: int
 ) -> None:
     isa = machine().isa
     vectors = isa.quant_registers // WORDS
+    doubled = isa.vnni and isa.registers == 32 and format.scales == 1  # elsewhere more sums would spill
     for start in loop(0, PANEL, vectors * isa.lanes):
         starts = [start + vector * isa.lanes for vector in range(vectors)]
         slices = [_Unpacked(format, Block(format, isa, place, at), part) for at in starts]
-        for first in loop(0, rows, count):
-            together = [first + r for r in range(count)]
+        for together in _groups(rows, count, 2 * count if doubled else count):
             operands = [QuantizedSlice(x + row * _slice_bytes(format)) for row in together]
             places = [[sums + row * SUM_BYTES + 4 * at for row in together] for at in starts]
             results = [
