@@ -57,7 +57,7 @@ def main() -> None:
         + " Over llama.cpp's lookup |" * bool(options.lookup)
     )
     for kind in options.kind or TASKS:
-        rows = {}
+        rows: dict[str, list[float]] = {}
         for name in [*TASKS[kind], f"median of {kind}"]:
             medians = [median(column) for column in zip(*rows.values(), strict=True)]
             rows[name] = measure(model, TASKS[kind][name], options) if name in TASKS[kind] else medians

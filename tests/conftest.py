@@ -5,7 +5,7 @@ from hypothesis import settings
 
 import kilnlm
 from tests.support.needs import shared_folder
-from tests.support.tiny_models import write_tiny
+from tests.support.tiny_models import write_tiny, write_tiny_hybrid
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -65,3 +65,9 @@ def windowed_gguf(tmp_path_factory):
 @pytest.fixture(scope="session")
 def windowed_bundle(windowed_gguf):
     return kilnlm.export(windowed_gguf, windowed_gguf.with_name("bundle"))
+
+
+@pytest.fixture(scope="session")
+def recurrent_bundle(tmp_path_factory):
+    gguf = write_tiny_hybrid(tmp_path_factory.mktemp("recurrent") / "recurrent.gguf", "bf16")
+    return kilnlm.export(gguf, gguf.with_name("bundle"))

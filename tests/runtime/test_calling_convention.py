@@ -157,7 +157,7 @@ def test_many_threads_give_the_same_logits(engine, windowed_bundle, threads):
         np.testing.assert_allclose(crowded.logits(part), engine.logits(part), atol=2e-5)
 
 
-@pytest.mark.parametrize("bundle", ["tiny_bundle", "windowed_bundle"])
+@pytest.mark.parametrize("bundle", ["tiny_bundle", "windowed_bundle", "recurrent_bundle"])
 def test_cached_redecode_equals_redecode_whatever_came_before(request, bundle):
     module = Bundle(request.getfixturevalue(bundle)).engine(threads=1).module
 

@@ -1,5 +1,8 @@
 """Pages: memory follows the positions in use, and moving, sharing or dropping them changes no result."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -9,6 +12,7 @@ from kilnlm_runtime.bundle import Bundle
 from kilnlm_runtime.engine import sequence_rows
 from kilnlm_runtime.state import UNIT
 from tests.support.float_reference import reference_of
+from tests.support.tiny_models import write_tiny
 
 TEXTS = np.random.default_rng(0).integers(0, 256, (2, 1400)).tolist()
 PAGE_BYTES = 256 * 2 * 2 * 32 * 4  # of one layer: keys and values of 2 heads, padded to 32 floats
@@ -94,3 +98,25 @@ def test_the_modules_own_generate_goes_round_its_ring(engine, windowed_gguf):
     logits = reference_of(windowed_gguf)(prompt + tokens[:-1])[-len(tokens) :]
     assert len(tokens) > 10
     assert tokens == logits.argmax(1).tolist()
+
+
+def test_a_recurrent_model_reuses_a_prefix_and_answers_the_same(recurrent_bundle):
+    model, prompt = kilnlm.load(recurrent_bundle, threads=1), TEXTS[0][:300]
+    first = model.generate(prompt, 8, ignore_eos=True, reuse_prefix=True)
+    for later in ([*prompt, *first.tokens, 5, 6], [*prompt[:200], 7]):
+        found = model.generate(later, 8, ignore_eos=True, reuse_prefix=True)
+        assert (
+            found.tokens
+            == kilnlm.load(recurrent_bundle, threads=1).generate(later, 8, ignore_eos=True).tokens
+        )
+        assert found.timings.cached_tokens >= 280 or len(later) < 300
+
+
+def test_a_q8_0_cache_is_smaller_and_verifies(tmp_path):
+    gguf = write_tiny(tmp_path / "a.gguf", depth=1, context=600, head_size=64, type="Q8_0")
+    bundle = kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"], cache_type="q8_0")
+    as_f16 = 512 * 2 * 2 * 64 * 2
+    assert Bundle(bundle).module("cpu").plan.state.bytes(512) < 0.6 * as_f16
+    subprocess.run([sys.executable, "-m", "kilnlm", "verify", bundle, "--source", gguf], check=True)
+    with pytest.raises(kilnlm.UsageError, match="custom CPU kernels"):
+        kilnlm.export(gguf, tmp_path / "stock", kernels="stock", cache_type="q8_0")

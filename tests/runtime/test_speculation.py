@@ -26,7 +26,7 @@ def row_cost(monkeypatch):
     return set_cost
 
 
-@pytest.fixture(scope="module", params=["windowed_bundle"])
+@pytest.fixture(scope="module", params=["windowed_bundle", "recurrent_bundle"])
 def model(request):
     return kilnlm.load(request.getfixturevalue(request.param), threads=1)
 

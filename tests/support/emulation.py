@@ -20,7 +20,6 @@ CPUS = {
     "android-arm64": "cortex-a53",
     "android-arm64-dotprod": "cortex-a76",
     "android-arm64-i8mm": "max,sve=off",
-    "android-arm64-bf16": "max,sve=off",
     "android-x86-64": "Nehalem",
     "arm64": "cortex-a53",
     "arm64-dotprod": "cortex-a76",

@@ -29,7 +29,7 @@ def test_a_tier_gives_the_references_logits(gguf, tmp_path, tier):
     if not way_to_run(tier):
         pytest.skip(f"{tier.name} compiles, but neither this CPU nor qemu can run it")
     emulated, model = Emulated(bundle, tier.name, tmp_path / "folder"), open_model(gguf)
-    rounding = rounding_of("custom", tier.architecture)
+    rounding = rounding_of("custom", bundle.module(tier.name))
     expected = Expectation(model, model.source, "f16", rounding, TOKENS, range(len(TOKENS)))
     for count in (1, 5, 37):  # a GEMV, a few rows, and a GEMM with an odd row
         assert expected.compare(range(count), emulated.logits(TOKENS[:count])).share <= 1

@@ -230,7 +230,7 @@ def _add_quantized_slice(
 ) -> None:
     isa = machine().isa
     vectors = isa.quant_registers // WORDS
-    doubled = isa.vnni and isa.registers == 32 and format.scales == 1  # elsewhere more sums would spill
+    doubled = "avx512vnni" in isa.features and format.scales == 1  # elsewhere more sums would spill
     for start in loop(0, PANEL, vectors * isa.lanes):
         starts = [start + vector * isa.lanes for vector in range(vectors)]
         slices = [_Unpacked(format, Block(format, isa, place, at), part) for at in starts]
