@@ -51,7 +51,7 @@ _V2 = ("ssse3", "sse4.1", "sse4.2", "popcnt")  # also what Android's x86-64 ABI 
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEON = ("neon",)
-# Every instruction set that kernels exist for, best first.
+# Every instruction set that kernels exist for, the most demanding first.
 CPU_TIERS = (
     Target("x86-64-v4-bf16", "x86_64", (*_V4, "avx512vnni", "avx512bf16")),
     Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni")),
@@ -85,7 +85,8 @@ def resolve_target(name: str) -> Target:
 
 def _this_cpu() -> Target:
     for tier in CPU_TIERS:
-        if tier.runs_here():
+        # BF16 products round their inputs, and on a Xeon they are slower too. So they must be asked for.
+        if tier.runs_here() and not tier.name.endswith("bf16"):
             return tier
     raise UsageError(
         f"There are no kernels for this machine's processor ({host.architecture()}). "
