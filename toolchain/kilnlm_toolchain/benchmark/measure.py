@@ -109,8 +109,8 @@ def measure(
         meters[name, "decode"] = partial(_decode_rate, runner, tokens, workload)
     limits = None if on_gpu else CpuLimits(spec_of(bundle, target).target, threads, _commonest_type(step))
     meters["limit", "decode"] = limits.bandwidth if limits else ceilings.gpu_bandwidth_meter()
-    meters["limit", "prefill"] = limits and limits.peak
-    meters["torch", "prefill"] = limits and ceilings.sgemm_meter(threads)
+    meters["limit", "prefill"] = limits.peak if limits else None
+    meters["torch", "prefill"] = ceilings.sgemm_meter(threads) if limits else None
     meters["ours", "first"] = partial(_prefill_rate, runners["ours"], tokens, workload.depth, SHORT_PROMPT)
     samples = _alternate(meters, workload.rounds)
 
