@@ -150,7 +150,20 @@ def _attend_in_8_bits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *argume
     q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
     heads = (torch.nn.functional.pad(x, (0, -size % 32)) for x in (q, *entries.unbind(1)))
     q, k, v = (_round_for(x.flatten(1), "Q8_0").view_as(x)[..., :size].flatten(1) for x in heads)
-    without_norms = (*rows, size, None, pairing, None, None, epsilon, scale, window, cap, sinks, False)
+    without_norms: tuple[Any, ...] = (
+        *rows,
+        size,
+        None,
+        pairing,
+        None,
+        None,
+        epsilon,
+        scale,
+        window,
+        cap,
+        sinks,
+        False,
+    )
     return ops.attend(q, k, v, *without_norms)
 
 
