@@ -191,6 +191,9 @@ def ctrl_c_at_third_step(monkeypatch):
         step(scheduler, 0)
 
     monkeypatch.setattr(Batcher, "step", counted)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.mark.usefixtures("ctrl_c_at_third_step")
