@@ -78,7 +78,7 @@ def test_generate_runs_inside_the_module(bundle):
 def test_a_token_out_of_range_reads_nothing_and_is_reported(bundle, token):
     module = bundle.engine("cpu").module
     answer = module.call("generate", module.upload(np.array([1, token])), 5)
-    assert module.download(answer).tolist() == [abi.NOT_FINITE]
+    assert module.download(answer).tolist() == [abi.BAD_ROW]
 
 
 def test_the_lowest_index_wins_a_tie(tmp_path):
