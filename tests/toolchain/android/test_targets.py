@@ -47,7 +47,7 @@ def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_p
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("quantization", ["BF16", "Q8_0", "Q4_0", "Q4_K_M"])
+@pytest.mark.parametrize("quantization", ["Q8_0", "Q4_K_M"])  # `every_format` has each type
 def test_the_files_that_llama_quantize_makes(tmp_path, quantization):
     floats = write_tiny(tmp_path / "f32.gguf", context=300, width=256, ffn_width=256, tied=True)
     gguf = llama_cpp.quantize(floats, tmp_path / "a.gguf", quantization)
