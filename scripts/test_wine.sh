@@ -48,7 +48,8 @@ PYTHON
 fi
 
 python "$root/scripts/wine_session.py" "$bundle" >linux.txt
-env -u PYTHONPATH wine "$folder/windows/python.exe" "$root/scripts/wine_session.py" "$bundle" </dev/null |
+# Python under Wine cannot start with a file as a standard stream, so all three are pipes.
+true | env -u PYTHONPATH wine "$folder/windows/python.exe" "$root/scripts/wine_session.py" "$bundle" 2> >(cat >&2) |
   tr -d '\r' | tee windows.txt
 grep -q '^win32$' windows.txt
 grep -q Paris windows.txt
