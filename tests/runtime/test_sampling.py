@@ -5,8 +5,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kilnlm_runtime.answers.markers import Markers
 from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.job import StopStrings
 from kilnlm_runtime.options import Options, checked_options
 from kilnlm_runtime.sampling import Sampler, log_probabilities
 
@@ -111,16 +111,19 @@ def test_log_probabilities(alternatives):
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stop_strings_do_not_depend_on_token_borders(pieces, stops):
-    watcher, passed, whole = StopStrings(stops), "", "".join(pieces)
+    markers, passed, held, found, whole = Markers(stops), "", "", None, "".join(pieces)
     for piece in pieces:
-        if not watcher.found:
-            passed += watcher.add(piece)
+        if found is None:
+            held += piece
+            found = markers.find(held)
+            cut = markers.settled(held) if found is None else found
+            passed, held = passed + held[:cut], held[cut:]
     ends = [end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))]
-    assert watcher.found == bool(ends)
+    assert (found is not None) == bool(ends)
     if ends:
         assert passed == min((whole[: ends[0]].removesuffix(stop) for stop in stops), key=len)
     else:
-        assert passed + watcher.held == whole
+        assert passed + held == whole
 
 
 @pytest.mark.parametrize(
