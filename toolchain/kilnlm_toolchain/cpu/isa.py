@@ -61,6 +61,11 @@ class Isa:
         """Plain AVX2 is tuned on Zen 3, where a short distance gains 5%. On a recent Xeon it loses."""
         return 1024 if self.lanes == 8 and "avxvnni" not in self.features else 3072
 
+    @property
+    def starts_pages(self) -> bool:
+        """See kernels/streams.py. It gains a fifth on a Xeon, and nothing on Zen 3."""
+        return self.lanes == 16
+
     def takes_nibbles(self, bits: int) -> bool:
         """Whether weights of so many bits need each activation as `16 * high + low`."""
         return False

@@ -162,9 +162,10 @@ def compare_and_swap(place: Value, expected: Value, new: Value) -> Value:
     return operation(f"llvm.extractvalue {result}[1] : {pair}", I1)
 
 
-def prefetch(place: Value) -> None:
-    """Start reading a line into the second-level cache. Any address is safe."""
-    statement(generic("llvm.intr.prefetch", [place], "()", "cache = 1 : i32, hint = 2 : i32, rw = 0 : i32"))
+def prefetch(place: Value, level: int = 2) -> None:
+    """Start reading a line into the cache of that level. Any address is safe."""
+    properties = f"cache = 1 : i32, hint = {4 - level} : i32, rw = 0 : i32"
+    statement(generic("llvm.intr.prefetch", [place], "()", properties))
 
 
 def prefetch_range(place: Value, size: Value | int) -> None:

@@ -194,6 +194,10 @@ def pointer_to(address: Value) -> Value:
     return operation(f"llvm.inttoptr {address} : i64 to {POINTER}", POINTER)
 
 
+def address_of(pointer: Value) -> Value:
+    return operation(f"llvm.ptrtoint {pointer} : {POINTER} to i64", I64)
+
+
 def select(condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
     a, b = (as_value(x, x.type[max(x.type.lanes, condition.type.lanes)]) for x in unify(if_true, if_false))
     types = f"{condition.type}, {a.type}" if condition.type.lanes else str(a.type)

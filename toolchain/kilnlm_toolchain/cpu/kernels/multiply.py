@@ -22,6 +22,7 @@ from kilnlm_toolchain.cpu.formats import (
 from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.cpu.kernels.operands import QuantizedSlice
+from kilnlm_toolchain.cpu.kernels.streams import read_ahead
 from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F32, I1, I32, Value, constant, maximum, multiply_add
@@ -38,8 +39,8 @@ def _share(block: Strips, ahead: Value, size: int, index: Value | int, count: in
 
 
 def _prefetch_share(block: Strips, ahead: Value, size: int, index: Value | int, count: int) -> None:
-    for line in _share(block, ahead, size, index, count):
-        prefetch(line)
+    for row in (0, STRIP):
+        read_ahead((block + index * (size // count)).of_row(row), size // count, maximum(ahead, size))
 
 
 def _scaled(dots: Sequence[Value], factors: Factors, row: QuantizedSlice, sum: Value) -> Value:

@@ -1,0 +1,26 @@
+"""Prefetching for a kernel that reads a long run of memory once.
+
+A Xeon's own prefetcher follows a stream only within a page of 4 KiB, and needs some misses there to start.
+So the first lines of each page are asked for two pages early, and it is under way when the kernel arrives.
+"""
+
+from kilnlm_toolchain.cpu.language import LINE, prefetch
+from kilnlm_toolchain.cpu.machine import machine
+from kilnlm_toolchain.cpu.values import Value, address_of, pointer_to
+
+_PAGE_BYTES, _HEAD_BYTES = 4096, 512
+LEAD_BYTES = 2 * _PAGE_BYTES
+
+
+def read_ahead(place: Value, size: int, ahead: Value | int) -> None:
+    """Call it for each `size` bytes that are read, as a burst of prefetches would stall."""
+    for at in range(0, size, LINE):
+        prefetch(place + ahead + at, level=1 if machine().isa.starts_pages else 2)
+    start_page(place + LEAD_BYTES, size)
+
+
+def start_page(place: Value, size: int) -> None:
+    if machine().isa.starts_pages:
+        head = pointer_to(address_of(place) & ~(_PAGE_BYTES - _HEAD_BYTES))
+        for at in range(0, size // 2, LINE):
+            prefetch(head + at)
