@@ -57,6 +57,11 @@ class Batcher:
         with self._lock:
             self._prefixes.reserve(count)
 
+    def set_aside(self) -> None:
+        """For a server: moving the pages to a larger pool would hold up every stream."""
+        with self._lock:
+            self._engine.slots.set_aside()
+
     def add(self, job: Job) -> None:
         self._waiting.append(job)
 

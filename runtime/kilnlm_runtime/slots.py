@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from kilnlm_runtime.manifest import Plan
 from kilnlm_runtime.state import UNIT, UNMAPPED
 
 _FIRST_POSITIONS = 4096  # that a new pool has room for
+_ASIDE_SHARE = 4  # at most this part of the free memory is set aside
 
 
 class Slots:
@@ -27,6 +29,9 @@ class Slots:
     def reserve(self, count: int) -> None:
         """Have at least so many slots. `keep` then tells what the old ones still hold."""
         raise NotImplementedError
+
+    def set_aside(self) -> None:
+        """Make room now for what the slots may come to hold, if that costs nothing until it is used."""
 
     def prepare(self, slot: int, start: int, end: int) -> None:
         """Before a call that writes those positions."""
@@ -115,6 +120,14 @@ class PagedSlots(Slots):
         if count > self.count:
             self._lines += [[{} for _ in self._free] for _ in range(count - self.count)]
             self.count, self._mapped = count, False
+
+    def set_aside(self) -> None:
+        if self._module.on_cpu:
+            wanted = self.count * self._layout.bytes(self._context, self._plan.chunk)
+            units = min(wanted, host.available_memory() // _ASIDE_SHARE) // UNIT
+            if units > self._end - self._start:
+                with suppress(DeviceMemoryError):
+                    self._move(units)
 
     def prepare(self, slot: int, start: int, end: int) -> None:
         if self.reachable(slot, start) != start:
@@ -241,8 +254,7 @@ class PagedSlots(Slots):
         units = 2 * max(needed, self._end - self._start)
         while True:
             try:
-                larger = self._allocate(self.lean, units)
-                break
+                return self._move(units)
             except DeviceMemoryError:
                 if units == needed:
                     raise DeviceMemoryError(
@@ -250,7 +262,9 @@ class PagedSlots(Slots):
                         "run fewer sequences at once, or use a shorter text."
                     ) from None
                 units = (units + 3 * needed) // 4
-        used = self._used - self._start
+
+    def _move(self, units: int) -> None:
+        larger, used = self._allocate(self.lean, units), self._used - self._start
         self.state = self._module.call("copy_pages", self.state, self._start, self._start, used, larger)
         self._end, self._mapped = self._start + units, False
 

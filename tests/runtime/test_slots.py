@@ -120,3 +120,13 @@ def test_a_q8_0_cache_is_smaller_and_verifies(tmp_path):
     subprocess.run([sys.executable, "-m", "kilnlm", "verify", bundle, "--source", gguf], check=True)
     with pytest.raises(kilnlm.UsageError, match="custom CPU kernels"):
         kilnlm.export(gguf, tmp_path / "stock", kernels="stock", cache_type="q8_0")
+
+
+def test_room_that_is_set_aside_keeps_the_pages_and_spares_a_later_move(engine, expected):
+    engine.prefill(sequence_rows(TEXTS[0][:300]))
+    engine.slots.set_aside()
+    size = engine.module.size_of(engine.slots.state)
+    assert error(engine, expected, 0, 0, 300, 330) < TOLERANCE
+    for slot in range(1, 8):
+        engine.prefill(sequence_rows(TEXTS[1], slot))
+    assert engine.module.size_of(engine.slots.state) == size

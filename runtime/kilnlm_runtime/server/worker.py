@@ -67,6 +67,7 @@ class Ticket:
 class Worker:
     def __init__(self, batcher: Batcher, slots: int) -> None:
         batcher.reserve(slots)
+        batcher.set_aside()
         self.slots, self._batcher = slots, batcher
         self._tickets: list[Ticket] = []
         self._changed = threading.Condition()
