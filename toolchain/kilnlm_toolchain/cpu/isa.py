@@ -100,6 +100,10 @@ class Isa:
         """`sum` plus each lane's dot product. Both operands are words of two BF16."""
         raise NotImplementedError
 
+    def dot_halves(self, words: Value, others: Value, sum: Value) -> Value:
+        """The same for words of two signed 16-bit integers, with VNNI. LLVM would split its intrinsic."""
+        return _assembly("vpdpwssd $3, $2, $0", "=v,0,v,v", sum, words, others)
+
     def widen_halves(self, bits: Value) -> Value:
         return bits.bits_as(F16).to(F32)
 

@@ -29,6 +29,7 @@ BATCH = 64  # rows whose token one call chooses
 PAGE = CPU_PAGING.page_positions
 MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
 EXPERT_TILE = 64  # and an expert
+FAR_TILE, FAR_QUERIES, FAR_BLOCK = 48, 192, 64  # far attention's queries in a tile and a task, and positions
 
 # The forms of activations that weights multiply, with the bytes of a slice. See kernels/operands.py.
 Form = Literal["floats", "pairs", "bytes", "nibbles"]
@@ -99,11 +100,26 @@ class Machine:
             self.query_tile * self.score_bytes
         )  # these two are for a q8_0 cache
         self.query_operands = private.take((self.query_tile + 1) * self.head_bytes)
+        self.attends_far = "avx512vnni" in isa.features and step.cache_type != "f32"
+        if self.attends_far:
+            self._place_far_attention(private)
         self.sampling = private.take(row_bytes(step.vocab))
         self.raw_logits = private.take(row_bytes(step.vocab))
         self.lone_rows, self.spans = (private.take(8 * self.chunk) for _ in range(2))  # of attention
         self.row_factors = private.take(16 * self.chunk)  # of the delta rule
         self.private_bytes = private.size
+
+    def _place_far_attention(self, private: _Arena) -> None:
+        """See kernels/far_attention.py."""
+        self.far_queries = private.take(FAR_QUERIES * self.head_bytes // 2)
+        self.far_mixed = private.take(FAR_QUERIES * self.head_bytes)
+        self.far_totals = private.take(12 * FAR_QUERIES)
+        self.far_keys, self.far_values = (private.take(FAR_BLOCK * self.head_bytes // 2) for _ in range(2))
+        self.far_key_scales, self.far_value_scales = (
+            private.take(4 * FAR_BLOCK),
+            private.take(self.head_bytes),
+        )
+        self.far_scores = private.take(4 * FAR_BLOCK * FAR_TILE)
 
     def _place_experts(self, ops: list[Experts], shared: _Arena) -> None:
         """See kernels/experts.py."""

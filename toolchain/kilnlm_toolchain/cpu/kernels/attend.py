@@ -8,7 +8,7 @@ through it in tiles, a page at a time, with a running softmax. So the cache is r
     partials:        [lone row][head][stretch][head padded, largest score, sum of exponentials]
 
 Tiles span the rows that follow each other in a slot. For lone rows, as in decoding, a long context is cut
-into stretches, so that it fills all workers.
+into stretches, so that it fills all workers. A long span starts with `far_attention.py`, where that applies.
 """
 
 import math
@@ -17,9 +17,10 @@ from dataclasses import dataclass
 
 from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.cache_types import PREFETCH_BYTES, cache_type
+from kilnlm_toolchain.cpu.kernels.far_attention import FarTile, absorb_far, applies
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.kv_cache import Heads, pages_of, position_head, store_entry
-from kilnlm_toolchain.cpu.kernels.numerics import capped, exp, lane_indices, reduce, total
+from kilnlm_toolchain.cpu.kernels.kv_cache import HeadPages, Heads, pages_of, position_head, store_entry
+from kilnlm_toolchain.cpu.kernels.numerics import FADED, NO_SCORE, capped, exp, lane_indices, reduce, total
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import (
     Variable,
@@ -30,7 +31,7 @@ from kilnlm_toolchain.cpu.language import (
     when,
     while_,
 )
-from kilnlm_toolchain.cpu.machine import PAGE, machine, row_bytes
+from kilnlm_toolchain.cpu.machine import FAR_BLOCK, FAR_QUERIES, FAR_TILE, PAGE, machine, row_bytes
 from kilnlm_toolchain.cpu.values import (
     F32,
     I32,
@@ -46,8 +47,7 @@ from kilnlm_toolchain.cpu.values import (
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.schedule import FEW_ROWS
 
-_NO_SCORE = -3e38
-_FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
+_FAR_TASKS = 4  # for each worker, if there are rows enough
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
 
 
@@ -71,6 +71,32 @@ class _Call:
         """The first position that a row sees."""
         return maximum(self.frame.position(row) + 1 - self.window, 0)
 
+    def pages(self, row: Value, kv_head: Value) -> HeadPages:
+        return pages_of(self.frame, self.heads, self.frame.slot(row), self.cache, self.layer, kv_head)
+
+    def position_query(self, row: Value, head: Value, target: Value) -> Value:
+        frame, heads = self.frame, self.heads
+        source = frame.shared + self.q + row * row_bytes(heads.width) + head * (4 * heads.size)
+        position_head(frame.place, heads, source, target, self.q_norm, self.rotation, row, True)
+        return target
+
+    def far_end(self, first: Value, end: Value) -> Value:
+        """How many positions those rows leave to `far_attention.py`."""
+        worth = (self.frame.position(first) >= PAGE) & ((end - first) * self.heads.group >= FAR_TILE // 2)
+        return select(
+            worth & self.oldest(end - 1).equals(0), self.frame.position(first) // FAR_BLOCK * FAR_BLOCK, 0
+        )
+
+    def span(self, first: Value, end: Value) -> Value | int:
+        """How many of those rows a task takes."""
+        group = self.heads.group
+        near = math.lcm(machine().query_tile, group) // group
+        if not applies(self.heads):
+            return near
+        tiles = (end - first) * (group * self.heads.kv_count) // (_FAR_TASKS * FAR_TILE * self.frame.workers)
+        far = minimum(maximum(tiles, 1) * FAR_TILE, FAR_QUERIES) // group
+        return select(self.far_end(first, end) > 0, far, near)
+
     def write(self, row: Value, head: Value, weighted: Value, top: Value, sum: Value) -> None:
         """`sum` is of the weights, each `exp(score - top)`."""
         if self.heads.sinks:
@@ -89,7 +115,7 @@ class _Call:
 def attend(place: Value, heads: Heads, *arguments: Value) -> None:
     """`first` is 0, unless the keys and values are shared."""
     q, k, v, out, q_norm, k_norm, sinks, rotation, cache, layer, window, first = arguments
-    frame, m = Frame(place), machine()
+    frame = Frame(place)
 
     def store(row: Value, kv_head: Value) -> None:
         if not heads.shared:
@@ -103,15 +129,16 @@ def attend(place: Value, heads: Heads, *arguments: Value) -> None:
                 store(row, task % heads.kv_count)
 
     call = _Call(frame, heads, q, out, q_norm, sinks, rotation, cache, layer, window, store)
-    spans, lone_rows = _sort_rows(frame, first, math.lcm(m.query_tile, heads.group) // heads.group)
+    spans, lone_rows = _sort_rows(call, first)
     with when(spans > 0):
         _attend_spans(call, spans)
     with when(lone_rows > 0):
         _attend_lone_rows(call, lone_rows)
 
 
-def _sort_rows(frame: Frame, least: Value, span: int) -> tuple[Value, Value]:
-    """List spans of up to `span` rows as i32 (first, end), and lone rows as i64. Returns their counts."""
+def _sort_rows(call: _Call, least: Value) -> tuple[Value, Value]:
+    """List spans of rows as i32 (first, end), and lone rows as i64. Returns their counts."""
+    frame = call.frame
     spans, lone_rows, first = Variable(0), Variable(0), Variable(least)
     for end in loop(least + 1, frame.rows + 1):
         row = minimum(end, frame.rows - 1)
@@ -121,6 +148,7 @@ def _sort_rows(frame: Frame, least: Value, span: int) -> tuple[Value, Value]:
                 (frame.private + machine().lone_rows + 8 * lone_rows.value).store(first.value)
                 lone_rows.value += 1
             with when(end - first.value > 1):
+                span = call.span(first.value, end)
                 for start in loop(first.value, end, span):
                     entry = frame.private + machine().spans + 8 * spans.value
                     entry.store(start.to(I32))
@@ -134,10 +162,28 @@ def _attend_spans(call: _Call, spans: Value) -> None:
     frame, group, m = call.frame, call.heads.group, machine()
     for task in tasks(frame, spans * call.heads.kv_count):
         first, end = ((frame.private + m.spans + 8 * (task % spans) + at).load(I32).to(I64) for at in (0, 4))
+        far = (_attend_far(call, task // spans, first, end), first * group) if applies(call.heads) else None
         for query in loop(first * group, end * group, m.query_tile):
             tile = _Tile(call, m.query_tile, task // spans, query, end * group)
-            tile.absorb(constant(0), constant(1), None)
+            tile.absorb(constant(0), constant(1), None, far)
             tile.write_results()
+
+
+def _attend_far(call: _Call, kv_head: Value, first: Value, end: Value) -> Value:
+    """Returns how many positions are done."""
+    frame, heads, far_end = call.frame, call.heads, call.far_end(first, end)
+    with when(far_end > 0):
+        tiles = ceil_div((end - first) * heads.group, FAR_TILE)
+        for index in loop(0, tiles):
+
+            def query(lane: Value, index: Value = index) -> Value:
+                number = minimum(first * heads.group + index * FAR_TILE + lane, end * heads.group - 1)
+                head = kv_head * heads.group + number % heads.group
+                return call.position_query(number // heads.group, head, frame.private + machine().queries)
+
+            FarTile(frame, heads.size, index).begin(query)
+        absorb_far(frame, heads, call.pages(first, kv_head), far_end, tiles)
+    return far_end
 
 
 def _attend_lone_rows(call: _Call, count: Value) -> None:
@@ -184,16 +230,24 @@ class _Tile:
         query, group = minimum(self._first + index, self._end - 1), self._call.heads.group
         return query // group, self._kv_head * group + query % group
 
-    def absorb(self, stretch: Value, stretches: Value, store: Value | None) -> None:
-        """A lone row gives `store`, which says whether this tile is the one to put it in the cache."""
+    def absorb(
+        self, stretch: Value, stretches: Value, store: Value | None, far: tuple[Value, Value] | None = None
+    ) -> None:
+        """A lone row gives `store`, which says whether this tile is the one to put it in the cache.
+
+        `far` holds how many positions the task's far tiles have done, and the number of their first query.
+        """
         call, m = self._call, machine()
         frame, heads = call.frame, call.heads
         first_row, last_row = self._row_and_head(0)[0], self._row_and_head(self._size - 1)[0]
-        lowest, newest = call.oldest(first_row) // SLICE, frame.position(last_row)
+        lowest, newest = (
+            maximum(call.oldest(first_row), far[0] if far else 0) // SLICE,
+            frame.position(last_row),
+        )
         blocks = newest // SLICE + 1 - lowest
         start, stop = ((lowest + blocks * (stretch + i) // stretches) * SLICE for i in range(2))
         end = minimum(stop, newest + 1)
-        pages = pages_of(frame, heads, frame.slot(first_row), call.cache, call.layer, self._kv_head)
+        pages = call.pages(first_row, self._kv_head)
         cached = self._cached
 
         def piece(at: Value) -> tuple[Value, Value, Value]:
@@ -218,13 +272,15 @@ class _Tile:
             with when(store):
                 call.store(first_row, self._kv_head)
         for index in loop(0, self._size):
-            row, head = self._row_and_head(index)
-            source = frame.shared + call.q + row * row_bytes(heads.width) + head * (4 * heads.size)
-            target = self._queries + index * m.head_bytes
-            position_head(frame.place, heads, source, target, call.q_norm, call.rotation, row, True)
+            target = call.position_query(*self._row_and_head(index), self._queries + index * m.head_bytes)
             cached.take_query(frame, target, index, self._size)
             (self._mixed + index * m.head_bytes).store(constant(0, F32[padded(heads.size)]))
-            (self._totals + 8 * index).store(constant([_NO_SCORE, 0], F32[2]))
+            (self._totals + 8 * index).store(constant([NO_SCORE, 0], F32[2]))
+            if far:
+                with when(far[0] > 0):
+                    own = minimum(self._first + index, self._end - 1) - far[1]
+                    running = self._mixed + index * m.head_bytes, self._totals + 8 * index
+                    FarTile(frame, heads.size, own // FAR_TILE).hand_over(own % FAR_TILE, *running)
         at = Variable(start)
         with while_(lambda: at.value < end):
             keys, values, count = piece(at.value)
@@ -287,16 +343,14 @@ def _exponentiate(
     before = totals.load(F32)
     largest, sum = Variable(before.splat(lanes)), Variable(constant(0, F32[lanes]))
     for at in loop(0, count, lanes):
-        largest.value = maximum(
-            largest.value, select(seen(at), (scores + 4 * at).load(F32[lanes]), _NO_SCORE)
-        )
+        largest.value = maximum(largest.value, select(seen(at), (scores + 4 * at).load(F32[lanes]), NO_SCORE))
     top = reduce(largest.value, maximum)
     for at in loop(0, count, lanes):
         weights = select(seen(at), exp((scores + 4 * at).load(F32[lanes]) - top), 0)
         (scores + 4 * at).store(weights)
         sum.value += weights
-    with when((top > before) & (before > _NO_SCORE)):
-        fade = select(top - before < _FADED, exp(before - top), 0)
+    with when((top > before) & (before > NO_SCORE)):
+        fade = select(top - before < FADED, exp(before - top), 0)
         mixed.store(mixed.load(F32[size]) * fade)
         (totals + 4).store((totals + 4).load(F32) * fade)
     totals.store(top)
@@ -305,7 +359,7 @@ def _exponentiate(
 
 def _merge(call: _Call, lone: Value, row: Value, head: Value, stretches: Value) -> None:
     size, totals_at = call.heads.size, machine().head_bytes
-    top, sum = Variable(constant(_NO_SCORE, F32)), Variable(constant(0, F32))
+    top, sum = Variable(constant(NO_SCORE, F32)), Variable(constant(0, F32))
     merged = Variable(constant(0, F32[size]))
     for stretch in loop(0, stretches):
         top.value = maximum(top.value, (call.partial(lone, head, stretch, stretches) + totals_at).load(F32))

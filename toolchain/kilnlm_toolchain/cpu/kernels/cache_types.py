@@ -34,6 +34,16 @@ class FloatCache:
     def store_values(self, strip: Value, position: Value, values: Value) -> None:
         (strip + position * self.value_bytes).store(self._narrow(values))
 
+    def load_keys(self, block: Value, element: Value) -> Value:
+        """One element of each of its 32 positions."""
+        return _load_cached(block + element * self.value_bytes, SLICE)
+
+    def load_values(self, strip: Value, position: Value) -> Value:
+        return _load_cached(strip + position * self.value_bytes, SLICE)
+
+    def round_query(self, query: Value) -> None:
+        """In place, as `score` would, so that a row's result is the same by either way."""
+
     def take_query(self, frame: Frame, query: Value, index: Value, tile: int) -> None:
         """Once a query is among the tile's."""
 
@@ -81,6 +91,23 @@ class ByteCache(FloatCache):
         quants, scale = quantize(values)
         (strip + position * SLICE).store(quants.to(I8))
         (strip + PAGE * SLICE + 2 * position).store(scale.to(F16))
+
+    def load_keys(self, block: Value, element: Value) -> Value:
+        halves = []
+        for at in (0, self._gap):
+            place = block + at + element // SLICE * FORMATS["Q8_0"].block_bytes
+            words = (place + 2 * STRIP + element % SLICE // 4 * (4 * STRIP)).load(I32[STRIP])
+            quants = (words << (24 - element % 4 * 8).to(I32)).signed_shift(24)
+            halves.append(quants.to(F32) * machine().isa.widen_halves(place.load(I16[STRIP])))
+        return halves[0].shuffle(range(SLICE), halves[1])
+
+    def load_values(self, strip: Value, position: Value) -> Value:
+        return super().load_values(strip, position) * (strip + PAGE * SLICE + 2 * position).load(F16).to(F32)
+
+    def round_query(self, query: Value) -> None:
+        for at in loop(0, self._head_size, SLICE):
+            quants, scale = quantize(load_slice(query, at, self._head_size))
+            (query + 4 * at).store(quants.to(F32) * scale)
 
     def take_query(self, frame: Frame, query: Value, index: Value, tile: int) -> None:
         for part in loop(0, self._slices):

@@ -19,6 +19,8 @@ from kilnlm_toolchain.cpu.values import (
 from kilnlm_toolchain.step import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+NO_SCORE = -3e38
+FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
 
 
 def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
