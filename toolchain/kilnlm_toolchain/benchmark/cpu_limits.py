@@ -17,6 +17,7 @@ from kilnlm_toolchain.benchmark.ceilings import fastest
 from kilnlm_toolchain.compiler import compile_module
 from kilnlm_toolchain.cpu.executable import executable
 from kilnlm_toolchain.cpu.isa import isa_of
+from kilnlm_toolchain.cpu.kernels.streams import LEAD_BYTES, page_head
 from kilnlm_toolchain.cpu.language import LINE, Library, Variable, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import form_for
 from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, multiply_add, pointer_to
@@ -24,7 +25,8 @@ from kilnlm_toolchain.mlir_text import fill
 from kilnlm_toolchain.targets import Target
 
 _READ_BYTES = 512 << 20  # far more than a CPU's caches
-_READS = list(itertools.product((1, 2, 4, 8), (0, 1024, 4096)))  # streams, and bytes to prefetch ahead
+# Streams, bytes to prefetch ahead, and whether pages are started early, as the kernels do.
+_READS = list(itertools.product((1, 2, 4, 8), (0, 1024, 4096), (False, True)))
 _CHAINS, _TURNS = 12, 4 << 20
 
 
@@ -57,20 +59,24 @@ class CpuLimits:
 
     def _run(self, data: Value, out: Value, kind: Value, worker: Value, workers: Value) -> None:
         own = pointer_to(out) + worker * LINE
-        for index, (streams, ahead) in enumerate(_READS):
+        for index, (streams, ahead, early) in enumerate(_READS):
             with when(kind.equals(index)):
                 length = constant(_READ_BYTES // (streams * LINE)) // workers * LINE
-                own.store(self._read(pointer_to(data) + worker * streams * length, length, streams, ahead))
+                own.store(
+                    self._read(pointer_to(data) + worker * streams * length, length, streams, ahead, early)
+                )
         with when(kind.equals(len(_READS))):
             own.store(self._multiply(pointer_to(data)))
 
-    def _read(self, start: Value, length: Value, streams: int, ahead: int) -> Value:
+    def _read(self, start: Value, length: Value, streams: int, ahead: int, early: bool) -> Value:
         type = I32[self._isa.lanes]
         seen = Variable(constant(0, type))
         for at in loop(0, length, LINE):
             for line in (start + (at + stream * length) for stream in range(streams)):
                 if ahead:
-                    prefetch(line + ahead)
+                    prefetch(line + ahead, level=1 if early else 2)
+                if early:
+                    prefetch(page_head(line + LEAD_BYTES))
                 seen.value |= reduce(or_, ((line + part).load(type) for part in range(0, LINE, type.size)))
         return seen.value
 

@@ -21,7 +21,7 @@ from kilnlm_toolchain.benchmark.cpu_limits import CpuLimits
 from kilnlm_toolchain.benchmark.profile import KernelTime, profile_step
 from kilnlm_toolchain.benchmark.runners import KilnRunner, Runner
 from kilnlm_toolchain.llama_cpp_peer import LlamaCpp
-from kilnlm_toolchain.step import Step, matrices_read
+from kilnlm_toolchain.step import Attend, Step, matrices_read, stateful
 from kilnlm_toolchain.stored import spec_of
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
@@ -202,8 +202,10 @@ def _decode_bytes(step: Step, state: SequenceState, position: int) -> int:
 
 
 def _prefill_flops(step: Step, position: int) -> int:
-    """For one token. The head runs for the last only, so it is left out."""
-    weights = sum(matrix.rows * matrix.columns for op in step.ops[:-1] for matrix in matrices_read(op))
+    """For one token. What follows the last op with a state runs for the last only, and is left out."""
+    ops = step.ops[: step.ops.index(stateful(step.ops)[-1]) + 1]
+    weights = sum(matrix.rows * matrix.columns for op in ops for matrix in matrices_read(op))
     return 2 * (
-        weights + sum(2 * op.q.width * min(position, op.window or position) for op in step.attentions)
+        weights
+        + sum(2 * op.q.width * min(position, op.window or position) for op in ops if isinstance(op, Attend))
     )

@@ -47,7 +47,7 @@ from kilnlm_toolchain.cpu.values import (
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.schedule import FEW_ROWS
 
-_FAR_TASKS = 4  # for each worker, if there are rows enough
+_FAR_TASKS = 2  # for each worker, if there are rows enough
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
 
 
@@ -93,8 +93,9 @@ class _Call:
         near = math.lcm(machine().query_tile, group) // group
         if not applies(self.heads):
             return near
-        tiles = (end - first) * (group * self.heads.kv_count) // (_FAR_TASKS * FAR_TILE * self.frame.workers)
-        far = minimum(maximum(tiles, 1) * FAR_TILE, FAR_QUERIES) // group
+        queries = (end - first) * (group * self.heads.kv_count)
+        tiles = ceil_div(queries, _FAR_TASKS * FAR_TILE * self.frame.workers)
+        far = minimum(tiles * FAR_TILE, FAR_QUERIES) // group
         return select(self.far_end(first, end) > 0, far, near)
 
     def write(self, row: Value, head: Value, weighted: Value, top: Value, sum: Value) -> None:

@@ -9,6 +9,7 @@ from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm
 from kilnlm_toolchain.cpu.kernels.numerics import load_slice
 from kilnlm_toolchain.cpu.kernels.operands import quantize, write_slice
+from kilnlm_toolchain.cpu.kernels.streams import LEAD_BYTES, page_head
 from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch
 from kilnlm_toolchain.cpu.machine import PAGE, SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F16, F32, I8, I16, I32, Value, constant, minimum, multiply_add
@@ -178,6 +179,8 @@ def _multiply(
             offset = (k * SLICE + column) * element
             for at in range(0, vectors * lanes * element, LINE):
                 prefetch(cached + minimum(offset + PREFETCH_BYTES + at, left - 1))
+            if machine().isa.starts_pages:
+                prefetch(page_head(cached + minimum(offset + LEAD_BYTES, left - 1)))
             entries = [_load_cached(cached + offset + v * lanes * element, lanes) for v in range(vectors)]
             for row in range(rows):
                 factor = (a + 4 * k + row * a_stride).load(F32)

@@ -16,13 +16,14 @@ from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.kernels.cache_types import cache_type
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import HeadPages, Heads
-from kilnlm_toolchain.cpu.kernels.numerics import FADED, NO_SCORE, ROUNDER, capped, exp, total
-from kilnlm_toolchain.cpu.language import Variable, kernel, loop
+from kilnlm_toolchain.cpu.kernels.numerics import FADED, NO_SCORE, ROUNDER, capped, exp, exp2, total
+from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch
 from kilnlm_toolchain.cpu.machine import FAR_BLOCK, FAR_TILE, PAGE, machine
 from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, intrinsic, maximum, multiply_add, select
 from kilnlm_toolchain.cpu.weights import padded
 
 _LINE = F32[FAR_TILE]
+_LOG2_E = 1 / math.log(2)
 _TOGETHER = 8  # lines of sums, which take 24 registers
 _LENGTH = 32000  # of a query or a key, and the largest weight
 _VALUE_LENGTH = 2**16 // math.isqrt(FAR_BLOCK)  # so that a block's sum fits 32 bits
@@ -66,16 +67,23 @@ class FarTile:
 
 
 def absorb_far(frame: Frame, heads: Heads, pages: HeadPages, end: Value, tiles: Value) -> None:
+    cached = cache_type(heads.size)
     for start in loop(0, end, FAR_BLOCK):
         keys = pages.keys(start // PAGE)
         _round_block(frame.place, heads.size, keys, keys + pages.half, start % PAGE)
+        following = start + FAR_BLOCK  # the task's own rows are there, at the latest
+        keys, inside = pages.keys(following // PAGE), following % PAGE
+        coming = (
+            keys + inside // SLICE * cached.key_block_bytes,
+            keys + pages.half + inside * cached.value_bytes,
+        )
         for tile in loop(0, tiles):
-            _absorb_block(frame.place, heads.size, heads.cap, tile)
+            _absorb_block(frame.place, heads.size, heads.cap, tile, *coming)
 
 
-def _paired(first: Value, second: Value, factor: Value | float) -> Value:
-    low, high = (multiply_add(each, factor, ROUNDER).bits_as(I32) for each in (first, second))
-    return low & 0xFFFF | high << 16
+def _paired(first: Value, second: Value, factor: Value | None = None) -> Value:
+    low, high = (x + ROUNDER if factor is None else multiply_add(x, factor, ROUNDER) for x in (first, second))
+    return low.bits_as(I32) & 0xFFFF | high.bits_as(I32) << 16
 
 
 def _round(
@@ -126,8 +134,21 @@ def _products(words: Value, count: int, lines: Value, depth: int) -> Iterator[tu
             yield from ((first + index, part, own[part].value.to(F32)) for part in parts)
 
 
+def _prefetch_share(size: int, keys: Value, values: Value, pair: Value, part: int) -> None:
+    """The keys of a pair of positions, or their values."""
+    cached = cache_type(size)
+    if part == 0:
+        each = 2 * cached.key_block_bytes // SLICE
+        for at in range(0, each, LINE):
+            prefetch(keys + pair * each + at)
+    for strip in range(padded(size) // SLICE) if part == 1 else ():
+        for at in range(0, 2 * cached.value_bytes, LINE):
+            prefetch(values + pair * (2 * cached.value_bytes) + (strip * cached.strip_bytes + at))
+
+
 @kernel
-def _absorb_block(place: Value, size: int, cap: float, index: Value) -> None:
+def _absorb_block(place: Value, size: int, cap: float, index: Value, keys: Value, values: Value) -> None:
+    """`keys` and `values` are those of the next block, to prefetch."""
     frame, m = Frame(place), machine()
     tile, scores, type = FarTile(frame, size, index), frame.private + m.far_scores, F32[m.isa.lanes]
     key_scales, value_scales = frame.private + m.far_key_scales, frame.private + m.far_value_scales
@@ -145,17 +166,24 @@ def _absorb_block(place: Value, size: int, cap: float, index: Value) -> None:
         factor, added = scale.load(type), Variable(constant(0, type))
         own_top = capped(most.value * factor, cap)
         for pair in loop(0, FAR_BLOCK // 2):
-            lines = (scores + (2 * pair + odd) * _LINE.size + part * type.size for odd in range(2))
-            first, second = (exp(capped(line.load(type) * factor, cap) - own_top) for line in lines)
-            (scores + pair * _LINE.size + part * type.size).store(_paired(first, second, _LENGTH))
+            _prefetch_share(size, keys, values, pair, part)
+            lines = [
+                (scores + (2 * pair + odd) * _LINE.size + part * type.size).load(type) for odd in range(2)
+            ]
+            if cap:
+                powers = [(capped(line * factor, cap) - own_top) * _LOG2_E for line in lines]
+            else:
+                powers = [(line - most.value) * (factor * _LOG2_E) for line in lines]
+            first, second = (exp2(power, _LENGTH) for power in powers)
+            (scores + pair * _LINE.size + part * type.size).store(_paired(first, second))
             added.value += first + second
         before = top.load(type)
         top.store(after := maximum(before, own_top))
         fade, share = (select(after - each < FADED, exp(each - after), 0) for each in (before, own_top))
         poison = total(key_scales.load(F32[FAR_BLOCK])) * 0  # rounding hides a key that is not finite
-        sum.store(sum.load(type) * fade + added.value * share + poison)
+        sum.store(sum.load(type) * fade + added.value * (share / _LENGTH) + poison)
         fades.append(fade)
-        shares.append(share * (1 / _LENGTH))
+        shares.append(share / _LENGTH)
 
     for element, part, dot in _products(frame.private + m.far_values, padded(size), scores, FAR_BLOCK // 2):
         mixed = tile.mixed + element * _LINE.size + part * type.size

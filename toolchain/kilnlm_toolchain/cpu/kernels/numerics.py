@@ -58,6 +58,14 @@ def exp(x: Value) -> Value:
     )
 
 
+def exp2(x: Value, factor: float) -> Value:
+    """`factor * 2**x` for an `x` of at most 0, good to about 6e-5."""
+    x = maximum(x, -100)
+    shifted = x + (ROUNDER + 127)
+    terms = [factor * math.log(2) ** n / math.factorial(n) for n in range(5)]
+    return polynomial(x - (shifted - (ROUNDER + 127)), terms) * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
 def log(x: Value) -> Value:
     """Of a scalar of at least 1. Its bits give a first guess, which Newton's method refines."""
     guess = (x.bits_as(I32).to(F32) * 2.0**-23 - 127) * math.log(2)

@@ -16,11 +16,11 @@ def read_ahead(place: Value, size: int, ahead: Value | int) -> None:
     """Call it for each `size` bytes that are read, as a burst of prefetches would stall."""
     for at in range(0, size, LINE):
         prefetch(place + ahead + at, level=1 if machine().isa.starts_pages else 2)
-    start_page(place + LEAD_BYTES, size)
-
-
-def start_page(place: Value, size: int) -> None:
     if machine().isa.starts_pages:
-        head = pointer_to(address_of(place) & ~(_PAGE_BYTES - _HEAD_BYTES))
         for at in range(0, size // 2, LINE):
-            prefetch(head + at)
+            prefetch(page_head(place + LEAD_BYTES) + at)
+
+
+def page_head(place: Value) -> Value:
+    """A line near the start of its page. A stream's places go round those lines."""
+    return pointer_to(address_of(place) & ~(_PAGE_BYTES - _HEAD_BYTES))
