@@ -20,7 +20,7 @@ import numpy as np
 from kilnlm_toolchain.cpu import odd_bits
 from kilnlm_toolchain.cpu.codebooks import CODEBOOKS, Codebook
 from kilnlm_toolchain.cpu.isa import Isa
-from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, select
+from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, constant, select
 from kilnlm_toolchain.tensors import Weight
 
 PANEL, STRIP = 32, 16  # rows
@@ -194,7 +194,9 @@ def _q3_k(block: Block, index: Value, word: int) -> Value:
 
 def _q4_k(block: Block, index: Value, word: int) -> Value:
     """Each 32 bytes hold two slices: one in the low nibbles, and the next in the high."""
-    return block.word("low", index // 2 * WORDS + word) >> (index % 2 * 4).to(I32) & _LOW_4
+    both, shift = block.word("low", index // 2 * WORDS + word), (index % 2 * 4).to(I32)
+    # VNNI multiplies whole bytes, so the high nibbles stay where they are, under a smaller scale.
+    return both & constant(_LOW_4, I32) << shift if block.isa.vnni else both >> shift & _LOW_4
 
 
 def _scale(block: Block, _: Value) -> Factors:
@@ -215,6 +217,15 @@ def _k_factors(block: Block, index: Value) -> Factors:
 
     offset = block.half("minimum") * -1 * six_bits(minimums, rest >> 4)
     return Factors([block.half("scale") * six_bits(scales, rest)], [offset])
+
+
+def _q4_k_factors(block: Block, index: Value) -> Factors:
+    factors = _k_factors(block, index)
+    if not block.isa.vnni:
+        return factors
+    return Factors(
+        [factors.scales[0] * select((index % 2).equals(0), constant(1, F32), 1 / 16)], factors.offsets
+    )
 
 
 def _q6_k_factors(block: Block, index: Value) -> Factors:
@@ -321,7 +332,7 @@ _ALL: tuple[FloatFormat | QuantFormat, ...] = (
     QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
     QuantFormat("Q2_K", 256, _Q2_K_FIELDS, 2, 0, _q2_k, _q2_k_factors, scales=2),
     QuantFormat("Q3_K", 256, _Q3_K_FIELDS, 3, 4, _q3_k, _q3_k_factors, scales=2),
-    QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _k_factors),
+    QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _q4_k_factors),
     QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
     QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
     *map(_codebook_format, CODEBOOKS),

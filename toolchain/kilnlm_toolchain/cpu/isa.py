@@ -38,10 +38,10 @@ class Quants:
 
 @dataclass(frozen=True)
 class Bytes:
-    """The signed 8-bit activations that `Quants` meet, and minus their sum as an i32."""
+    """The signed 8-bit activations that `Quants` meet, and minus 128 times their sum in each lane."""
 
     place: Value
-    negated_sum: Value
+    correction: Value
     high: Value  # the place of their high nibbles, if they are split; `place` then has the low ones
 
 
@@ -62,6 +62,10 @@ class Isa:
         return 1024 if self.lanes == 8 and "avxvnni" not in self.features else 3072
 
     @property
+    def vnni(self) -> bool:
+        return bool(self.features & {"avx512vnni", "avxvnni"})
+
+    @property
     def starts_pages(self) -> bool:
         """See kernels/streams.py. It gains a fifth on a Xeon, and nothing on Zen 3."""
         return self.lanes == 16
@@ -77,6 +81,9 @@ class Isa:
     def byte_products(self, words: Value, others: Value) -> tuple[Value, int]:
         """The instruction that `dots` rests on, once and for timing it; and its count of products."""
         raise NotImplementedError
+
+    def spread(self, word: Value) -> Value:
+        return word.splat(self.lanes)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """Replace each byte of `indices` by its entry in a table of 16."""
@@ -109,16 +116,19 @@ class Isa:
 
     def _start(self, zero: int, row: Bytes) -> Value:
         """The zero point's share of a dot product."""
-        return row.negated_sum.splat(self.lanes) * zero
+        if zero and 128 % zero == 0:
+            return row.correction.signed_shift(8 - zero.bit_length())
+        return row.correction.signed_shift(7) * zero
 
     def _activations(self, row: Bytes, word: int) -> Value:
         return (row.place + 4 * word).load(I32).splat(self.lanes).bits_as(I8)
 
 
 class X86(Isa):
-    @property
-    def vnni(self) -> bool:
-        return bool(self.features & {"avx512vnni", "avxvnni"})
+    def spread(self, word: Value) -> Value:
+        """LLVM would do later arithmetic on the scalar, and then need two more instructions to spread it."""
+        lanes = super().spread(word)
+        return _assembly("", "=v,0", lanes) if self.lanes == 16 else lanes
 
     def takes_nibbles(self, bits: int) -> bool:
         return bits == 8 and not self.vnni  # a pair of full products would saturate 16 bits

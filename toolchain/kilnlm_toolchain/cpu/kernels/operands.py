@@ -2,10 +2,11 @@
 
     floats:   [slice of 32 columns][row][32 x f32]
     pairs:    [slice of 32 columns][row][32 x bf16]
-    bytes:    [slice of 32 columns][row][32 x i8, scale f32, sum f32, -sum i32, -sum of the first 16 i32]
+    bytes:    [slice of 32 columns][row][32 x i8, scale f32, sum f32, correction i32, that of the first 16]
     nibbles:  as bytes, but with each as `16 * high + low`: the lows in their place, and the highs at the end
 
 A slice's scale maps its largest magnitude to 127. `sum` is of the values that the bytes stand for.
+A correction is -128 times the bytes' sum: what a dot product starts from, for weights whose zero is 128.
 """
 
 from dataclasses import dataclass
@@ -14,11 +15,11 @@ from kilnlm_toolchain.cpu.formats import SLICE
 from kilnlm_toolchain.cpu.isa import Bytes
 from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
 from kilnlm_toolchain.cpu.language import kernel, loop
-from kilnlm_toolchain.cpu.machine import SLICE_BYTES, Form, row_bytes
+from kilnlm_toolchain.cpu.machine import SLICE_BYTES, Form, machine, row_bytes
 from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, constant, maximum, multiply_add, select
 
 FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]
-_SCALE, _SUM, _NEGATED_SUM, _NEGATED_FIRST_HALF, _HIGH = range(SLICE, SLICE + 20, 4)
+_SCALE, _SUM, _CORRECTION, _FIRST_CORRECTION, _HIGH = range(SLICE, SLICE + 20, 4)
 
 
 def quantize(values: Value) -> tuple[Value, Value]:
@@ -42,12 +43,14 @@ class QuantizedSlice:
         """Of the values, in so many parts: none, one or two."""
         if count < 2:
             return [(self.place + _SUM).load(F32) for _ in range(count)]
-        first = (self.place + _NEGATED_FIRST_HALF).load(I32).to(F32) * self.scale * -1
+        first = (self.place + _FIRST_CORRECTION).load(I32).to(F32) * self.scale * (-1 / 128)
         return [first, (self.place + _SUM).load(F32) - first]
 
     def parts(self, count: int) -> list[Bytes]:
         """The bytes whole, or in two halves."""
-        whole, first = ((self.place + at).load(I32) for at in (_NEGATED_SUM, _NEGATED_FIRST_HALF))
+        whole, first = (
+            machine().isa.spread((self.place + at).load(I32)) for at in (_CORRECTION, _FIRST_CORRECTION)
+        )
         sums = {0: whole} if count == 1 else {0: first, SLICE // 2: whole - first}
         return [Bytes(self.place + at, sum, self.place + (_HIGH + at)) for at, sum in sums.items()]
 
@@ -62,8 +65,8 @@ class QuantizedSlice:
         self.place.store(narrow)
         (self.place + _SCALE).store(scale)
         (self.place + _SUM).store((first + second).to(F32) * scale)
-        (self.place + _NEGATED_SUM).store(0 - first - second)
-        (self.place + _NEGATED_FIRST_HALF).store(0 - first)
+        (self.place + _CORRECTION).store((first + second) * -128)
+        (self.place + _FIRST_CORRECTION).store(first * -128)
 
 
 @kernel
