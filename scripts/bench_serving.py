@@ -1,6 +1,6 @@
-"""Measures what batches, prefix reuse, sampling, grammars and mixed steps gain or cost on a bundle.
+"""Measures what batches, prefix reuse, sampling, grammars, mixed steps and crowded cores gain or cost.
 
-    python scripts/bench_serving.py BUNDLE [clients] [batch] [reuse] [sampling] [schemas] [fairness]
+    python scripts/bench_serving.py BUNDLE [clients] [batch] [reuse] [sampling] [schemas] [fairness] [crowding]
 
 Each figure alternates with its baseline, and is the median of the rounds' ratios. Nothing speculates.
 """
@@ -236,9 +236,35 @@ def fairness(settings: argparse.Namespace) -> None:
     print(f"the longest pause of each round, in usual steps: {', '.join(f'{p:.1f}' for p in pauses)}")
 
 
+def crowding(settings: argparse.Namespace) -> None:
+    """Decoding with too few cores, against one thread on an idle machine. Meant for two cores."""
+    models = {threads: kilnlm.load(settings.bundle, threads=threads) for threads in (1, 2, 8)}
+
+    def rate(threads: int) -> float:
+        result = models[threads].generate(PROMPTS[0], settings.tokens, ignore_eos=True, speculate=False)
+        return result.timings.decode_rate
+
+    def beside_a_busy_process() -> float:
+        with subprocess.Popen(
+            [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
+        ) as busy:
+            try:
+                assert busy.stdout and busy.stdout.readline()
+                return rate(2)
+            finally:
+                busy.kill()
+
+    for name, crowded in (
+        ("two threads beside a busy process", beside_a_busy_process),
+        ("8 threads", partial(rate, 8)),
+    ):
+        compare(f"{name}, against one", "tokens/s", crowded, partial(rate, 1), settings.rounds)
+
+
 def main() -> None:
     benchmarks = {
-        benchmark.__name__: benchmark for benchmark in (clients, batch, reuse, sampling, schemas, fairness)
+        benchmark.__name__: benchmark
+        for benchmark in (clients, batch, reuse, sampling, schemas, fairness, crowding)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("bundle")

@@ -5,7 +5,7 @@ the panel into registers once and streams all the rows past it, so it suits any 
 Both read the panel once, block by block, and prefetch `ahead` bytes on in each strip, or at least a block.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kilnlm_toolchain.cpu.formats import (
     FORMATS,
@@ -23,13 +23,15 @@ from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.cpu.kernels.operands import QuantizedSlice
 from kilnlm_toolchain.cpu.kernels.streams import read_ahead
-from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, when
+from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, stack_memory, when
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F32, I1, I32, Value, constant, maximum, multiply_add
 from kilnlm_toolchain.schedule import FEW_ROWS
 
 SUM_BYTES = 4 * PANEL  # of one row
 _ROWS_TOGETHER = 2  # independent chains hide the latency of a multiply-add
+_MOST_FACTORS = 4  # of a slice
+_FactorsOf = Callable[[Block, Value], Factors]
 
 
 def _share(block: Strips, ahead: Value, size: int, index: Value | int, count: int) -> list[Value]:
@@ -57,12 +59,12 @@ def _scaled(dots: Sequence[Value], factors: Factors, row: QuantizedSlice, sum: V
 class _Unpacked:
     """One slice of a vector's worth of rows, in registers."""
 
-    def __init__(self, format: QuantFormat, block: Block, index: Value) -> None:
+    def __init__(self, format: QuantFormat, block: Block, index: Value, factors: Factors) -> None:
         words, each = format.words(block, index), WORDS // format.scales
         self._parts = [
             Quants(words[at : at + each], format.bits, format.zero) for at in range(0, WORDS, each)
         ]
-        self._factors = format.factors(block, index)
+        self._factors = factors
 
     def add_products(self, rows: Sequence[QuantizedSlice], sums: Sequence[Value]) -> list[Value]:
         dots = [
@@ -165,7 +167,8 @@ def gemv(
                     _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                     operand = _operand(format, x, index, part, rows, row)
                     for view, sum in zip(views, totals, strict=True):
-                        (sum.value,) = _Unpacked(format, view, part).add_products([operand], [sum.value])
+                        unpacked = _Unpacked(format, view, part, format.factors(view, part))
+                        (sum.value,) = unpacked.add_products([operand], [sum.value])
             else:
                 terms = _Terms(format)
                 for first in loop(0, terms.count, chain):
@@ -210,12 +213,36 @@ def _stream_rows(
     for index in loop(0, blocks):
         place = panel + index * format.block_bytes
         if isinstance(format, QuantFormat):
+            factors = _factors_of(format, place)
             for part in loop(0, format.slices):
                 _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                 operands = x + (index * format.slices + part) * rows * _slice_bytes(format)
-                _add_quantized_slice(format, place, part, operands, rows, sums, together)
+                _add_quantized_slice(format, place, part, factors, operands, rows, sums, together)
         else:
             _add_float_slice(format, place, x + index * rows * _slice_bytes(format), rows, sums, ahead)
+
+
+def _factors_of(format: QuantFormat, place: Strips) -> _FactorsOf:
+    """Those of a block's slices share most of their work, so they are put in a table, all at once."""
+    if format.slices == 1:
+        return format.factors
+    isa, table = machine().isa, stack_memory(format.slices * _MOST_FACTORS * SUM_BYTES)
+
+    def entry(row: Value | int, index: Value | int, number: int) -> Value:
+        return table + (index * _MOST_FACTORS + number) * SUM_BYTES + 4 * row
+
+    for row in loop(0, PANEL, isa.lanes):
+        slices = [format.factors(Block(format, isa, place, row), constant(i)) for i in range(format.slices)]
+        for index, factors in enumerate(slices):
+            for number, factor in enumerate([*factors.scales, *factors.offsets]):
+                entry(row, index, number).store(factor)
+
+    def look_up(block: Block, index: Value) -> Factors:
+        count = format.scales + len(slices[0].offsets)
+        found = [entry(block.row, index, number).load(F32[isa.lanes]) for number in range(count)]
+        return Factors(found[: format.scales], found[format.scales :])
+
+    return look_up
 
 
 def _groups(rows: Value, least: int, most: int) -> Iterator[list[Value]]:
@@ -227,14 +254,22 @@ def _groups(rows: Value, least: int, most: int) -> Iterator[list[Value]]:
 
 
 def _add_quantized_slice(
-    format: QuantFormat, place: Strips, part: Value, x: Value, rows: Value, sums: Value, count: int
+    format: QuantFormat,
+    place: Strips,
+    part: Value,
+    factors: _FactorsOf,
+    x: Value,
+    rows: Value,
+    sums: Value,
+    count: int,
 ) -> None:
     isa = machine().isa
     vectors = isa.quant_registers // WORDS
     doubled = "avx512vnni" in isa.features and format.scales == 1  # elsewhere more sums would spill
     for start in loop(0, PANEL, vectors * isa.lanes):
         starts = [start + vector * isa.lanes for vector in range(vectors)]
-        slices = [_Unpacked(format, Block(format, isa, place, at), part) for at in starts]
+        views = [Block(format, isa, place, at) for at in starts]
+        slices = [_Unpacked(format, view, part, factors(view, part)) for view in views]
         for together in _groups(rows, count, 2 * count if doubled else count):
             operands = [QuantizedSlice(x + row * _slice_bytes(format)) for row in together]
             places = [[sums + row * SUM_BYTES + 4 * at for row in together] for at in starts]
