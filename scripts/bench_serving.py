@@ -1,6 +1,6 @@
 """Measures what batches, prefix reuse, sampling, grammars, mixed steps and crowded cores gain or cost.
 
-    python scripts/bench_serving.py BUNDLE [clients] [batch] [reuse] [sampling] [schemas] [fairness] [crowding]
+    python scripts/bench_serving.py BUNDLE [clients|batch|reuse|sampling|schemas|fairness|crowding]...
 
 Each figure alternates with its baseline, and is the median of the rounds' ratios. Nothing speculates.
 """

@@ -63,13 +63,25 @@ _SETTINGS = """\
   "features": {"barcode_scanning": true, "low_stock_alerts": true, "supplier_portal": false},
   "allowed_origins": ["https://shop.example.com", "https://admin.example.com"]
 }"""
+_QUERY = """\
+SELECT members.name, COUNT(loans.id) AS borrowed, MAX(loans.due_date) AS last_due
+FROM members
+JOIN loans ON loans.member_id = members.id
+JOIN books ON books.id = loans.book_id
+WHERE loans.returned_at IS NULL
+  AND books.category IN ('history', 'science', 'travel')
+GROUP BY members.name
+HAVING COUNT(loans.id) > 2
+ORDER BY borrowed DESC, members.name
+LIMIT 20;"""
 
 TASKS = {
     "edits": {
         "rename in Python": f"Rename the variable `orders` to `sales`. Give the whole program.\n\n{_PROGRAM}",
         "rename in JavaScript": f"Rename `timer` to `pending`. Give the whole code.\n\n{_SCRIPT}",
         "spelling": f"Correct the spelling mistakes in this letter. Give the whole letter.\n\n{_LETTER}",
-        "a setting": f'Change the logging level to "info" in this JSON. Give the whole file.\n\n{_SETTINGS}',
+        "a setting": f'```json\n{_SETTINGS}\n```\n\nRewrite this JSON with "level" set to "info".',
+        "a table's name": f"```sql\n{_QUERY}\n```\n\nRewrite this query, with `loans` renamed to `rentals`.",
     },
     "writing": {
         "story": "Write a short story about a lighthouse keeper who finds a message in a bottle.",

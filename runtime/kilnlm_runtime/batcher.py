@@ -23,7 +23,7 @@ from kilnlm_runtime.speculation.speculator import Speculator
 SHORT_RUN = 0.025  # when somebody reads the text as it comes
 LONG_RUN = 0.25  # otherwise; still soon enough to notice Ctrl-C
 _LEAST_PROMPT_ROWS = 8  # fewer would take no less time
-_PAUSE_STEPS = 4  # how long a step with prompts in it may take, in plain steps, while others are read
+_PAUSE_STEPS = 5  # how long a step with prompts in it may take, in plain steps, while others are read
 
 
 class _Part(NamedTuple):

@@ -109,6 +109,21 @@ def test_the_latest_of_the_longest_matches_is_continued():
     assert drafter.draft(history, 3) == [4, 5, 9]
 
 
+@pytest.mark.parametrize(
+    ("edited", "expected"),
+    [([99], [7, 8, 9]), ([99, 7], [8, 9, 99]), ([98, 99, 6], [7, 8, 9]), ([9], [6, 10, 11])],
+    ids=["replaced", "replaced again", "inserted", "cut"],
+)
+def test_the_place_is_kept_through_an_edit(edited, expected):
+    drafter, history = (
+        SuffixDrafter(),
+        [1, 2, 3, 4, 5, 6, 7, 8, 9, 6, 10, 11, *range(20, 30), 9, 0, 1, 2, 3, 4, 5],
+    )
+    drafter.odds(history)
+    drafter.odds(history + edited)
+    assert drafter.draft(history + edited, 3) == expected
+
+
 def test_costs_follow_what_is_measured():
     costs = StepCosts()
     for drafted, seconds in [(0, 0.1), (0, 5.0), (0, 0.1), (0, 0.1), (0, 0.1), (4, 0.3)]:

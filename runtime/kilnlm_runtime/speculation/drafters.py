@@ -12,6 +12,8 @@ LONGEST_DRAFT = 15
 # The longer a repeat has gone on, the likelier it is to go on. These odds hold until the job's own are known.
 _MATCH_ODDS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 9: 0.8, 16: 0.93}
 _MATCH_LENGTHS = list(_MATCH_ODDS)
+_LONGEST_CUT = 8  # tokens that an edit may leave out
+_AFTER_AN_EDIT = 0.6  # what is left of a match's length, for each token that is new
 _MODEL_ODDS = 0.65
 
 
@@ -43,14 +45,20 @@ class _Rate:
 
 
 class SuffixDrafter:
-    """Goes on as the text did where its ending last occurred. It learns from guesses that go unused too."""
+    """Goes on as the text did where its ending last occurred. It learns from guesses that go unused too.
+
+    It keeps its place through a small edit, and repeats a token's replacement, as in renaming.
+    """
 
     token_seconds = 0.0
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, as strings are quick to search
         self._rates = [_Rate(odds) for odds in _MATCH_ODDS.values()]
-        self._matched, self._guess = 0, ""
+        self._place, self._guess = 0, ""  # where the guess comes from
+        self._matched = 0.0  # tokens before that place; those before an edit count for less
+        self._edit = ""  # the tokens since the last one that matched
+        self._replacements: dict[int, str] = {}
 
     def odds(self, history: Sequence[int]) -> list[float]:
         if new := "".join(map(chr, history[len(self._text) :])):
@@ -59,7 +67,14 @@ class SuffixDrafter:
                 if guessed != actual:
                     break
             self._text += new
+            for at in range(len(self._text) - len(new), len(self._text)):
+                if self._matched < 1:
+                    break
+                self._follow(at)
             self._search()
+            # A repeat that runs into the present goes on repeating.
+            following = self._text[self._place :][:LONGEST_DRAFT] * LONGEST_DRAFT * (self._matched >= 1)
+            self._guess = following[:LONGEST_DRAFT].translate(self._replacements)
         return [self._rate(offset).value for offset in range(len(self._guess))]
 
     def draft(self, history: Sequence[int], count: int) -> list[int]:
@@ -68,15 +83,29 @@ class SuffixDrafter:
     def _rate(self, offset: int) -> _Rate:
         return self._rates[bisect_right(_MATCH_LENGTHS, self._matched + offset) - 1]
 
+    def _follow(self, at: int) -> None:
+        """Move the place on by the text's token at `at`."""
+        text, token, place = self._text, self._text[at], self._place
+        if token in (text[place], text[place].translate(self._replacements)):
+            if token == text[place]:
+                self._replacements.pop(ord(token), None)
+            if len(self._edit) == 1:
+                self._replacements[ord(text[place - 1])] = self._edit
+        elif (place := text.find(token, place - len(self._edit), min(place + _LONGEST_CUT, at))) < 0:
+            self._place, self._edit = self._place + 1, self._edit + token
+            self._matched *= _AFTER_AN_EDIT
+            return
+        self._place, self._edit, self._matched = place + 1, "", min(self._matched + 1, _MATCH_LENGTHS[-1])
+
     def _search(self) -> None:
+        """Move to the longest exact match, if that is longer."""
         text, end = self._text, len(self._text) - 1
-        self._matched, self._guess = 0, ""
         for length in (*_MATCH_LENGTHS, 32, 64):
             if length > end or (at := text.rfind(text[-length:], 0, end)) < 0:
                 return
-            # A repeat that runs into the present goes on repeating.
-            following = text[at + length :][:LONGEST_DRAFT]
-            self._matched, self._guess, end = length, (following * LONGEST_DRAFT)[:LONGEST_DRAFT], at + length
+            end = at + length
+            if length > self._matched:
+                self._place, self._edit, self._matched = end, "", length
 
 
 class ModelDrafter:
