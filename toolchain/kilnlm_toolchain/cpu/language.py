@@ -107,6 +107,14 @@ def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterat
         yield index
 
 
+def in_groups(count: Value, least: int, most: int) -> Iterator[list[Value]]:
+    """A loop up to `count`, unrolled: `most` at a time, and then `least`, which may run past the end."""
+    wide = (count + least - 1) // most * most if most > least else constant(0)
+    for start, stop, size in [(constant(0), wide, most)] * (most > least) + [(wide, count, least)]:
+        for first in loop(start, stop, size):
+            yield [first + index for index in range(size)]
+
+
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
     with _region(f"scf.if {condition}"):

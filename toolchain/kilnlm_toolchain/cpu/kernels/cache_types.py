@@ -10,7 +10,7 @@ from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm
 from kilnlm_toolchain.cpu.kernels.numerics import load_slice
 from kilnlm_toolchain.cpu.kernels.operands import quantize, write_slice
 from kilnlm_toolchain.cpu.kernels.streams import LEAD_BYTES, page_head
-from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch
+from kilnlm_toolchain.cpu.language import LINE, Variable, in_groups, kernel, loop, prefetch
 from kilnlm_toolchain.cpu.machine import PAGE, SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F16, F32, I8, I16, I32, Value, constant, minimum, multiply_add
 from kilnlm_toolchain.cpu.weights import padded
@@ -175,17 +175,20 @@ def _multiply(
             [Variable(place.load(F32[lanes]) if adding else constant(0, F32[lanes])) for place in line]
             for line in places
         ]
-        for k in loop(0, depth):
-            offset = (k * SLICE + column) * element
-            for at in range(0, vectors * lanes * element, LINE):
-                prefetch(cached + minimum(offset + PREFETCH_BYTES + at, left - 1))
-            if machine().isa.starts_pages:
-                prefetch(page_head(cached + minimum(offset + LEAD_BYTES, left - 1)))
-            entries = [_load_cached(cached + offset + v * lanes * element, lanes) for v in range(vectors)]
-            for row in range(rows):
-                factor = (a + 4 * k + row * a_stride).load(F32)
-                for entry, sum in zip(entries, sums[row], strict=True):
-                    sum.value = multiply_add(entry, factor, sum.value)
+        for positions in in_groups(depth, 1, 4 if lanes == 16 else 1):
+            offset = (positions[0] * SLICE + column) * element
+            size = len(positions) * vectors * lanes * element
+            for at in range(0, size, LINE):
+                prefetch(cached + minimum(offset + PREFETCH_BYTES, left - size) + at)
+            for at in range(0, size // 2, LINE) if machine().isa.starts_pages else ():
+                prefetch(page_head(cached + minimum(offset + LEAD_BYTES, left - 1)) + at)
+            for k in positions:
+                source = cached + (k * SLICE + column) * element
+                entries = [_load_cached(source + v * lanes * element, lanes) for v in range(vectors)]
+                for row in range(rows):
+                    factor = (a + 4 * k + row * a_stride).load(F32)
+                    for entry, sum in zip(entries, sums[row], strict=True):
+                        sum.value = multiply_add(entry, factor, sum.value)
         for line, results in zip(places, sums, strict=True):
             for place, sum in zip(line, results, strict=True):
                 place.store(sum.value)

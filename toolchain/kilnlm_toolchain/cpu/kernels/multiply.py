@@ -23,7 +23,16 @@ from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.cpu.kernels.operands import QuantizedSlice
 from kilnlm_toolchain.cpu.kernels.streams import read_ahead
-from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, stack_memory, when
+from kilnlm_toolchain.cpu.language import (
+    LINE,
+    Variable,
+    in_groups,
+    kernel,
+    loop,
+    prefetch,
+    stack_memory,
+    when,
+)
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F32, I1, I32, Value, constant, maximum, multiply_add
 from kilnlm_toolchain.schedule import FEW_ROWS
@@ -245,14 +254,6 @@ def _factors_of(format: QuantFormat, place: Strips) -> _FactorsOf:
     return look_up
 
 
-def _groups(rows: Value, least: int, most: int) -> Iterator[list[Value]]:
-    """The rows, `most` at a time and then `least`."""
-    wide = (rows + least - 1) // most * most if most > least else constant(0)
-    for start, stop, count in [(constant(0), wide, most)] * (most > least) + [(wide, rows, least)]:
-        for first in loop(start, stop, count):
-            yield [first + r for r in range(count)]
-
-
 def _add_quantized_slice(
     format: QuantFormat,
     place: Strips,
@@ -270,7 +271,7 @@ def _add_quantized_slice(
         starts = [start + vector * isa.lanes for vector in range(vectors)]
         views = [Block(format, isa, place, at) for at in starts]
         slices = [_Unpacked(format, view, part, factors(view, part)) for view in views]
-        for together in _groups(rows, count, 2 * count if doubled else count):
+        for together in in_groups(rows, count, 2 * count if doubled else count):
             operands = [QuantizedSlice(x + row * _slice_bytes(format)) for row in together]
             places = [[sums + row * SUM_BYTES + 4 * at for row in together] for at in starts]
             results = [
