@@ -78,7 +78,8 @@ class Machine:
         self.best = shared.take(8 * self.chunk)  # the argmax so far, for each row
         self.partial_bytes = self.head_bytes + LINE
         heads = max(op.heads for op in step.attentions)
-        self.partials = shared.take(FEW_ROWS * heads * MAX_THREADS * self.partial_bytes)
+        self.partial_rows = max(FEW_ROWS * MAX_THREADS, self.chunk)  # times their stretches
+        self.partials = shared.take(self.partial_rows * heads * self.partial_bytes)
         self.logits = shared.take(BATCH * row_bytes(step.vocab))  # for sampling
         if mixtures := [op for op in step.ops if isinstance(op, Experts)]:
             self._place_experts(mixtures, shared)

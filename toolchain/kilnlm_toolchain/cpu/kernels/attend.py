@@ -5,7 +5,7 @@ through it in tiles, a page at a time, with a running softmax. So the cache is r
 
     queries, mixed:  [query of the tile][head, padded]
     scores:          [query of the tile][position in the page]
-    partials:        [lone row][head][stretch][head padded, largest score, sum of exponentials]
+    partials:        [row, or lone row][head][stretch][head padded, largest score, sum of exponentials]
 
 Tiles span the rows that follow each other in a slot. For lone rows, as in decoding, a long context is cut
 into stretches, so that it fills all workers. A long span starts with `far_attention.py`, where that applies.
@@ -21,6 +21,7 @@ from kilnlm_toolchain.cpu.kernels.far_attention import FarTile, absorb_far, appl
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import HeadPages, Heads, pages_of, position_head, store_entry
 from kilnlm_toolchain.cpu.kernels.numerics import FADED, NO_SCORE, capped, exp, lane_indices, reduce, total
+from kilnlm_toolchain.cpu.kernels.streams import start_pages
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import (
     Variable,
@@ -47,7 +48,6 @@ from kilnlm_toolchain.cpu.values import (
 from kilnlm_toolchain.cpu.weights import padded
 from kilnlm_toolchain.schedule import FEW_ROWS
 
-_FAR_TASKS = 2  # for each worker, if there are rows enough
 _LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
 
 
@@ -82,7 +82,9 @@ class _Call:
 
     def far_end(self, first: Value, end: Value) -> Value:
         """How many positions those rows leave to `far_attention.py`."""
-        worth = (self.frame.position(first) >= PAGE) & ((end - first) * self.heads.group >= FAR_TILE // 2)
+        worth = (self.frame.position(first) >= PAGE) & (
+            (end - first) * self.heads.group > machine().query_tile
+        )
         return select(
             worth & self.oldest(end - 1).equals(0), self.frame.position(first) // FAR_BLOCK * FAR_BLOCK, 0
         )
@@ -93,10 +95,7 @@ class _Call:
         near = math.lcm(machine().query_tile, group) // group
         if not applies(self.heads):
             return near
-        queries = (end - first) * (group * self.heads.kv_count)
-        tiles = ceil_div(queries, _FAR_TASKS * FAR_TILE * self.frame.workers)
-        far = minimum(tiles * FAR_TILE, FAR_QUERIES) // group
-        return select(self.far_end(first, end) > 0, far, near)
+        return select(self.far_end(first, end) > 0, FAR_QUERIES // group, near)
 
     def write(self, row: Value, head: Value, weighted: Value, top: Value, sum: Value) -> None:
         """`sum` is of the weights, each `exp(score - top)`."""
@@ -107,8 +106,8 @@ class _Call:
         )
         place.store(weighted * (1 / sum))
 
-    def partial(self, lone: Value, head: Value, stretch: Value, stretches: Value) -> Value:
-        index = (lone * self.heads.count + head) * stretches + stretch
+    def partial(self, row: Value, head: Value, stretch: Value, stretches: Value) -> Value:
+        index = (row * self.heads.count + head) * stretches + stretch
         return self.frame.shared + machine().partials + index * machine().partial_bytes
 
 
@@ -159,32 +158,60 @@ def _sort_rows(call: _Call, least: Value) -> tuple[Value, Value]:
     return spans.value, lone_rows.value
 
 
+def _span(frame: Frame, index: Value) -> tuple[Value, Value]:
+    first, end = ((frame.private + machine().spans + 8 * index + at).load(I32).to(I64) for at in (0, 4))
+    return first, end
+
+
 def _attend_spans(call: _Call, spans: Value) -> None:
     frame, group, m = call.frame, call.heads.group, machine()
+    stretches = _attend_far(call, spans) if applies(call.heads) else None
     for task in tasks(frame, spans * call.heads.kv_count):
-        first, end = ((frame.private + m.spans + 8 * (task % spans) + at).load(I32).to(I64) for at in (0, 4))
-        far = (_attend_far(call, task // spans, first, end), first * group) if applies(call.heads) else None
+        first, end = _span(frame, task % spans)
+        far = None if stretches is None else (call.far_end(first, end), stretches)
         for query in loop(first * group, end * group, m.query_tile):
             tile = _Tile(call, m.query_tile, task // spans, query, end * group)
             tile.absorb(constant(0), constant(1), None, far)
             tile.write_results()
 
 
-def _attend_far(call: _Call, kv_head: Value, first: Value, end: Value) -> Value:
-    """Returns how many positions are done."""
-    frame, heads, far_end = call.frame, call.heads, call.far_end(first, end)
-    with when(far_end > 0):
-        tiles = ceil_div((end - first) * heads.group, FAR_TILE)
-        for index in loop(0, tiles):
+def _attend_far(call: _Call, spans: Value) -> Value:
+    """Leaves partials, and returns the count of their stretches."""
+    frame, heads, longest = call.frame, call.heads, Variable(0)
+    for index in loop(0, spans):
+        longest.value = maximum(longest.value, call.far_end(*_span(frame, index)))
+    most = minimum(frame.workers, constant(machine().partial_rows) // frame.rows)
+    stretches = minimum(longest.value // _LEAST_STRETCH, most)
+    with when(stretches > 0):
+        for task in tasks(frame, stretches * spans * heads.kv_count):
+            rest, stretch = task // stretches, task % stretches
+            first, end = _span(frame, rest % spans)
+            with when(call.far_end(first, end) > 0):
+                _attend_far_stretch(call, rest // spans, first, end, stretch, stretches)
+    return stretches
 
-            def query(lane: Value, index: Value = index) -> Value:
-                number = minimum(first * heads.group + index * FAR_TILE + lane, end * heads.group - 1)
-                head = kv_head * heads.group + number % heads.group
-                return call.position_query(number // heads.group, head, frame.private + machine().queries)
 
-            FarTile(frame, heads.size, index).begin(query)
-        absorb_far(frame, heads, call.pages(first, kv_head), far_end, tiles)
-    return far_end
+def _attend_far_stretch(
+    call: _Call, kv_head: Value, first: Value, end: Value, stretch: Value, stretches: Value
+) -> None:
+    frame, heads = call.frame, call.heads
+    queries, blocks = (end - first) * heads.group, call.far_end(first, end) // FAR_BLOCK
+
+    def row_and_head(query: Value) -> tuple[Value, Value]:
+        return first + query // heads.group, kv_head * heads.group + query % heads.group
+
+    def positioned(query: Value) -> Value:
+        return call.position_query(
+            *row_and_head(minimum(query, queries - 1)), frame.private + machine().queries
+        )
+
+    for start in loop(0, queries, FAR_TILE):
+        FarTile(frame, heads.size, start // FAR_TILE).begin(positioned, start)
+    start, stop = (blocks * (stretch + i) // stretches * FAR_BLOCK for i in range(2))
+    absorb_far(frame, heads, call.pages(first, kv_head), start, stop, queries)
+    for query in loop(0, queries):
+        partial = call.partial(*row_and_head(query), stretch, stretches)
+        FarTile(frame, heads.size, query // FAR_TILE).write_partial(query % FAR_TILE, partial)
 
 
 def _attend_lone_rows(call: _Call, count: Value) -> None:
@@ -214,7 +241,8 @@ def _attend_lone_rows(call: _Call, count: Value) -> None:
     with when(stretches > 1):
         for task in tasks(frame, count * heads.count):
             lone = task // heads.count
-            _merge(call, lone, row_of(lone), task % heads.count, stretches)
+            head = task % heads.count
+            call.write(row_of(lone), head, *_merged(call, lone, head, stretches))
 
 
 class _Tile:
@@ -236,7 +264,7 @@ class _Tile:
     ) -> None:
         """A lone row gives `store`, which says whether this tile is the one to put it in the cache.
 
-        `far` holds how many positions the task's far tiles have done, and the number of their first query.
+        `far` holds how many positions are done already, and in how many stretches.
         """
         call, m = self._call, machine()
         frame, heads = call.frame, call.heads
@@ -261,6 +289,8 @@ class _Tile:
             with when(at < end):
                 keys, values, count = piece(at)
                 prefetch_range(keys, minimum(ceil_div(count, SLICE) * cached.key_block_bytes, PREFETCH_BYTES))
+                with when(count.equals(PAGE) & machine().isa.starts_pages):
+                    start_pages(keys, pages.half)
                 with when(count < PAGE):  # in a whole page, each part leads on to the next
                     size = minimum(count * cached.value_bytes, PREFETCH_BYTES)
                     for strip in loop(0, padded(heads.size) // SLICE):
@@ -279,9 +309,10 @@ class _Tile:
             (self._totals + 8 * index).store(constant([NO_SCORE, 0], F32[2]))
             if far:
                 with when(far[0] > 0):
-                    own = minimum(self._first + index, self._end - 1) - far[1]
-                    running = self._mixed + index * m.head_bytes, self._totals + 8 * index
-                    FarTile(frame, heads.size, own // FAR_TILE).hand_over(own % FAR_TILE, *running)
+                    weighted, *totals = _merged(call, *self._row_and_head(index), far[1])
+                    (self._mixed + index * m.head_bytes).store(weighted)
+                    for offset, each in zip((0, 4), totals, strict=True):
+                        (self._totals + 8 * index + offset).store(each)
         at = Variable(start)
         with while_(lambda: at.value < end):
             keys, values, count = piece(at.value)
@@ -358,15 +389,15 @@ def _exponentiate(
     (totals + 4).store((totals + 4).load(F32) + total(sum.value))
 
 
-def _merge(call: _Call, lone: Value, row: Value, head: Value, stretches: Value) -> None:
+def _merged(call: _Call, row: Value, head: Value, stretches: Value) -> tuple[Value, Value, Value]:
     size, totals_at = call.heads.size, machine().head_bytes
     top, sum = Variable(constant(NO_SCORE, F32)), Variable(constant(0, F32))
     merged = Variable(constant(0, F32[size]))
     for stretch in loop(0, stretches):
-        top.value = maximum(top.value, (call.partial(lone, head, stretch, stretches) + totals_at).load(F32))
+        top.value = maximum(top.value, (call.partial(row, head, stretch, stretches) + totals_at).load(F32))
     for stretch in loop(0, stretches):
-        partial = call.partial(lone, head, stretch, stretches)
+        partial = call.partial(row, head, stretch, stretches)
         weight = exp((partial + totals_at).load(F32) - top.value)
         sum.value = multiply_add(weight, (partial + totals_at + 4).load(F32), sum.value)
         merged.value = multiply_add(weight, partial.load(F32[size]), merged.value)
-    call.write(row, head, merged.value, top.value, sum.value)
+    return merged.value, top.value, sum.value

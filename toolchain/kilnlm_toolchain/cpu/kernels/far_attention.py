@@ -17,9 +17,20 @@ from kilnlm_toolchain.cpu.kernels.cache_types import cache_type
 from kilnlm_toolchain.cpu.kernels.frame import Frame
 from kilnlm_toolchain.cpu.kernels.kv_cache import HeadPages, Heads
 from kilnlm_toolchain.cpu.kernels.numerics import FADED, NO_SCORE, ROUNDER, capped, exp, exp2, total
-from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch
+from kilnlm_toolchain.cpu.language import LINE, Variable, kernel, loop, prefetch, when
 from kilnlm_toolchain.cpu.machine import FAR_BLOCK, FAR_TILE, PAGE, machine
-from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, intrinsic, maximum, multiply_add, select
+from kilnlm_toolchain.cpu.values import (
+    F32,
+    I32,
+    Value,
+    ceil_div,
+    constant,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
 from kilnlm_toolchain.cpu.weights import padded
 
 _LINE = F32[FAR_TILE]
@@ -42,10 +53,10 @@ class FarTile:
             frame.private + m.far_totals + (3 * index + at) * _LINE.size for at in range(3)
         )
 
-    def begin(self, query: Callable[[Value], Value]) -> None:
-        """`query` gives the place of each lane's."""
+    def begin(self, query: Callable[[Value], Value], first: Value) -> None:
+        """`query` gives the place of each, by its number."""
         for lane in loop(0, FAR_TILE):
-            cache_type(self._size).round_query(source := query(lane))
+            cache_type(self._size).round_query(source := query(first + lane))
             for element in loop(0, self._size):
                 (self.mixed + element * _LINE.size + 4 * lane).store((source + 4 * element).load(F32))
 
@@ -58,17 +69,19 @@ class FarTile:
         self.top.store(constant(NO_SCORE, _LINE))
         self.sum.store(constant(0, _LINE))
 
-    def hand_over(self, lane: Value, mixed: Value, totals: Value) -> None:
-        """Give one query's running softmax to `attend`, which goes on with the nearer positions."""
+    def write_partial(self, lane: Value, partial: Value) -> None:
+        """One query's running softmax, from which `attend` goes on with the nearer positions."""
         for element in loop(0, self._size):
-            (mixed + 4 * element).store((self.mixed + element * _LINE.size + 4 * lane).load(F32))
+            (partial + 4 * element).store((self.mixed + element * _LINE.size + 4 * lane).load(F32))
         for at, line in enumerate((self.top, self.sum)):
-            (totals + 4 * at).store((line + 4 * lane).load(F32))
+            (partial + machine().head_bytes + 4 * at).store((line + 4 * lane).load(F32))
 
 
-def absorb_far(frame: Frame, heads: Heads, pages: HeadPages, end: Value, tiles: Value) -> None:
-    cached = cache_type(heads.size)
-    for start in loop(0, end, FAR_BLOCK):
+def absorb_far(
+    frame: Frame, heads: Heads, pages: HeadPages, first: Value, end: Value, queries: Value
+) -> None:
+    cached, lanes = cache_type(heads.size), machine().isa.lanes
+    for start in loop(first, end, FAR_BLOCK):
         keys = pages.keys(start // PAGE)
         _round_block(frame.place, heads.size, keys, keys + pages.half, start % PAGE)
         following = start + FAR_BLOCK  # the task's own rows are there, at the latest
@@ -77,8 +90,11 @@ def absorb_far(frame: Frame, heads: Heads, pages: HeadPages, end: Value, tiles: 
             keys + inside // SLICE * cached.key_block_bytes,
             keys + pages.half + inside * cached.value_bytes,
         )
-        for tile in loop(0, tiles):
-            _absorb_block(frame.place, heads.size, heads.cap, tile, *coming)
+        for tile in loop(0, ceil_div(queries, FAR_TILE)):
+            needed = ceil_div(minimum(queries - tile * FAR_TILE, FAR_TILE), lanes)
+            for parts in range(1, FAR_TILE // lanes + 1):
+                with when(needed.equals(parts)):
+                    _absorb_block(frame.place, heads.size, heads.cap, parts, tile, *coming)
 
 
 def _paired(first: Value, second: Value, factor: Value | None = None) -> Value:
@@ -118,10 +134,12 @@ def _round_block(place: Value, size: int, keys: Value, values: Value, first: Val
         )
 
 
-def _products(words: Value, count: int, lines: Value, depth: int) -> Iterator[tuple[Value, int, Value]]:
+def _products(
+    words: Value, count: int, lines: Value, depth: int, parts: range
+) -> Iterator[tuple[Value, int, Value]]:
     """Multiply `words[k][index]` by `lines[k][query]`. Yields each index, register of a line, and sum."""
     isa = machine().isa
-    type, parts = I32[isa.lanes], range(FAR_TILE // isa.lanes)
+    type = I32[isa.lanes]
     for first in loop(0, count, _TOGETHER):
         sums = [[Variable(constant(0, type)) for _ in parts] for _ in range(_TOGETHER)]
         for k in loop(0, depth):
@@ -147,14 +165,18 @@ def _prefetch_share(size: int, keys: Value, values: Value, pair: Value, part: in
 
 
 @kernel
-def _absorb_block(place: Value, size: int, cap: float, index: Value, keys: Value, values: Value) -> None:
-    """`keys` and `values` are those of the next block, to prefetch."""
+def _absorb_block(
+    place: Value, size: int, cap: float, parts: int, index: Value, keys: Value, values: Value
+) -> None:
+    """For `parts` registers of each line. `keys` and `values` are the next block's, to prefetch."""
     frame, m = Frame(place), machine()
     tile, scores, type = FarTile(frame, size, index), frame.private + m.far_scores, F32[m.isa.lanes]
     key_scales, value_scales = frame.private + m.far_key_scales, frame.private + m.far_value_scales
 
-    largest = [Variable(constant(NO_SCORE, type)) for _ in range(FAR_TILE // type.lanes)]
-    for position, part, dot in _products(frame.private + m.far_keys, FAR_BLOCK, tile.queries, size // 2):
+    largest = [Variable(constant(NO_SCORE, type)) for _ in range(parts)]
+    for position, part, dot in _products(
+        frame.private + m.far_keys, FAR_BLOCK, tile.queries, size // 2, range(parts)
+    ):
         score = dot * (key_scales + 4 * position).load(F32)
         (scores + position * _LINE.size + part * type.size).store(score)
         largest[part].value = maximum(largest[part].value, score)
@@ -185,7 +207,9 @@ def _absorb_block(place: Value, size: int, cap: float, index: Value, keys: Value
         fades.append(fade)
         shares.append(share / _LENGTH)
 
-    for element, part, dot in _products(frame.private + m.far_values, padded(size), scores, FAR_BLOCK // 2):
+    for element, part, dot in _products(
+        frame.private + m.far_values, padded(size), scores, FAR_BLOCK // 2, range(parts)
+    ):
         mixed = tile.mixed + element * _LINE.size + part * type.size
         mixed.store(
             multiply_add(

@@ -4,7 +4,7 @@ A Xeon's own prefetcher follows a stream only within a page of 4 KiB, and needs 
 So the first lines of each page are asked for two pages early, and it is under way when the kernel arrives.
 """
 
-from kilnlm_toolchain.cpu.language import LINE, prefetch
+from kilnlm_toolchain.cpu.language import LINE, prefetch, prefetch_range
 from kilnlm_toolchain.cpu.machine import machine
 from kilnlm_toolchain.cpu.values import Value, address_of, pointer_to
 
@@ -19,6 +19,12 @@ def read_ahead(place: Value, size: int, ahead: Value | int) -> None:
     if machine().isa.starts_pages:
         for at in range(0, size // 2, LINE):
             prefetch(page_head(place + LEAD_BYTES) + at)
+
+
+def start_pages(place: Value, size: int) -> None:
+    """For a stream that is about to begin, which nothing leads into."""
+    for at in range(_PAGE_BYTES, min(size, 2 * LEAD_BYTES + 1), _PAGE_BYTES):
+        prefetch_range(place + at, _HEAD_BYTES)
 
 
 def page_head(place: Value) -> Value:
