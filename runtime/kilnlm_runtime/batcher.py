@@ -23,7 +23,7 @@ from kilnlm_runtime.speculation.speculator import Speculator
 SHORT_RUN = 0.025  # when somebody reads the text as it comes
 LONG_RUN = 0.25  # otherwise; still soon enough to notice Ctrl-C
 _LEAST_PROMPT_ROWS = 8  # fewer would take no less time
-_PAUSE_STEPS = 5  # how long a step with prompts in it may take, in plain steps, while others are read
+_PAUSE_STEPS = 5.5  # how long a step with prompts in it may take, in plain steps, while others are read
 
 
 class _Part(NamedTuple):
@@ -142,6 +142,8 @@ class Batcher:
         if pause:
             # Erring short at first, as the call's fixed cost is counted against the rows.
             fitting = int(taken * pause / (time.perf_counter() - started))
+            if fitting > 2 * _LEAST_PROMPT_ROWS:  # kernels work in tiles, and one more row may cost a tile
+                fitting -= fitting % _LEAST_PROMPT_ROWS
             if taken >= allowed or fitting < taken:
                 self._prompt_rows = max(fitting, _LEAST_PROMPT_ROWS)
 

@@ -1,6 +1,7 @@
 """The server's socket, its start and its end."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Sequence
@@ -38,6 +39,10 @@ class Server(uvicorn.Server):
         # uvicorn raises a signal again once it has shut down, which would otherwise kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self.handle_exit)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        gc.freeze()  # a collection that went through all the imports would hold up every stream for 50 ms
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         closing = asyncio.create_task(super().shutdown(sockets))
