@@ -181,7 +181,9 @@ class Compiled:
             )
         k, v = (x.astype(stored).repeat(op.heads // op.kv_heads, 0) for x in (k, v))
         age = np.subtract.outer(np.arange(len(tokens)), np.arange(len(tokens)))
-        scores = np.where((age >= 0) & (age < (op.window or len(tokens))), q @ k.mT * op.scale, -np.inf)
+        scores = q @ k.mT * op.scale
+        scores = op.cap * np.tanh(scores / op.cap) if op.cap else scores
+        scores = np.where((age >= 0) & (age < (op.window or len(tokens))), scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return [(weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(len(tokens), -1)]
 

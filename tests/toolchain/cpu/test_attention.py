@@ -9,10 +9,11 @@ from tests.toolchain.cpu.float64 import Builder, Compiled, row_errors
 
 VOCAB, CONTEXT = 101, 421
 SEQUENCES = np.random.default_rng(1).integers(0, VOCAB, (3, CONTEXT)).tolist()
-# heads, KV heads, head size, rotated pairs, pairing, Q/K norms, window of the second layer, cache, target
+# heads, KV heads, head size, rotated pairs, pairing, Q/K norms and a cap, second window, cache, target
 CASES = [
     (9, 3, 64, 32, "neighbours", False, 0, "f16", "cpu"),
     (7, 1, 100, 21, "halves", True, 45, "f32", "cpu"),
+    (7, 1, 100, 21, "halves", True, 0, "f16", "cpu"),
     (16, 1, 8, 3, "neighbours", True, 300, "f32", "x86-64-v3"),
     (2, 2, 256, 0, "halves", False, 4, "f16", "x86-64-v3"),
     (9, 3, 64, 32, "halves", False, 45, "q8_0", "cpu"),
@@ -30,8 +31,9 @@ def model(request, tmp_path_factory):
         qkv = builder.project(builder.stream, matrices, norm=True)
         norms = [builder.norm(size) if normed else None for _ in range(2)]
         out = builder.value(heads * size)
+        scale, cap = 1.5 * size**-0.5, 3.0 if normed and not layer else 0.0
         builder.ops.append(
-            Attend(out, *qkv, rotation, pairing, *norms, layer, size, 1.5 * size**-0.5, layer * window)
+            Attend(out, *qkv, rotation, pairing, *norms, layer, size, scale, layer * window, cap)
         )
         builder.add(out)
     compiled = Compiled(builder.finish(CONTEXT, cache_type), tmp_path_factory.mktemp("attention"), target)
