@@ -233,7 +233,7 @@ def _stream_rows(
 
 def _factors_of(format: QuantFormat, place: Strips) -> _FactorsOf:
     """Those of a block's slices share most of their work, so they are put in a table, all at once."""
-    if format.slices == 1:
+    if format.slices == 1 or machine().isa.lanes < 16:  # it gains nothing with AVX2
         return format.factors
     isa, table = machine().isa, stack_memory(format.slices * _MOST_FACTORS * SUM_BYTES)
 

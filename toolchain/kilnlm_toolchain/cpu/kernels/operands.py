@@ -43,7 +43,7 @@ class QuantizedSlice:
         """Of the values, in so many parts: none, one or two."""
         if count < 2:
             return [(self.place + _SUM).load(F32) for _ in range(count)]
-        first = (self.place + _FIRST_CORRECTION).load(I32).to(F32) * self.scale * (-1 / 128)
+        first = (self.place + _FIRST_CORRECTION).load(I32).signed_shift(7).to(F32) * self.scale * -1
         return [first, (self.place + _SUM).load(F32) - first]
 
     def parts(self, count: int) -> list[Bytes]:
