@@ -5,37 +5,47 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import kilnlm
 from scripts.gpu_modules import compile_step
 from tests.gpu import deep_step
-from tests.gpu.cases import CASES, FAMILIES
+from tests.gpu.cases import EVERY_CASE
+from tests.support import families
 from tests.support.needs import shared_folder
-from tests.support.tiny_models import write_tiny
 
 
 def build(folder, target="cuda", *names):
-    for name in names or [*CASES, *FAMILIES, "deep"]:
+    folder, names = Path(folder), names or [*EVERY_CASE, *families.COMPILED, "deep"]
+    if checkpoints := {name: folder / name for name in names if name in families.COMPILED}:
+        families.save_checkpoints(checkpoints)
+    for name in names:
         if name == "deep":
-            compile_step(Path(folder), name, deep_step.step(), target)
-            continue
-        home = Path(folder) / name
-        home.mkdir(parents=True, exist_ok=True)
-        if name in FAMILIES:
-            FAMILIES[name](home / "model.gguf")
-            kilnlm.export(home / "model.gguf", home / "bundle", [target])
-            continue
-        case = CASES[name]
-        model, schedule = home / "model.gguf", home / "schedule.json"
-        if case.model:
-            write_tiny(model, **case.model)
+            compile_step(folder, name, deep_step.step(), target)
         else:
-            shutil.copyfile(shared_folder() / "data" / "stories260K.gguf", model)
-        schedule.write_text(json.dumps({"format_version": 1, "cuda": case.rules}))
-        targets = [f"cuda-sm_{case.level}" if case.level else target]
-        kilnlm.export(model, home / "bundle", targets, schedule=schedule, **case.options)
-        if not case.model:
-            kilnlm.export(model, home / "stock", targets, kernels="stock")
-        print(f"Built {home}")
+            (build_family if name in checkpoints else build_case)(folder / name, target)
+        print(f"Built {name}")
+
+
+def build_family(home, target):
+    """The judges run here, as the GPU's machine may have no llama.cpp."""
+    np.save(home / "transformers.npy", families.transformers_both_ways(home))
+    np.save(home / "llama_cpp.npy", families.llama_cpp_logits(home.name, home))
+    kilnlm.export(home / "theirs.gguf", home / "bundle", [target], seq=16)
+
+
+def build_case(home, target):
+    case, model, schedule = EVERY_CASE[home.name], home / "model.gguf", home / "schedule.json"
+    home.mkdir(parents=True, exist_ok=True)
+    if case.model:
+        case.write(model)
+    else:
+        shutil.copyfile(shared_folder() / "data" / "stories260K.gguf", model)
+    schedule.write_text(json.dumps({"format_version": 1, "cuda": case.rules}))
+    targets = [f"cuda-sm_{case.level}" if case.level else target]
+    kilnlm.export(model, home / "bundle", targets, schedule=schedule, **case.options)
+    if not case.model:
+        kilnlm.export(model, home / "stock", targets, kernels="stock")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from scripts.presets import Preset, write_preset
-from tests.support.tiny_models import PROJECTIONS
+from scripts.presets import Preset, qwen35_keys, write_preset
+from tests.support.tiny_models import PROJECTIONS, write_tiny
 
 MIXED_QUANTS = {
     "attn_k": "Q8_0",
@@ -17,11 +17,15 @@ MIXED_FLOATS = {"attn_k": "F16", "attn_v": "F32", "ffn_down": "F16", "token_embd
 
 @dataclass(frozen=True)
 class Case:
-    model: dict | None  # arguments of write_tiny; None for the trained stories260K
+    model: dict | None  # arguments of write_tiny, or of write_preset; None for the trained stories260K
     level: int | None = None  # of the module; by default, that of the GPU
     rules: list = field(default_factory=list)
     options: dict = field(default_factory=dict)  # of kilnlm.export
     in_transformers: bool = False
+
+    def write(self, path):
+        (write_preset if "quant" in self.model else write_tiny)(path=path, **self.model)
+        return path
 
 
 def _model(architecture="llama", **arguments):
@@ -74,10 +78,80 @@ CASES = {
 }
 
 
-_LFM2 = {"attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3}
-# Those of test_families.py, each with what writes its file.
-FAMILIES = {
-    "lfm2": lambda path: write_preset(
-        Preset(301, 512, 3, 288, 96, 4, 2, 1e3, True, 0, "lfm2", _LFM2), "q8_0", path
+def _seeded(architecture, quant, depth, width, heads, keys, biases=False):
+    return {
+        "name": Preset(301, 768, depth, width, 96, heads, 1, 1e3, True, 0, architecture, keys, biases),
+        "quant": quant,
+    }
+
+
+def _experts(count, used, width):
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}
+
+
+_HYBRID = qwen35_keys(2, 4) | {"full_attention_interval": 2, "expert_shared_feed_forward_length": 64}
+_SMALL_HYBRID = _HYBRID | qwen35_keys(2, 4, size=40) | _experts(5, 2, 96)
+_GEMMA4 = {
+    **{
+        f"attention.{part}_length{kind}": size
+        for part in ("key", "value")
+        for kind, size in (("", 512), ("_swa", 64))
+    },
+    "rope.dimension_count_swa": 64,
+    "attention.sliding_window": 70,
+    "attention.sliding_window_pattern": [True, False, False],
+    "attention.shared_kv_layers": 1,
+    "embedding_length_per_layer_input": 40,
+    "final_logit_softcapping": 3.0,
+}
+_RARE_TYPES = [
+    "Q4_1",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q5_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+    "IQ1_M",
+    "IQ2_XS",
+    "IQ3_XXS",
+    "IQ3_S",
+]
+_MATRICES = [f"blk.{layer}.{name}" for layer in range(2) for name in PROJECTIONS]
+# test_models.py leaves these out: a recurrent state cannot be cut back, and routers have near-ties.
+KERNEL_CASES = {
+    "hybrid": Case(_seeded("qwen35moe", "q4_k_m", 2, 768, 2, _HYBRID | _experts(40, 9, 256))),
+    "hybrid_sm_80": Case(_seeded("qwen35moe", "q8_0", 2, 320, 2, _SMALL_HYBRID), level=80),
+    "hybrid_sm_70": Case(_seeded("qwen35moe", "q4_0", 2, 320, 2, _SMALL_HYBRID), level=70),
+    "hybrid_per_op": Case(
+        _seeded("qwen35moe", "bf16", 2, 96, 2, _SMALL_HYBRID), rules=[{"use": {"launch": "per_op"}}]
+    ),
+    "sinks": Case(
+        _seeded(
+            "gpt-oss",
+            "mxfp4_moe",
+            2,
+            2208,
+            3,
+            _experts(3, 2, 352)
+            | {"attention.sliding_window": 5, "attention.key_length": 64, "attention.value_length": 64},
+            True,
+        ),
+        options={"cache_type": "f16"},
+    ),
+    "wide_heads": Case(_seeded("gemma4", "bf16", 3, 172, 2, _GEMMA4 | _experts(4, 2, 40))),
+    "caps": Case(
+        _seeded("gemma2", "q8_0", 1, 96, 2, {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0})
+    ),
+    "formats": Case(
+        _model(
+            type="Q4_0",
+            types=dict(zip(_MATRICES, _RARE_TYPES, strict=False)),
+            width=2048,
+            ffn_width=2048,
+            heads=16,
+        )
     ),
 }
+EVERY_CASE = CASES | KERNEL_CASES

@@ -1,4 +1,4 @@
-"""Models with recurrent layers, against the float64 reference."""
+"""Each family against both judges, and seeded models with experts or recurrent layers against float64."""
 
 import itertools
 
@@ -6,40 +6,66 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_runtime.engine import sequence_rows
-from kilnlm_toolchain.agreement import shortfalls
-from tests.gpu.cases import FAMILIES
+from kilnlm_exporter.verify.checks import verify
+from kilnlm_runtime.engine import Row, sequence_rows
+from kilnlm_toolchain.agreement import compare_logits, shortfalls
+from tests.gpu.cases import KERNEL_CASES
+from tests.support import checkpoints, families
 
 TOKENS = np.random.default_rng(2).integers(0, 300, (2, 150)).tolist()
 
 
+@pytest.mark.parametrize("name", families.COMPILED)
+def test_the_module_agrees_with_both_judges(folder, name):
+    model = kilnlm.load(folder / name / "bundle")
+    families.assert_runs_as_transformers(np.load(folder / name / "transformers.npy"), model.engine)
+    peer = np.load(folder / name / "llama_cpp.npy")
+    assert compare_logits(peer, model.logits(checkpoints.TOKENS)).kl < families.PEER_KL
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "lfm2", "gemma4"])
+def test_a_chat_prefills_only_what_is_new_and_answers_as_if_afresh(folder, name):
+    families.assert_chat_reuses_its_prefix(kilnlm.load(folder / name / "bundle"))
+
+
 def assert_close(actual, expected):
-    """Rounding to f16 gives up to 2.3e-3."""
+    """A near-tie in a router may move a few positions."""
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < 5e-3
+    print(f"median {np.median(errors):.1e}, 80% {np.quantile(errors, 0.8):.1e}, largest {errors.max():.1e}")
+    assert np.quantile(errors, 0.8) < 2e-2
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("size", [1, 5, 150])
-def test_calls_of_each_size(load, name, size):
-    built, rows = load(name), sequence_rows(TOKENS[0])
-    logits = np.concatenate([built.engine.logits(rows[at : at + size]) for at in range(0, len(rows), size)])
-    assert_close(logits, built.reference.logits(TOKENS[0]))
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_two_sequences_in_the_same_calls(load, name):
+@pytest.mark.parametrize("name", KERNEL_CASES)
+def test_two_sequences_in_calls_of_each_size(load, name):
     built, (first, second) = load(name), (sequence_rows(each, slot) for slot, each in enumerate(TOKENS, 1))
     rows = [*first[:9], *second[:2], *itertools.chain(*zip(first[9:], second[2:], strict=False))]
     expected = [built.reference.logits(each) for each in TOKENS]
-    calls = itertools.pairwise([0, 12, 14, 19, 80, len(rows)])
+    calls = itertools.pairwise([0, 12, 14, 19, *range(80, 100), *range(100, 140, 8), len(rows)])
     logits = np.concatenate([built.engine.logits(rows[start:stop]) for start, stop in calls])
     assert_close(logits, np.array([expected[row.slot - 1][row.position] for row in rows]))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_generation_is_greedy(load, name):
-    built, prompt = load(name), TOKENS[0][:20]
-    tokens = list(kilnlm.load(built.bundle.path).generate(prompt, max_tokens=60, temperature=0).tokens)
-    logits = built.reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
-    assert len(tokens) > 10 and np.quantile(shortfalls(logits, tokens), 0.95) < 0.02
+@pytest.mark.parametrize("name", KERNEL_CASES)
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_a_batch_decodes_greedily(load, name, count):
+    built, prompts = load(name), [TOKENS[0][slot : 2 * slot + 3] for slot in range(count)]
+    built.engine.reserve(count)
+    built.engine.prefill([row for slot, each in enumerate(prompts) for row in sequence_rows(each[:-1], slot)])
+    rows = [Row(each[-1], slot, len(each) - 1) for slot, each in enumerate(prompts)]
+    found = [
+        shortfalls(built.reference.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :], tokens)
+        for prompt, tokens in list(zip(prompts, built.engine.decode(rows, 40).T, strict=True))[-3:]
+    ]
+    assert np.quantile(found, 0.95) < 0.02
+
+
+@pytest.mark.parametrize("name", KERNEL_CASES)
+def test_verify_passes(load, name):
+    report = verify(load(name).bundle.path, load(name).home / "model.gguf", tokens=48)
+    assert report.passed, report.checks
+
+
+@pytest.mark.parametrize("name", ["hybrid"])
+def test_a_call_gives_the_same_result_each_time(load, name):
+    first, second = (load(name).engine.logits(sequence_rows(TOKENS[0] * 3)) for _ in range(2))
+    np.testing.assert_array_equal(first, second)

@@ -8,7 +8,8 @@ import pytest
 from kilnlm_runtime.engine import Row
 from kilnlm_toolchain.cuda.table import activation_bytes
 from kilnlm_toolchain.schedule import rows_class
-from kilnlm_toolchain.step import Head, label, outputs
+from kilnlm_toolchain.step import Experts, Head, label, outputs
+from tests.gpu.cases import EVERY_CASE
 from tests.support.plain_steps import PlainSteps, source_weights
 
 # Each call is a list of (slot, count); a slot goes on where it was.
@@ -20,16 +21,20 @@ CALLS = {
 }
 
 
-def tolerance(kind, cache_type):
+def tolerance(op, kind, cache_type):
     """On ||error|| / ||result||: a few roundings to the narrowest type that the kernel uses."""
     stage = kind.stages[-1]
     if stage in ("Flash", "Attend", "AttendStored"):
         return 3e-3 if stage == "Flash" else 3e-4 if cache_type == "f16" else 2e-5
-    return {"Half2": 2e-3, "Brain2": 6e-3 if stage == "Gemm" else 5e-5}.get(kind.constants.get("Pair"), 2e-5)
+    by_pair = {"Half2": 2e-3, "Brain2": 6e-3 if stage in ("Gemm", "MixCopies.Closing") else 5e-5}
+    halves = kind.constants.values() if isinstance(op, Experts) else [kind.constants]
+    return max(by_pair.get(half.get("Pair"), 2e-5) for half in halves)
 
 
 @pytest.mark.parametrize("calls", CALLS)
-def test_every_op(built, calls):
+@pytest.mark.parametrize("name", EVERY_CASE)
+def test_every_op(load, name, calls):
+    built = load(name)
     step, rng = built.program.spec.step, np.random.default_rng(0)
     plain, weight = PlainSteps(step, 3), functools.cache(source_weights(built.model.source))
     lengths, wrong = [0, 0, 0], []
@@ -38,6 +43,8 @@ def test_every_op(built, calls):
         for slot, count in call:
             rows += [Row(int(rng.integers(step.vocab)), slot, lengths[slot] + i) for i in range(count)]
             lengths[slot] += count
+        for slot, _ in call:  # the call is repeated for each op, so a recurrent state must go back
+            built.engine.slots.mark(slot, "call")
         values, m = {}, rows_class(len(rows))
         for index, op in enumerate(step.ops):
             expected = plain.run(op, rows, values.__getitem__, weight)
@@ -46,7 +53,7 @@ def test_every_op(built, calls):
             kind = built.program.kind(index, m)
             for got, wanted in zip(actual, expected, strict=True):
                 error = np.linalg.norm(got - wanted.numpy(), axis=1) / np.linalg.norm(wanted.numpy(), axis=1)
-                if not error.max() < tolerance(kind, step.cache_type):
+                if not error.max() < tolerance(op, kind, step.cache_type):
                     wrong.append(f"{call}, op {index} ({label(op)}), row {error.argmax()}: {error.max():.1e}")
     assert not wrong, "\n".join(wrong[:8])
 

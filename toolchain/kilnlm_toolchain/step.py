@@ -62,7 +62,7 @@ class Rotation(Record, frozen=True, tag=True):
 
 
 class Project(Record, frozen=True, tag=True):
-    """Several matrices, of any mix of types, applied to `norm(x)`.
+    """Up to three matrices, of any mix of types, applied to `norm(x)`.
 
     Plainly, each gives one output. With `gate` there are two, and one output: `gate(first) * second`.
     With `residual` there is one, and its output is the next value of the residual stream.

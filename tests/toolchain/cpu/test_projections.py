@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kilnlm_runtime.engine import sequence_rows
-from kilnlm_toolchain.cpu.codebooks import CODEBOOKS
+from kilnlm_toolchain.codebooks import CODEBOOKS
 from kilnlm_toolchain.cpu.formats import FORMATS
 from kilnlm_toolchain.cpu.weights import WeightLayout
 from kilnlm_toolchain.schedule import Rule, Schedule

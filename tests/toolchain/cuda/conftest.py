@@ -6,8 +6,7 @@ from kilnlm_exporter.build.precision import stored_source
 from kilnlm_exporter.build.trace import trace_step
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_toolchain.cuda import backend
-from tests.gpu.cases import CASES
-from tests.support.tiny_models import write_tiny
+from tests.gpu.cases import EVERY_CASE
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +15,7 @@ def traced(tmp_path_factory):
 
     @functools.cache
     def trace(name, cache_type="f32"):
-        model = open_model(write_tiny(tmp_path_factory.mktemp(name) / "model.gguf", **CASES[name].model))
+        model = open_model(EVERY_CASE[name].write(tmp_path_factory.mktemp(name) / "model.gguf"))
         source = stored_source(model.source, backend.NATIVE_TYPES)
         return model.config, source, trace_step(model.config, source.tensors, 32, cache_type)
 

@@ -1,17 +1,27 @@
 """Run the CUDA task table on the CPU, reading weights and activations only through its offsets."""
 
+import gguf
 import ml_dtypes
+import msgspec
 import numpy as np
 import torch
 
+from kilnlm_toolchain.codebooks import CODEBOOKS
 from kilnlm_toolchain.cuda.formats import FORMATS, SPAN, TILE, packed_size, spans, tiles
 from kilnlm_toolchain.cuda.table import activation_bytes
-from kilnlm_toolchain.step import Activation, Embed, Head, Norm, Rotation, linears, outputs, parts
+from kilnlm_toolchain.cuda.weights import matrices_of
+from kilnlm_toolchain.step import Activation, Convolve, Experts, Head, Norm, Rotation, outputs, parts
+from kilnlm_toolchain.tensors import Weight
 from tests.support.plain_steps import PlainSteps
 
 # Where each element of a span is held, in the letters of formats.cuh; e is its place in its pair.
 R, G, H, T, F, J, E = np.indices((2, 8, 2, 4, 2, 2, 2)).reshape(7, TILE, SPAN)
 LANE, PAIR, BYTE = 4 * G + T, 8 * H + 4 * F + 2 * J + R, J + 2 * E
+LEVELS = {
+    **dict.fromkeys(["IQ4_NL", "IQ4_XS"], gguf.quants.IQ4_NL.kvalues),
+    "MXFP4": gguf.quants.MXFP4.kvalues,
+    **{book.name: (np.array(book.table) - book.zero) * book.unit for book in CODEBOOKS},
+}
 
 
 def lane_word(index):
@@ -24,22 +34,40 @@ def unpack_spans(data, type):
         return data.view(np.float32)[:, lane_word(2 * PAIR + E)]
     if type in ("F16", "BF16"):
         return data.view(np.float16 if type == "F16" else ml_dtypes.bfloat16)[:, 2 * lane_word(PAIR) + E]
-    if type == "Q8_0":
-        codes, scales = data[:, 4 * lane_word(4 * H + 2 * F + R) + BYTE].astype(np.float32), data[:, 1024:]
-    else:
-        upper = int(type[1]) - 4
-        field = (4 * H + 2 * F + R) * upper
-        high = data[:, 512 + 4 * (LANE * upper + field // 8) + BYTE] >> field % 8 & 2**upper - 1
-        low = data[:, 4 * lane_word(2 * F + R) + BYTE] >> 4 * H & 15
-        codes, scales = (16 * high + low).astype(np.float32), data[:, 512 + 128 * upper :]
-    halves, record = scales.copy().view(np.float16).astype(np.float32), 2 * G + R
-    if type == "Q4_K":
-        scale, minimum = (halves[:, 4 * record + n] * scales[:, 8 * record + 4 + 2 * n + H] for n in (0, 1))
-        return codes * scale + minimum
-    if type == "Q6_K":
-        steps = scales[:, 4 * record + T // 2 + 2 * H].astype(np.float32) - 128
-        return (codes - 32) * (steps * halves[:, 32 + record])
-    return (codes - 2 ** (int(type[1]) - 1)) * halves[:, 2 * record + H]
+    bits = 4 if type in LEVELS else int(type[1])
+    codes, scales = unpack_codes(data, type, bits).astype(np.float32), data[:, 128 * bits :]
+    halves, record, sixteenth = scales.copy().view(np.float16).astype(np.float32), 2 * G + R, T // 2 + 2 * H
+    if type in ("Q4_1", "Q5_1"):
+        return codes * halves[:, 4 * record + 2 * H] + halves[:, 4 * record + 2 * H + 1]
+    if type in ("Q2_K", "Q4_K", "Q5_K"):
+        steps = [scales[:, 8 * record + 4 + 2 * n + H] for n in (0, 1)]
+        if type == "Q2_K":
+            steps = [scales[:, 8 * record + 4 + sixteenth] >> shift & 15 for shift in (0, 4)]
+        return codes * (halves[:, 4 * record] * steps[0]) + halves[:, 4 * record + 1] * steps[1]
+    codes -= 0 if type in LEVELS else 2 ** (bits - 1)
+    if type == "MXFP4":
+        return codes * scales.copy().view(ml_dtypes.bfloat16).astype(np.float32)[:, 2 * record + H]
+    if type == "IQ4_XS":
+        return codes * ((scales[:, 4 * record + 2 + H].astype(np.float32) - 128) * halves[:, 2 * record])
+    if type in ("Q8_0", "Q4_0", "Q5_0", "IQ4_NL"):
+        return codes * halves[:, 2 * record + H]
+    return codes * ((scales[:, 4 * record + sixteenth].astype(np.float32) - 128) * halves[:, 32 + record])
+
+
+def unpack_codes(data, type, bits):
+    def fields(start, width):
+        field = (4 * H + 2 * F + R) * width
+        return data[:, start + 4 * (LANE * width + field // 8) + BYTE] >> field % 8 & 2**width - 1
+
+    if type in LEVELS:
+        return np.take(
+            LEVELS[type], data[:, 4 * lane_word(2 * F + R) + 2 * H + BYTE // 2] >> BYTE % 2 * 4 & 15
+        )
+    if bits == 8:
+        return data[:, 4 * lane_word(4 * H + 2 * F + R) + BYTE]
+    if bits < 4:
+        return fields(0, 2) + 4 * fields(256, bits - 2)
+    return (data[:, 4 * lane_word(2 * F + R) + BYTE] >> 4 * H & 15) + 16 * fields(512, bits - 4)
 
 
 def unpack(data, matrix):
@@ -65,7 +93,10 @@ class Interpreter:
     def _run(self, record, rows):
         op = record.op
         residual = getattr(op, "residual", None)
-        operands = [value for value in parts(op, Activation) if value not in (*outputs(op), residual)]
+        # A residual's own field comes last, and its value may be an operand too.
+        operands = [value for value in parts(op, Activation) if value not in outputs(op)][
+            : -1 if residual else None
+        ]
         places = dict(zip(operands, [at for at in record.reads if at is not None], strict=True))
         places |= {residual: record.writes[0]} if residual else {}
         results = self._plain.run(
@@ -83,15 +114,18 @@ class Interpreter:
 
     def _weights_of(self, record):
         op = record.op
-        matrices = [op.table] if isinstance(op, Embed) else [linear.matrix for linear in linears(op)]
-        vectors = [op.frequencies] if isinstance(op, Rotation) else [norm.weight for norm in parts(op, Norm)]
-        vectors += [linear.bias for linear in linears(op) if linear.bias]
-        found = {
-            matrix: unpack(self._weights[at:][: packed_size(matrix)], matrix)
-            for matrix, at in zip(matrices, record.matrices, strict=True)
-        }
-        for vector, at in zip(
-            vectors, [at for at in record.vectors + record.biases if at is not None], strict=True
-        ):
+        count, found = op.count if isinstance(op, Experts) else 1, {}
+        for matrix, at in zip(matrices_of(op), record.matrices, strict=True):
+            one = msgspec.structs.replace(matrix, rows=matrix.rows // count)
+            packed = self._weights[at:][: count * packed_size(one)].reshape(count, -1)
+            found[matrix] = np.concatenate([unpack(each, one) for each in packed])
+        norms = (
+            [*parts(op, Weight)]
+            if isinstance(op, Rotation | Convolve)
+            else [each.weight for each in parts(op, Norm)]
+        )
+        others = [each for each in parts(op, Weight) if each not in (*found, *norms)]
+        places = [at for at in record.vectors + record.biases if at is not None]
+        for vector, at in zip(norms + others, places, strict=True):
             found[vector] = self._weights[at:][: vector.size].view(np.float32)
         return {tensor: torch.tensor(values, dtype=torch.float64) for tensor, values in found.items()}

@@ -89,12 +89,12 @@ def test_no_step_copies_the_state(launch, tmp_path, no_kernels):
 
 
 def test_export_needs_no_gpu_and_widens_with_a_notice(tmp_path):
-    model = write_tiny(tmp_path / "model.gguf", type="Q4_1", depth=1)
-    with pytest.warns(UserWarning, match="Q4_1 matrices widen"):
+    model = write_tiny(tmp_path / "model.gguf", type="TQ2_0", width=256, ffn_width=256, depth=1)
+    with pytest.warns(UserWarning, match="TQ2_0 matrices widen"):
         kilnlm.export(model, tmp_path / "bundle", ["cuda-sm_80"])
     module = Bundle(tmp_path / "bundle").manifest.targets["cuda-sm_80"]
     assert (module.archive, module.plan.dispatches_per_step) == ("model-cuda.irpa", 1)
-    assert module.plan.tasks_per_step == 1 + 1 + 8 + 4 + 4 + 6 + 4 + 19  # tiles of 16 rows, and 4 heads
+    assert module.plan.tasks_per_step == 1 + 1 + 32 + 4 + 16 + 16 + 16 + 19  # tiles of 16 rows, and 4 heads
 
 
 def test_missing_nvrtc_names_the_extra(monkeypatch):

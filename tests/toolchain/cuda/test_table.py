@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -17,14 +18,21 @@ from tests.toolchain.cuda.interpreter import Interpreter, unpack
 
 @pytest.mark.parametrize("type", formats.FORMATS)
 def test_packing_loses_nothing(type):
-    matrix = Weight("matrix", 37, 512 if type.endswith("K") else 96 if type[0] == "Q" else 172, type)
+    matrix = Weight(
+        "matrix",
+        37,
+        {1: 172, 32: 96, 256: 512}[gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0]],
+        type,
+    )
     raw = random_rows(type, matrix.rows, matrix.columns, 0.1, np.random.default_rng(0))
     packed = formats.pack(matrix, raw)
     assert packed.nbytes == formats.packed_size(matrix)
     np.testing.assert_array_equal(unpack(packed, matrix), dequantize(raw, type))
 
 
-@pytest.mark.parametrize("name", ["k_quants", "awkward", "gemma", "per_op", "sm_80"])
+@pytest.mark.parametrize(
+    "name", ["k_quants", "awkward", "gemma", "per_op", "sm_80", "hybrid_sm_80", "wide_heads"]
+)
 def test_table_computes_the_torch_model(traced, name):
     config, source, step = traced(name)
     (parameter,) = backend.parameters(step, source)

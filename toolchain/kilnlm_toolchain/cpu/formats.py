@@ -17,8 +17,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kilnlm_toolchain.codebooks import CODEBOOKS, Codebook
 from kilnlm_toolchain.cpu import odd_bits
-from kilnlm_toolchain.cpu.codebooks import CODEBOOKS, Codebook
 from kilnlm_toolchain.cpu.isa import Isa
 from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, constant, select
 from kilnlm_toolchain.tensors import Weight

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
+from kilnlm_toolchain.codebooks import CODEBOOKS, Codebook
 from kilnlm_toolchain.tensors import Weight
 
 TILE, SPAN = 16, 64
@@ -63,13 +64,24 @@ def _code_planes(codes: np.ndarray, bits: int) -> list[np.ndarray]:
     words = codes.reshape(len(codes), -1).view(np.uint32)
     if bits == 8:
         return [_paired(_arranged(words, "htf", "hgtfr"))]
+    if bits < 4:
+        return [_field_plane(words, 2), *([_field_plane(words >> 2, 1)] if bits == 3 else [])]
     low = (words & 15 * _EACH_BYTE).reshape(len(words), -1, 2, 8)
-    planes = [_arranged(low[:, :, 0] | low[:, :, 1] << 4, "tf", "gtfr")]
-    if upper := bits - 4:
-        fields = _arranged(words >> 4 & (2**upper - 1) * _EACH_BYTE, "htf", "gthfr")
-        fields = fields.reshape(*fields.shape[:4], upper, -1)
-        planes.append(reduce(np.bitwise_or, (fields[..., n] << upper * n for n in range(8 // upper))))
-    return [_paired(plane) for plane in planes]
+    nibbles = _paired(_arranged(low[:, :, 0] | low[:, :, 1] << 4, "tf", "gtfr"))
+    return [nibbles, _field_plane(words >> 4, bits - 4)] if bits > 4 else [nibbles]
+
+
+def _field_plane(words: np.ndarray, width: int) -> np.ndarray:
+    """The lowest `width` bits of each byte."""
+    fields = _arranged(words & (2**width - 1) * _EACH_BYTE, "htf", "gthfr")
+    fields = fields.reshape(*fields.shape[:4], width, -1)
+    return _paired(reduce(np.bitwise_or, (fields[..., n] << width * n for n in range(8 // width))))
+
+
+def _lookup_plane(nibbles: np.ndarray) -> np.ndarray:
+    """From GGML's 16 bytes for each 32 columns, to codes that pick from a table."""
+    words = _arranged(_fields(nibbles, 16, 4).view(np.uint32), "htf", "gtfrh")
+    return (words | words >> 12).astype(np.uint16)  # the nibbles of columns 0, 2, 1 and 3
 
 
 def _paired(words: np.ndarray) -> np.ndarray:
@@ -107,30 +119,104 @@ def _q4_0(raw: np.ndarray) -> list[np.ndarray]:
     return [*_code_planes(_fields(nibbles, 16, 4), 4), _by_row(scales, np.uint32)]
 
 
+def _five_bits(fifths: np.ndarray, nibbles: np.ndarray) -> list[np.ndarray]:
+    upper = np.unpackbits(fifths.reshape(len(fifths), -1), 1, bitorder="little")
+    return _code_planes(_fields(nibbles, 16, 4) | upper * 16, 5)
+
+
 def _q5_0(raw: np.ndarray) -> list[np.ndarray]:
     scales, fifths, nibbles = _blocks(raw, 2, 4, 16)
-    upper = np.unpackbits(fifths.reshape(len(raw), -1), 1, bitorder="little")
-    return [*_code_planes(_fields(nibbles, 16, 4) | upper * 16, 5), _by_row(scales, np.uint32)]
+    return [*_five_bits(fifths, nibbles), _by_row(scales, np.uint32)]
+
+
+def _q4_1(raw: np.ndarray) -> list[np.ndarray]:
+    factors, nibbles = _blocks(raw, 4, 16)
+    return [*_code_planes(_fields(nibbles, 16, 4), 4), _by_row(factors, np.uint64)]
+
+
+def _q5_1(raw: np.ndarray) -> list[np.ndarray]:
+    factors, fifths, nibbles = _blocks(raw, 4, 4, 16)
+    return [*_five_bits(fifths, nibbles), _by_row(factors, np.uint64)]
+
+
+def _with_mins(factors: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """`steps` has two 16-bit words for each span of a block."""
+    signed = (factors.view(np.uint16) ^ np.array([0, 0x8000], np.uint16))[:, :, None]
+    return _by_row(np.concatenate([signed.repeat(4, 2), steps], 3), np.uint64)
+
+
+def _k_scales(
+    factors: np.ndarray, first_scales: np.ndarray, first_mins: np.ndarray, rest: np.ndarray
+) -> np.ndarray:
+    scales = np.concatenate([first_scales & 63, rest & 15 | first_scales >> 6 << 4], 2)
+    mins = np.concatenate([first_mins & 63, rest >> 4 | first_mins >> 6 << 4], 2)
+    return _with_mins(factors, np.stack([scales.view(np.uint16), mins.view(np.uint16)], 3))
+
+
+def _sixteenths(factors: np.ndarray, biased_scales: np.ndarray) -> list[np.ndarray]:
+    return [_by_row(biased_scales, np.uint32), _by_row(np.repeat(factors.view(np.uint16), 4, 2), np.uint16)]
+
+
+def _q2_k(raw: np.ndarray) -> list[np.ndarray]:
+    steps, codes, factors = _blocks(raw, 16, 64, 4)
+    return [
+        *_code_planes(_fields(codes, 32, 2), 2),
+        _with_mins(factors, steps.view(np.uint16).reshape(len(raw), -1, 4, 2)),
+    ]
+
+
+def _q3_k(raw: np.ndarray) -> list[np.ndarray]:
+    thirds, pairs, low, high, factors = _blocks(raw, 32, 64, 8, 4, 2)
+    scales = (
+        np.concatenate([low & 15, low >> 4], 2)
+        | np.concatenate([high >> n & 3 for n in (0, 2, 4, 6)], 2) << 4
+    )
+    codes = _fields(pairs, 32, 2) | _fields(thirds, 32, 1) * 4
+    return [*_code_planes(codes, 3), *_sixteenths(factors, scales + 96)]
 
 
 def _q4_k(raw: np.ndarray) -> list[np.ndarray]:
-    factors, first_scales, first_mins, rest, nibbles = _blocks(raw, 4, 4, 4, 4, 128)
-    scales = np.concatenate([first_scales & 63, rest & 15 | first_scales >> 6 << 4], 2)
-    mins = np.concatenate([first_mins & 63, rest >> 4 | first_mins >> 6 << 4], 2)
-    records = np.empty((*factors.shape[:2], 4, 4), np.uint16)
-    records[..., :2] = (factors.view(np.uint16) ^ np.array([0, 0x8000], np.uint16))[:, :, None]
-    records[..., 2], records[..., 3] = scales.view(np.uint16), mins.view(np.uint16)
-    return [*_code_planes(_fields(nibbles, 32, 4), 4), _by_row(records, np.uint64)]
+    *scales, nibbles = _blocks(raw, 4, 4, 4, 4, 128)
+    return [*_code_planes(_fields(nibbles, 32, 4), 4), _k_scales(*scales)]
+
+
+def _q5_k(raw: np.ndarray) -> list[np.ndarray]:
+    *scales, fifths, nibbles = _blocks(raw, 4, 4, 4, 4, 32, 128)
+    return [*_code_planes(_fields(nibbles, 32, 4) | _fields(fifths, 32, 1) * 16, 5), _k_scales(*scales)]
 
 
 def _q6_k(raw: np.ndarray) -> list[np.ndarray]:
     nibbles, upper, scales, factors = _blocks(raw, 128, 64, 16, 2)
     codes = _fields(nibbles, 64, 4) | _fields(upper, 32, 2) * 16
-    return [
-        *_code_planes(codes, 6),
-        _by_row(scales ^ 128, np.uint32),
-        _by_row(np.repeat(factors.view(np.uint16), 4, 2), np.uint16),
-    ]
+    return [*_code_planes(codes, 6), *_sixteenths(factors, scales ^ 128)]
+
+
+def _iq4_nl(raw: np.ndarray) -> list[np.ndarray]:
+    scales, nibbles = _blocks(raw, 2, 16)
+    return [_lookup_plane(nibbles), _by_row(scales, np.uint32)]
+
+
+def _iq4_xs(raw: np.ndarray) -> list[np.ndarray]:
+    factors, high, low, nibbles = _blocks(raw, 2, 2, 4, 128)
+    lows, highs = (
+        np.stack([x >> n & 2**bits - 1 for n in range(0, 8, bits)], 3) for x, bits in ((low, 4), (high, 2))
+    )
+    scales = lows.reshape(len(raw), -1) | highs.reshape(len(raw), -1) << 4
+    records = np.stack(
+        [factors.view(np.uint16).repeat(4, 2).reshape(len(raw), -1), (scales + 96).view(np.uint16)], 2
+    )
+    return [_lookup_plane(nibbles), _by_row(records, np.uint32)]
+
+
+def _mxfp4(raw: np.ndarray) -> list[np.ndarray]:
+    exponents, nibbles = _blocks(raw, 1, 16)
+    scales = np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)  # halved, as the levels are doubled
+    return [_lookup_plane(nibbles), _by_row((scales.view(np.uint32) >> 16).astype(np.uint16), np.uint32)]
+
+
+def _widened(codebook: Codebook, raw: np.ndarray) -> list[np.ndarray]:
+    factors, steps, nibbles = _blocks(codebook.widen(raw), 2, 8, 128)
+    return [_lookup_plane(nibbles), *_sixteenths(factors, 2 * np.stack([steps & 15, steps >> 4], 3) + 129)]
 
 
 FORMATS = {
@@ -140,6 +226,15 @@ FORMATS = {
     "Q8_0": Format(1088, "Half2", _q8_0),
     "Q4_0": Format(576, "Half2", _q4_0),
     "Q5_0": Format(704, "Half2", _q5_0),
+    "Q4_1": Format(640, "Half2", _q4_1),
+    "Q5_1": Format(768, "Half2", _q5_1),
+    "Q2_K": Format(384, "Half2", _q2_k),
+    "Q3_K": Format(480, "Half2", _q3_k),
     "Q4_K": Format(640, "Half2", _q4_k),
+    "Q5_K": Format(768, "Half2", _q5_k),
     "Q6_K": Format(864, "Half2", _q6_k),
+    "IQ4_NL": Format(576, "Half2", _iq4_nl),
+    "IQ4_XS": Format(576, "Half2", _iq4_xs),
+    "MXFP4": Format(576, "Half2", _mxfp4),
+    **{codebook.name: Format(608, "Half2", partial(_widened, codebook)) for codebook in CODEBOOKS},
 }

@@ -2,16 +2,24 @@
 
 from kilnlm_toolchain.caches import CUDA_PAGING, scratch_start
 from kilnlm_toolchain.cuda.gpu import MAX_BLOCKS
-from kilnlm_toolchain.cuda.table import Table
+from kilnlm_toolchain.cuda.table import Table, activation_bytes
 from kilnlm_toolchain.cuda.weights import aligned
 from kilnlm_toolchain.schedule import FEW_ROWS
-from kilnlm_toolchain.step import Step
+from kilnlm_toolchain.step import Activation, Experts, Step
 
 BATCH = 64  # rows whose token one call chooses
-MAX_HEAD_SIZE = 256  # a warp holds a head, 8 elements to a lane
-MAX_HEADS_TOGETHER = 4
+USUAL_HEAD_SIZE = 256  # up to which a lane holds 8 elements of a head,
+MAX_HEADS_TOGETHER = 4  # and a task so many heads
+GROUP_ROWS = 64  # in a task of an expert's GEMM
 MAX_SGEMM_SCRATCH_BYTES = 64 << 20
 _CONTROL_BYTES = 4096
+
+
+def grouped_rows(step: Step, chunk: int) -> int:
+    """Room for a copy of each row for each of its experts, with padding and a last whole task."""
+    return GROUP_ROWS + max(
+        (chunk * op.used + 8 * op.count for op in step.ops if isinstance(op, Experts)), default=0
+    )
 
 
 class StateLayout:
@@ -20,8 +28,10 @@ class StateLayout:
     def __init__(self, step: Step, table: Table, gemm_split_bytes: int, gemm_input_bytes: int) -> None:
         self.sequence = CUDA_PAGING.state(step.ops, step.cache_type)
         self.padded_vocab = step.vocab + -step.vocab % 128
-        self.splits_bytes = MAX_BLOCKS * MAX_HEADS_TOGETHER * (MAX_HEAD_SIZE + 4) * 4
+        self.splits_bytes = MAX_BLOCKS * MAX_HEADS_TOGETHER * (USUAL_HEAD_SIZE + 4) * 4
         row_of_logits = 2 * self.padded_vocab * 4
+        copies, experts = grouped_rows(step, table.chunk), [op for op in step.ops if isinstance(op, Experts)]
+        hidden = Activation(-1, max((op.matrices()[0].rows for op in experts), default=0))
         self.end = scratch_start(self.sequence, step.context)
         self.places = {
             name: self._reserve(size)
@@ -33,9 +43,12 @@ class StateLayout:
                 "winners": table.chunk * 8,
                 "splits": self.splits_bytes,
                 "activations": table.activation_bytes,
+                "groups": copies * 8,
+                "expert_hidden": activation_bytes(hidden, copies),
                 "logits": BATCH * row_of_logits,
+                "expert_outputs": max((activation_bytes(op.out, copies) for op in experts), default=0),
                 "gemm_splits": gemm_split_bytes,
-                "factors": table.chunk * 4,
+                "factors": max(table.chunk, copies) * 4,
                 "gemm_input": gemm_input_bytes,
             }.items()
         }

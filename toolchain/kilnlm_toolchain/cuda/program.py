@@ -2,7 +2,8 @@
 
 from kilnlm_toolchain.backend import ModuleSpec
 from kilnlm_toolchain.cuda.gpu import Gpu
-from kilnlm_toolchain.cuda.kinds import CHOICE, Kind, describe
+from kilnlm_toolchain.cuda.kind import Kind
+from kilnlm_toolchain.cuda.kinds import CHOICE, describe
 from kilnlm_toolchain.cuda.memory import StateLayout
 from kilnlm_toolchain.cuda.table import lower, validate
 from kilnlm_toolchain.cuda.weights import WeightLayout

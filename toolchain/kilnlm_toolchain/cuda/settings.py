@@ -80,7 +80,7 @@ def _is_deep(shape: Shape) -> bool:
 
 def _f32_default(op: Op, shape: Shape) -> Knobs:
     # An SGEMM's tasks take 128 rows of weights, so few of those would leave most of the GPU idle.
-    narrow = shape.n < 128 or (shape.n <= 512 and shape.k >= 4096)
+    narrow = shape.n <= 256 or (shape.n <= 512 and shape.k >= 4096)
     return Knobs(arithmetic="f32", team=_team(op, shape), gemm="direct" if narrow else "64")
 
 

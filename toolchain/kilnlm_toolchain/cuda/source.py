@@ -6,12 +6,13 @@ from kilnlm_runtime import abi
 from kilnlm_runtime.state import HEADER_BYTES, UNIT
 from kilnlm_toolchain.caches import ELEMENT_BYTES
 from kilnlm_toolchain.cuda.gpu import KIB, MAX_BLOCKS, THREADS, WARPS
-from kilnlm_toolchain.cuda.kinds import Constants, Kind
+from kilnlm_toolchain.cuda.kind import Constants, Kind
+from kilnlm_toolchain.cuda.memory import GROUP_ROWS, grouped_rows
 from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.cuda.weights import ALIGNMENT
 from kilnlm_toolchain.entry_points import Output
 from kilnlm_toolchain.schedule import FEW_ROWS, ROWS, Rows
-from kilnlm_toolchain.step import Attend, Op, Recurrent
+from kilnlm_toolchain.step import CLAMPED_LIMIT, CLAMPED_SLOPE, L2_EPSILON, Attend, Multiply, Op, Recurrent
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,11 @@ def constants_header(program: Program) -> str:
         "CONTEXT": step.context,
         "CHUNK": program.table.chunk,
         "SEGMENT_ROWS": program.segment_rows,
+        "GROUP_ROWS": GROUP_ROWS,
+        "GROUPED_ROWS": grouped_rows(step, program.table.chunk),
+        "CLAMPED_SLOPE": CLAMPED_SLOPE,
+        "CLAMPED_LIMIT": CLAMPED_LIMIT,
+        "L2_EPSILON": L2_EPSILON,
         "OPS": len(step.ops),
         "VOCAB": step.vocab,
         "PADDED_VOCAB": state.padded_vocab,
@@ -94,7 +100,9 @@ def main_source(program: Program) -> str:
     return "\n".join(['#include "calls.cuh"', '#include "step.cuh"', table, *steps])
 
 
-def _definition(name: str, value: int | float | str) -> str:
+def _definition(name: str, value: int | float | str | Constants) -> str:
+    if isinstance(value, dict):
+        return f"struct {name} {{ {' '.join(_definition(*item) for item in value.items())} }};"
     if not name.isupper():
         return f"using {name} = {value};"
     text = (
@@ -120,16 +128,22 @@ def _records(program: Program) -> str:
         places = [offsets(record.reads, base), offsets(record.writes, base)]
         places += map(offsets, (record.matrices, record.biases, record.vectors))
         lines.append(
-            [program.kind_of[index], int(record.waits), first_task, *places, *_paging(program, record.op)]
+            [
+                program.kind_of[index],
+                int(record.waits),
+                first_task,
+                *places,
+                *_last_fields(program, record.op),
+            ]
         )
         first_task += program.kind(index, "1").tasks
     lines.append([program.kind_of[-1], 1, first_task])  # the choice
     return "".join(f"  {{{', '.join(map(str, line))}}},\n" for line in lines)
 
 
-def _paging(program: Program, op: Op) -> list[int]:
+def _last_fields(program: Program, op: Op) -> list[int]:
     if not isinstance(op, Attend | Recurrent):
-        return []
+        return [0, op.start] if isinstance(op, Multiply) else []
     sequence = program.state.sequence
     cache, before = sequence.locate(op.layer)
     if not isinstance(op, Attend):
@@ -139,13 +153,15 @@ def _paging(program: Program, op: Op) -> list[int]:
 
 def _step_kernel(program: Program, m: Rows) -> str:
     def stages(kind: Kind, op: str) -> str:
-        return f"Stages<{', '.join(f'{stage}<{op}>' if kind.constants else stage for stage in kind.stages)}>"
+        named = (each.partition(".") for each in kind.stages)
+        types = (
+            f"{stage}<{op}{'::' * bool(inner)}{inner}>" if kind.constants else stage
+            for stage, _, inner in named
+        )
+        return f"Stages<{', '.join(types)}>"
 
     name, rows = STEP_KERNELS[m], {"1": "1", "2-8": "FEW_ROWS", "9+": "CHUNK"}[m]
     ops = {f"{name}_op{number}": kinds[m] for number, kinds in enumerate(program.kinds)}
-    structs = "".join(
-        f"struct {op} {{ {' '.join(_definition(*item) for item in kind.constants.items())} }};\n"
-        for op, kind in ops.items()
-    )
+    structs = "".join(f"{_definition(op, kind.constants)}\n" for op, kind in ops.items())
     kinds = ", ".join(stages(kind, op) for op, kind in ops.items())
     return f"{structs}STEP_KERNEL({name}, {program.gpu.step_threads(m)}, {rows}, {kinds})\n"

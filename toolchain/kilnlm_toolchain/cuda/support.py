@@ -1,22 +1,14 @@
-"""What a step may hold that the CUDA kernels do not compute."""
+"""The sizes that are past what the CUDA kernels take."""
 
 from collections.abc import Iterator, Sequence
 
 from kilnlm_runtime.errors import UnsupportedModelError
-from kilnlm_toolchain.step import AddNorm, Attend, Convolve, Embed, Head, Multiply, Op, Project, Rotation
+from kilnlm_toolchain.step import Attend, DeltaRule, Experts, Op
 
 REMEDY = "Export it for a CPU (--target cpu)."
-# Each op that has a kernel, with the fields that the kernel takes to be unset.
-_KERNELS: dict[type, tuple[str, ...]] = {
-    Embed: (),
-    Rotation: (),
-    Project: (),
-    Attend: ("cap", "sinks", "v_epsilon", "shared"),
-    AddNorm: ("scale",),
-    Head: ("cap",),
-    Multiply: (),
-    Convolve: (),
-}
+MAX_HEAD_SIZE = 512  # a warp holds a head, 16 elements to a lane
+_MAX_USED_EXPERTS = 32  # a lane holds a choice
+_MAX_DELTA_SIZE = 256
 
 
 def missing_kernels(ops: Sequence[Op]) -> list[str]:
@@ -32,11 +24,9 @@ def require_kernels(ops: Sequence[Op]) -> None:
 
 def _missing(ops: Sequence[Op]) -> Iterator[str]:
     for op in ops:
-        name = type(op).__name__
-        if type(op) not in _KERNELS:
-            yield name
-        yield from (f"{name}.{field}" for field in _KERNELS.get(type(op), ()) if getattr(op, field))
-        if isinstance(op, Project) and op.gate not in (None, "silu", "gelu"):
-            yield f"{op.gate} gate"
-        if isinstance(op, AddNorm) and (op.residual is None or op.norm.weight.columns != op.x.width):
-            yield "norms off the residual stream"
+        if isinstance(op, Attend) and op.head_size > MAX_HEAD_SIZE:
+            yield f"heads of {op.head_size} elements (at most {MAX_HEAD_SIZE})"
+        if isinstance(op, Experts) and op.used > _MAX_USED_EXPERTS:
+            yield f"{op.used} experts for each token (at most {_MAX_USED_EXPERTS})"
+        if isinstance(op, DeltaRule) and ((size := op.state_shape[1]) % 4 or size > _MAX_DELTA_SIZE):
+            yield f"DeltaNet heads of {size} elements (a multiple of 4, up to {_MAX_DELTA_SIZE})"

@@ -5,19 +5,22 @@ from dataclasses import dataclass, replace
 from kilnlm_runtime.errors import ExportError
 from kilnlm_toolchain.activations import place_activations
 from kilnlm_toolchain.cuda import formats
-from kilnlm_toolchain.cuda.weights import WeightLayout
+from kilnlm_toolchain.cuda.weights import WeightLayout, matrices_of
 from kilnlm_toolchain.step import (
     Activation,
     AddNorm,
     Attend,
     Convolve,
+    DeltaRule,
     Embed,
-    Head,
+    Experts,
     Multiply,
     Op,
     Project,
     Rotation,
+    Route,
     Step,
+    inputs,
     linears,
     outputs,
     residual_of,
@@ -34,7 +37,7 @@ class Record:
     reads: tuple[int | None, ...]
     writes: tuple[int, ...]  # an op with a residual adds to what is there
     matrices: tuple[int | None, ...]
-    biases: tuple[int | None, ...]
+    biases: tuple[int | None, ...]  # or any other vectors
     vectors: tuple[int | None, ...]  # the weights of norms, or a rotation's frequencies
 
 
@@ -62,8 +65,8 @@ def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
             waits=False,
             reads=tuple(places[value] if value else None for value in _operands(op)),
             writes=tuple(places[value] for value in outputs(op)),
-            matrices=offsets([op.table] if isinstance(op, Embed) else [each.matrix for each in linears(op)]),
-            biases=offsets([each.bias for each in linears(op)]),
+            matrices=offsets([*matrices_of(op)]),
+            biases=offsets(_biases(op)),
             vectors=offsets(_vectors(op)),
         )
         if any(_conflict(other, record, chunk) for other in running):
@@ -88,6 +91,8 @@ def validate(table: Table) -> None:
             raise _invalid(index, "reads a value that is not there")
         if any(_conflict(other, record, table.chunk) for other in running):
             raise _invalid(index, "does not wait for an op that it depends on")
+        if isinstance(record.op, Experts):  # it has read x before the barrier between its halves
+            read = {region: value for region, value in read.items() if value != residual}
         if len(written) < len(record.writes) or any(
             _overlap(region, other) for region in written for other in [*read, *written.keys() - {region}]
         ):
@@ -106,17 +111,29 @@ def _invalid(index: int, problem: str) -> ExportError:
 def _operands(op: Op) -> list[Activation | None]:
     if isinstance(op, Attend):
         return [op.q, op.k, op.v, op.rotation]
-    if isinstance(op, Multiply):
-        return [op.x, op.by]
-    return [op.x] if isinstance(op, Project | AddNorm | Convolve | Head) else []
+    if isinstance(op, Experts):
+        return [op.x, op.routes]
+    return [op.x] if isinstance(op, Project | AddNorm) else [*inputs(op)]
+
+
+def _biases(op: Op) -> list[Weight | None]:
+    match op:
+        case Attend():
+            return [op.sinks]
+        case AddNorm():
+            return [op.scale]
+        case Route():
+            return [op.scales]
+        case DeltaRule():
+            return [op.rates, op.biases]
+    return [each.bias for each in (op.linears if isinstance(op, Experts) else linears(op))]
 
 
 def _vectors(op: Op) -> list[Weight | None]:
-    if isinstance(op, Embed | Multiply):
+    if isinstance(op, Embed | Multiply | Route):
         return []
     if isinstance(op, Rotation | Convolve):
         return [op.frequencies if isinstance(op, Rotation) else op.weights]
-    assert isinstance(op, Attend | Project | AddNorm | Head)  # see `support`
     norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
     return [norm.weight if norm else None for norm in norms]
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 
 from kilnlm_toolchain.backend import Parameter
 from kilnlm_toolchain.cuda import formats
-from kilnlm_toolchain.step import Embed, Step, linears
+from kilnlm_toolchain.step import Embed, Experts, Op, Step, linears
 from kilnlm_toolchain.tensors import Weight, WeightSource, row_blocks
 
 PARAMETER = "weights"
@@ -17,10 +18,20 @@ def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
+def matrices_of(op: Op) -> list[Weight]:
+    if isinstance(op, Embed):
+        return [op.table]
+    return [each.matrix for each in (op.linears if isinstance(op, Experts) else linears(op))]
+
+
 class WeightLayout:
     def __init__(self, step: Step) -> None:
-        self._matrices = {linear.matrix for op in step.ops for linear in linears(op)}
-        self._matrices |= {op.table for op in step.ops if isinstance(op, Embed)}
+        # How many matrices each one stacks. Every expert starts a tile.
+        self._stacked = {
+            matrix: op.count if isinstance(op, Experts) else 1
+            for op in step.ops
+            for matrix in matrices_of(op)
+        }
         self.offsets: dict[Weight, int] = {}
         self.size = 0
         for tensor in step.tensors:
@@ -32,10 +43,17 @@ class WeightLayout:
         return Parameter(PARAMETER, self.size, blocks)
 
     def blocks(self, tensor: Weight, source: WeightSource) -> Iterator[np.ndarray]:
-        for start, stop in row_blocks(tensor, formats.TILE):
-            raw = source.read(tensor.name, start, stop)
-            yield formats.pack(tensor, raw) if tensor in self._matrices else raw
+        one = self._one(tensor)
+        for first in range(0, tensor.rows, one.rows):
+            for start, stop in row_blocks(one, formats.TILE):
+                raw = source.read(tensor.name, first + start, first + stop)
+                yield formats.pack(tensor, raw) if tensor in self._stacked else raw
         yield np.zeros(-self._size(tensor) % ALIGNMENT, np.uint8)
 
+    def _one(self, tensor: Weight) -> Weight:
+        return msgspec.structs.replace(tensor, rows=tensor.rows // self._stacked.get(tensor, 1))
+
     def _size(self, tensor: Weight) -> int:
-        return formats.packed_size(tensor) if tensor in self._matrices else tensor.size
+        if tensor not in self._stacked:
+            return tensor.size
+        return self._stacked[tensor] * formats.packed_size(self._one(tensor))

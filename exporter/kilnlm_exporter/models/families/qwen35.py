@@ -149,7 +149,8 @@ class Qwen35(Llama):
         heads = self.heads[at]
         gated_queries = dict.fromkeys(["attn_q", "attn_q_gate"], heads.count * heads.size)
         block.fuse("attn_q", gated_queries, self.width, groups=heads.count, always=True)
-        q, gates, k, v = block.project(x, gated_queries | heads.rows, "attn_norm")
+        q, k, v = block.project(x, heads.rows, "attn_norm")
+        (gates,) = block.project(x, {"attn_q_gate": heads.count * heads.size}, "attn_norm")
         mixed = block.attend(q, (k, v), heads, self.ropes[at], "halves", norms=("attn_q_norm", "attn_k_norm"))
         return block.add(x, block.multiply(mixed, gates, "sigmoid"), "attn_output")
 
@@ -159,7 +160,7 @@ class Qwen35(Llama):
         narrow = {"ssm_beta": heads, "ssm_alpha": heads}
         block.fuse("attn_qkv_gate", wide, self.width)
         block.fuse("ssm_beta_alpha", narrow, self.width)
-        qkv, gates, strengths, decays = block.project(x, wide | narrow, "attn_norm")
+        (qkv, gates), (strengths, decays) = (block.project(x, rows, "attn_norm") for rows in (wide, narrow))
         qkv = block.convolve(qkv, "ssm_conv1d", self.taps, "silu")
         rates, biases = (
             block.run.weights.need(f"blk.{block.index}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")

@@ -1,7 +1,7 @@
 // Attention for one row at a time, in f32.
 //
 // A task takes Op::TOGETHER heads that share a KV head, over one split of the positions. A crew of lanes
-// holds one position, 8 elements to a lane, and keeps a running softmax; the crews are merged at the end.
+// holds one position, 8 or 16 elements to a lane, and keeps a running softmax; the crews are merged at the end.
 // The positions of this very call never come from the cache, which another block may not have written yet.
 //
 // Work area: queries float[TOGETHER][PADDED] | Mixture[WARPS][TOGETHER] | new entries [rows][K, V][PADDED]
@@ -13,18 +13,19 @@ constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are 0
 template <class Op> struct Mixer {
   using H = Heads<Op>;
   static constexpr int TOGETHER = Op::TOGETHER, PADDED = H::PADDED;
-  static constexpr int CREW = power_of_two_above(PADDED / 8), CREWS = THREADS / CREW;
-  static constexpr int BATCH = most(1, least(128 / CREWS, TOGETHER == 1 && PADDED * CACHE_BYTES <= 256 ? 8 : 4));
+  static constexpr int OWN = PADDED > 256 ? 16 : 8, WORDS = OWN * CACHE_BYTES / 16;  // a lane's share of a head
+  static constexpr int CREW = power_of_two_above(PADDED / OWN), CREWS = THREADS / CREW;
+  static constexpr int BATCH = most(1, least(128 / CREWS, TOGETHER == 1 && PADDED * CACHE_BYTES <= 256 ? 8 : 32 / OWN));
 
   // A softmax that is not yet divided by its total. Scores are logarithms to base 2.
   struct alignas(16) Mixture { float values[PADDED], top, total; };
 
   struct Entry {
-    uint4 words[CACHE_BYTES / 2];
+    uint4 words[WORDS];
 
-    INLINE void floats(float (&x)[8]) const {
+    INLINE void floats(float (&x)[OWN]) const {
       const u32* word = &words[0].x;
-      UNROLL for (int i = 0; i < 8; i += 2) {
+      UNROLL for (int i = 0; i < OWN; i += 2) {
         Float2 pair = CACHE_BYTES == 2 ? Float2::of(word[i / 2])
                                        : Float2{__uint_as_float(word[i]), __uint_as_float(word[i + 1])};
         x[i] = pair.low, x[i + 1] = pair.high;
@@ -49,7 +50,7 @@ template <class Op> struct Mixer {
     template <bool GLOBAL> INLINE void load_one(int n, const Cached* key, int to_value) {
       keys[n] = values[n] = {};
       if (!real(n) || element() >= PADDED) return;
-      UNROLL for (int i = 0; i < CACHE_BYTES / 2; i++) {
+      UNROLL for (int i = 0; i < WORDS; i++) {
         const uint4 *k = (const uint4*)(key + element()) + i, *v = (const uint4*)(key + to_value + element()) + i;
         keys[n].words[i] = GLOBAL ? __ldcg(k) : *k;
         values[n].words[i] = GLOBAL ? __ldcg(v) : *v;
@@ -61,27 +62,27 @@ template <class Op> struct Mixer {
   static INLINE float* queries() { return (float*)work_area(); }
   static INLINE Mixture* mixtures() { return (Mixture*)(queries() + TOGETHER * PADDED); }
   static INLINE int crew() { return thread() / CREW; }
-  static INLINE int element() { return thread() % CREW * 8; }
+  static INLINE int element() { return thread() % CREW * OWN; }
 
-  float q[TOGETHER][8], mixed[TOGETHER][8] = {}, top[TOGETHER], total[TOGETHER] = {};
+  float q[TOGETHER][OWN], mixed[TOGETHER][OWN] = {}, top[TOGETHER], total[TOGETHER] = {};
 
   INLINE Mixer() {
     UNROLL for (int h = 0; h < TOGETHER; h++) {
       top[h] = NO_SCORE;
-      UNROLL for (int i = 0; i < 8; i++)
+      UNROLL for (int i = 0; i < OWN; i++)
         q[h][i] = element() < PADDED ? queries()[h * PADDED + element() + i] * (Op::SCALE * LOG2_E) : 0;
     }
   }
 
   template <int COUNT> INLINE void absorb(const Entries<COUNT>& entries) {
-    float scores[TOGETHER][COUNT], x[8];
+    float scores[TOGETHER][COUNT], x[OWN];
     UNROLL for (int n = 0; n < COUNT; n++) {
       entries.keys[n].floats(x);
       UNROLL for (int h = 0; h < TOGETHER; h++) {
         float dot = 0;
-        UNROLL for (int i = 0; i < 8; i++) dot = fmaf(q[h][i], x[i], dot);
+        UNROLL for (int i = 0; i < OWN; i++) dot = fmaf(q[h][i], x[i], dot);
         dot = lanes_sum<CREW>(dot);
-        scores[h][n] = entries.real(n) ? dot : minus_infinity();
+        scores[h][n] = entries.real(n) ? H::final_score(dot) : minus_infinity();
       }
     }
     UNROLL for (int h = 0; h < TOGETHER; h++) {
@@ -94,7 +95,7 @@ template <class Op> struct Mixer {
       UNROLL for (int h = 0; h < TOGETHER; h++) {
         float weight = fast_exp2(scores[h][n] - top[h]);
         total[h] += weight;
-        UNROLL for (int i = 0; i < 8; i++) mixed[h][i] = fmaf(weight, x[i], mixed[h][i]);
+        UNROLL for (int i = 0; i < OWN; i++) mixed[h][i] = fmaf(weight, x[i], mixed[h][i]);
       }
     }
   }
@@ -117,10 +118,11 @@ template <class Op> struct Mixer {
       raise_top(h, highest);
       UNROLL for (int step = CREW; step < 32; step *= 2) {
         total[h] += __shfl_xor_sync(ALL_LANES, total[h], step);
-        UNROLL for (int i = 0; i < 8; i++) mixed[h][i] += __shfl_xor_sync(ALL_LANES, mixed[h][i], step);
+        UNROLL for (int i = 0; i < OWN; i++) mixed[h][i] += __shfl_xor_sync(ALL_LANES, mixed[h][i], step);
       }
       Mixture& mine = mixtures()[warp() * TOGETHER + h];
-      if (lane() < PADDED / 8) store_eight(mine.values + element(), mixed[h]);
+      UNROLL for (int i = 0; i < OWN; i += 4)
+        if (lane() < PADDED / OWN) store_four(mine.values + element() + i, (const float (&)[4])mixed[h][i]);
       if (lane() == 0) mine.top = top[h], mine.total = total[h];
     }
     sync_workers();
@@ -147,7 +149,7 @@ template <class Op> struct Mixer {
   INLINE void raise_top(int h, float highest) {
     float fade = fast_exp2(top[h] - highest);
     top[h] = highest, total[h] *= fade;
-    UNROLL for (int i = 0; i < 8; i++) mixed[h][i] *= fade;
+    UNROLL for (int i = 0; i < OWN; i++) mixed[h][i] *= fade;
   }
 };
 
@@ -221,8 +223,8 @@ template <class Op> struct Attend : Stage {
     }
 
     float* out = H::output(block, op, block.first_row + row, head);
-    auto write = [&](int h, int i, float value, float, float total) {
-      out[h * H::SIZE + i] = __fdividef(value, total);
+    auto write = [&](int h, int i, float value, float top, float total) {
+      out[h * H::SIZE + i] = __fdividef(value, H::with_sink(block, op, head + h, top, total));
     };
     Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * splits * TOGETHER;
     mixer.merge([&](int h, int i, float value, float top, float total) {
@@ -258,8 +260,8 @@ template <class Op> struct AttendStored : Stage {
       sync_workers();
       M mixer;
       mixer.absorb_all(cached, cache);
-      mixer.merge([&](int h, int i, float value, float, float total) {
-        H::output(block, op, row, head + h)[i] = __fdividef(value, total);
+      mixer.merge([&](int h, int i, float value, float top, float total) {
+        H::output(block, op, row, head + h)[i] = __fdividef(value, H::with_sink(block, op, head + h, top, total));
       });
     }
   }

@@ -19,6 +19,7 @@ struct Block : Bindings {
   Header pool;
   int blocks, segment_count;
   int first_row = 0, end_row = 0, step = 0;
+  int row_blocks = 0;            // see groups.cuh
   int slot = 0, position = 0;    // in lane i: those of the ith row, at step 0
   int last_position = 0;         // the greatest of them
   u32 expected = FIRST_ARRIVAL;  // arrivals, once every op so far is complete
@@ -83,11 +84,11 @@ struct Block : Bindings {
   }
 };
 
-// Calls `use` with the first of every ROWS rows.
-template <int ROWS, class Use> INLINE void for_each_row_group(const Block& block, Use use) {
-  int row = block.first_row;
+// Calls `use` with the first of every ROWS rows, or of one of several shares of those groups.
+template <int ROWS, class Use> INLINE void for_each_row_group(const Block& block, Use use, int share = 0, int shares = 1) {
+  int row = block.first_row + share * ROWS;
   NO_UNROLL do use(row);
-  while (ROWS > 1 && (row += ROWS) < block.end_row);
+  while (ROWS > 1 && (row += shares * ROWS) < block.end_row);
 }
 
 // A stage of an op has this, unless it says otherwise. Each also has `tasks(block)`, and `run` for the workers.

@@ -5,7 +5,8 @@
 // share a scale, through SPANS spans that are STRIDE apart. Lane 4g + t ends with groups 2t and 2t + 1 of rows
 // g and g + 8, and reads only their scales.
 #pragma once
-#include "formats.cuh"
+#include "panels.cuh"
+#include "ring.cuh"
 
 template <class Format, int STRIDE, class Panel> struct CodeProduct {
   using Codes = typename Format::Codes;
@@ -38,7 +39,7 @@ template <class Format, int STRIDE, class Panel> struct CodeProduct {
         int group = 2 * lane_quarter() % GROUPS + e;
         Float2 scale = Scales::exact(weights + span * Format::BYTES + Codes::BYTES, group, r);
         float product = products[2 * r + e] * Codes::unit(half_of(group));
-        if (Codes::ZERO) sum += scale.low * (product - Codes::ZERO * totals[e]);
+        if (Codes::ZERO != 0) sum += scale.low * (product - Codes::ZERO * totals[e]);
         else sum += scale.low * product + scale.high * totals[e];
       }
       sums[r] += sum * back;
@@ -55,3 +56,19 @@ template <class Format, int STRIDE, class Panel> struct CodeProduct {
     return GROUPS == 2 || lane_quarter() / 2 == lane_row() % 2 ? inputs : uint4{};
   }
 };
+
+template <class Inputs> constexpr bool is_one_row_of_halves = false;
+template <int SPANS> constexpr bool is_one_row_of_halves<Panel<Half2, 1, SPANS>> = true;
+
+// A warp multiplies COUNT spans, STRIDE apart, by the panel in the work area: by their codes, where it can.
+template <class Format, class Inputs, int COUNT, int STRIDE>
+INLINE void multiply_spans(const u8* weights, int span, typename Inputs::Sums& sums) {
+  if constexpr (is_one_row_of_halves<Inputs> && has_codes<Format> && COUNT % 4 == 0) {
+    using Product = CodeProduct<Format, STRIDE, Inputs>;
+    UNROLL for (int n = 0; n < COUNT * STRIDE; n += Product::SPANS * STRIDE)
+      Product::add(weights + n * Format::BYTES, work_area(), span + n, sums.quarters);
+  } else {
+    UNROLL for (int n = 0; n < COUNT * STRIDE; n += STRIDE)
+      Inputs::template multiply<Format>(weights + n * Format::BYTES, work_area(), span + n, sums);
+  }
+}

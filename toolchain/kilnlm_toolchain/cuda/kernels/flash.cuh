@@ -79,9 +79,9 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
 
   INLINE void store_outputs(const Memory& memory, const Record& op, const Segment& segment, int head) const {
     UNROLL for (int r = 0; r < 2; r++) {
-      int row = line(r) / TOGETHER;
-      float scale = __fdividef(1, lanes_sum<4>(total[r]));
-      float* out = H::output(memory, op, segment.first_row + row, head + line(r) % TOGETHER);
+      int row = line(r) / TOGETHER, own_head = head + line(r) % TOGETHER;
+      float scale = __fdividef(1, H::with_sink(memory, op, own_head, top[r], lanes_sum<4>(total[r])));
+      float* out = H::output(memory, op, segment.first_row + row, own_head);
       UNROLL for (int n = 0; n < 2 * OWN_STEPS; n++) {
         int i = first_step() * 16 + n * 8 + 2 * lane_quarter();
         float2 pair = {mixed[n][2 * r] * scale, mixed[n][2 * r + 1] * scale};
@@ -121,7 +121,7 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
     UNROLL for (int n = 0; n < POSITIONS / 4; n++) {
       int at = n / 2 * 8 + 2 * lane_quarter() + n % 2;
       float& score = scores[n / 2][2 * r + n % 2];
-      score = at >= from && at < to ? score * (Op::SCALE * LOG2_E) : minus_infinity();
+      score = at >= from && at < to ? H::final_score(score * (Op::SCALE * LOG2_E)) : minus_infinity();
       highest = fmaxf(highest, score);
     }
     highest = lanes_max<4>(highest);

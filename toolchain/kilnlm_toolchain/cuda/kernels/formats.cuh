@@ -73,19 +73,21 @@ struct ByteCodes {
   }
 };
 
-// Words [f][r] with nibble h in each byte. Then [lane][BITS - 4] words with the upper bits: field
-// 4h + 2f + r of a byte, counted on through the second word.
+// Adds two fields of WIDTH bits to `bits`, from bit `to` on. Their plane is [lane][WIDTH] words, with field
+// 4h + 2f + r of a byte counted on through the second word.
+template <int WIDTH> INLINE u32 with_fields(const u8* plane, int h, int f, int j, int r, int to, u32 bits) {
+  int field = (4 * h + 2 * f + r) * WIDTH, from = field % 8 + 8 * j;
+  u32 word = item<u32>(plane, lane() * WIDTH + field / 8);
+  return mask_or(from > to ? word >> (from - to) : word << (to - from), ((1 << WIDTH) - 1) * BOTH << to, bits);
+}
+
+// Words [f][r] with nibble h in each byte, then a plane of the upper bits.
 template <int BITS, int ZERO_CODE> struct NibbleCodes {
-  static constexpr int UPPER = BITS - 4, BYTES = 512 + 128 * UPPER, ZERO = ZERO_CODE;
+  static constexpr int UPPER = BITS - 4, BYTES = 128 * BITS, ZERO = ZERO_CODE;
   static INLINE float unit(int h) { return h ? 0x1p20f : 0x1p24f; }  // the upper nibble stays where it is
   static INLINE Half2 raw(const u8* span, int h, int f, int j, int r, u32 exponent = 0) {
     u32 bits = mask_or(lane_word(span, 2 * f + r) >> 8 * j, 15 * BOTH << 4 * h, exponent);
-    if constexpr (UPPER > 0) {
-      int field = (4 * h + 2 * f + r) * UPPER, from = field % 8 + 8 * j, to = 4 + 4 * h;
-      u32 word = item<u32>(span + 512, lane() * UPPER + field / 8);
-      u32 moved = from > to ? word >> (from - to) : word << (to - from);
-      bits = mask_or(moved, ((1 << UPPER) - 1) * BOTH << to, bits);
-    }
+    if constexpr (UPPER > 0) bits = with_fields<UPPER>(span + 512, h, f, j, r, 4 + 4 * h, bits);
     return {bits};
   }
   static INLINE Half2 pair(const u8* span, int h, int f, int j, int r) {
@@ -94,33 +96,111 @@ template <int BITS, int ZERO_CODE> struct NibbleCodes {
   }
 };
 
+// A plane of two bits, then perhaps one of the third.
+template <int BITS, int ZERO_CODE> struct SmallCodes {
+  static constexpr int BYTES = 128 * BITS, ZERO = ZERO_CODE;
+  static INLINE float unit(int) { return 0x1p24f; }
+  static INLINE Half2 raw(const u8* span, int h, int f, int j, int r, u32 exponent = 0) {
+    u32 bits = with_fields<2>(span, h, f, j, r, 0, exponent);
+    return {BITS == 3 ? with_fields<1>(span + 256, h, f, j, r, 2, bits) : bits};
+  }
+  static INLINE Half2 pair(const u8* span, int h, int f, int j, int r) {
+    return raw(span, h, f, j, r, HALF_1024) - Half2{HALF_1024 + ZERO * BOTH};
+  }
+};
+
+// A code picks one of up to 16 LEVELS, which is then divided by 2 ** SHIFT. Words [f][r], in whose half h
+// nibble n picks byte n of what ByteCodes would hold.
+template <int SHIFT, int... LEVELS> struct LookupCodes {
+  static constexpr int BYTES = 512;
+  static constexpr float STEP = 1.0f / (1 << SHIFT), ZERO = 128 * STEP;
+  static INLINE float unit(int) { return 0x1p24f * STEP; }
+  static INLINE Half2 raw(const u8* span, int h, int f, int j, int r) {
+    return {__byte_perm(bytes(span, h, f, r), 0, j ? 0x4341 : 0x4240)};
+  }
+  static INLINE Half2 pair(const u8* span, int h, int f, int j, int r) {
+    constexpr u32 EXPONENT = HALF_1024 - (SHIFT * BOTH << 10);
+    return Half2{__byte_perm(bytes(span, h, f, r), EXPONENT, j ? 0x5351 : 0x5250)} - Half2{EXPONENT + 128 * BOTH};
+  }
+
+ private:
+  static constexpr u32 table(int word) {
+    u32 packed = 0, index = 0;
+    return ((packed |= index / 4 == word ? (u32)(LEVELS + 128) << index % 4 * 8 : 0, index++), ...), packed;
+  }
+  static INLINE u32 bytes(const u8* span, int h, int f, int r) {
+    constexpr u32 FIRST = table(0), SECOND = table(1), THIRD = table(2), FOURTH = table(3);
+    u32 codes = lane_word(span, 2 * f + r) >> 16 * h, low = __byte_perm(FIRST, SECOND, codes & 0x7777);
+    if (sizeof...(LEVELS) <= 8) return low;
+    return __byte_perm(low, __byte_perm(THIRD, FOURTH, codes & 0x7777), mask_or(codes >> 1, 0x4444, 0x3210));
+  }
+};
+
 // ---- Scales, as [g][r] records. `exact` gives the scale and the offset of a row's nth GROUP columns.
 
-// Two halves: a scale for each h.
-struct BlockScales {
+// One word, from which `Word::decode` gives the scale for each h.
+template <class Word> struct TwoScales {
   static constexpr int BYTES = 64, GROUP = 32;
   static INLINE Float2 exact(const u8* scales, int n, int r) {
     uint2 rows = item<uint2>(scales, lane_row());
-    Float2 both = Float2::of(r ? rows.y : rows.x);
+    Float2 both = Word::template decode<Float2>(r ? rows.y : rows.x);
     return {n ? both.high : both.low, 0};
   }
   template <class Pair> static INLINE Pair apply(const u8* scales, Pair code, int h, int r) {
     uint2 rows = item<uint2>(scales, lane_row());
-    Pair both = Pair::of(r ? rows.y : rows.x);
+    Pair both = Word::template decode<Pair>(r ? rows.y : rows.x);
     return code * (h ? both.both_high() : both.both_low());
   }
 };
 
-// The halves d and -dmin, then the bytes scale[2] and min[2].
-struct ScalesAndMins {
-  static constexpr int BYTES = 128, GROUP = 32;
+struct HalfScales : TwoScales<HalfScales> {
+  template <class Pair> static INLINE Pair decode(u32 word) { return Pair::of(word); }
+};
+
+struct BrainScales : TwoScales<BrainScales> {
+  template <class Pair> static INLINE Pair decode(u32 word) {
+    Float2 both = Brain2{word}.widened();
+    return Pair::rounded(both.low, both.high);
+  }
+};
+
+// The half d, then two bytes that are each 128 plus a scale.
+struct SteppedScales : TwoScales<SteppedScales> {
+  template <class Pair> static INLINE Pair decode(u32 word) {
+    return Pair::of(byte_pair<128>(__byte_perm(word, 0, 0x0302), 0).bits) * Pair::of(word).both_low();
+  }
+};
+
+// Two words, from which `Words::decode` gives the scale and the offset of the nth COLUMNS columns.
+template <class Words, int COLUMNS> struct WithOffsets {
+  static constexpr int BYTES = 128, GROUP = COLUMNS;
   template <class Pair = Float2> static INLINE Pair exact(const u8* scales, int n, int r) {
     uint4 rows = item<uint4>(scales, lane_row());
-    return Pair::of(r ? rows.z : rows.x) * Pair::of(byte_pair<0>(r ? rows.w : rows.y, n).bits);
+    return Words::template decode<Pair>(r ? rows.z : rows.x, r ? rows.w : rows.y, n);
   }
   template <class Pair> static INLINE Pair apply(const u8* scales, Pair code, int h, int r) {
-    Pair both = exact<Pair>(scales, h, r);
+    Pair both = exact<Pair>(scales, GROUP == 32 ? h : 2 * h + lane_quarter() / 2, r);
     return code.times_plus(both.both_low(), both.both_high());
+  }
+};
+
+// For each h, a scale and an offset as halves.
+struct HalfScalesAndMins : WithOffsets<HalfScalesAndMins, 32> {
+  template <class Pair> static INLINE Pair decode(u32 first, u32 second, int n) { return Pair::of(n ? second : first); }
+};
+
+// The halves d and -dmin, then the bytes scale[2] and min[2].
+struct ScalesAndMins : WithOffsets<ScalesAndMins, 32> {
+  template <class Pair> static INLINE Pair decode(u32 factors, u32 steps, int n) {
+    return Pair::of(factors) * Pair::of(byte_pair<0>(steps, n).bits);
+  }
+};
+
+// The halves d and -dmin, then for each 16 columns a byte with the scale in its low nibble and the min above.
+struct NibbleScalesAndMins : WithOffsets<NibbleScalesAndMins, 16> {
+  template <class Pair> static INLINE Pair decode(u32 factors, u32 steps, int n) {
+    u32 own = steps >> 8 * n;
+    return Pair::of(factors) * Pair::of(byte_pair<0>(own & 15 | (own & 0xf0) << 12, 0).bits);
   }
 };
 
@@ -157,8 +237,28 @@ template <class CodeType, class ScaleType> struct Quantised {
 template <class Format> constexpr bool has_codes = false;
 template <class Codes, class Scales> constexpr bool has_codes<Quantised<Codes, Scales>> = true;
 
-using Q8_0 = Quantised<ByteCodes, BlockScales>;
-using Q4_0 = Quantised<NibbleCodes<4, 8>, BlockScales>;
-using Q5_0 = Quantised<NibbleCodes<5, 16>, BlockScales>;
+using Iq4Codes = LookupCodes<0, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
+// As `codebooks.py` widens them: the negative levels, then the positive.
+template <int SHIFT, int... MAGNITUDES>
+using Codebook = Quantised<LookupCodes<SHIFT, -MAGNITUDES..., MAGNITUDES...>, SixteenthScales>;
+
+using Q8_0 = Quantised<ByteCodes, HalfScales>;
+using Q4_0 = Quantised<NibbleCodes<4, 8>, HalfScales>;
+using Q5_0 = Quantised<NibbleCodes<5, 16>, HalfScales>;
+using Q4_1 = Quantised<NibbleCodes<4, 0>, HalfScalesAndMins>;
+using Q5_1 = Quantised<NibbleCodes<5, 0>, HalfScalesAndMins>;
+using Q2_K = Quantised<SmallCodes<2, 0>, NibbleScalesAndMins>;
+using Q3_K = Quantised<SmallCodes<3, 4>, SixteenthScales>;
 using Q4_K = Quantised<NibbleCodes<4, 0>, ScalesAndMins>;
+using Q5_K = Quantised<NibbleCodes<5, 0>, ScalesAndMins>;
 using Q6_K = Quantised<NibbleCodes<6, 32>, SixteenthScales>;
+using IQ4_NL = Quantised<Iq4Codes, HalfScales>;
+using IQ4_XS = Quantised<Iq4Codes, SteppedScales>;
+using MXFP4 = Quantised<LookupCodes<0, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>, BrainScales>;
+using IQ1_S = Codebook<3, 1, 7, 9>;
+using IQ1_M = IQ1_S;
+using IQ2_XXS = Codebook<3, 8, 25, 43>;
+using IQ2_XS = IQ2_XXS;
+using IQ2_S = IQ2_XXS;
+using IQ3_XXS = Codebook<2, 4, 12, 20, 28, 36, 44, 52, 62>;
+using IQ3_S = Codebook<0, 1, 3, 5, 7, 9, 11, 13, 15>;

@@ -13,6 +13,7 @@
 template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   using P = Projection<Op>;
   using Pair = typename Op::Pair;
+  using Blocks = RowBlocks<Op, ROWS>;
   using Sums = float[STRIPS][ROWS / 8][4];
 
   struct Rows {
@@ -29,10 +30,12 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
         3 * run * INPUT_BYTES <= INPUT_RING_BYTES;
   }
   static constexpr int RUN = suits(4) ? 4 : suits(2) ? 2 : 1, RUNS = P::SPANS / RUN;
-  static constexpr int MAX_SPLITS = most(1, least(512 / (STRIPS * ROWS), least(RUNS, P::SPANS / 4)));
+  // A row's place in its group varies, so whether its sums are split may not depend on that.
+  static constexpr int MAX_SPLITS = Blocks::GROUPED ? 1 : most(1, least(512 / (STRIPS * ROWS), least(RUNS, P::SPANS / 4)));
   static constexpr int WORK_BYTES = INPUT_RING_BYTES + sizeof(Rows);
   static constexpr int PIECE_BYTES = (2 * HELD - 1) * WARPS * RUN * P::SPAN_BYTES;  // a lap may waste a piece
-  static_assert(STRIPS % SIDES == 0 && GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
+  static_assert(STRIPS % SIDES == 0);
+  static_assert(MAX_SPLITS == 1 || GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
 
   static INLINE int tasks(const Block& block) { return Waves(block).tasks(); }
 
@@ -51,8 +54,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
     if (lane() == 0) block.poll(), fence_bulk_copies();
     __syncwarp();
     for_each_task(block, first_task, [&](const Task& task) {
-      constexpr u64 SPAN_BYTES = CHUNK * SPAN_ROW_BYTES;
-      const u8* inputs = gemm_input(block) + task.first_row * SPAN_ROW_BYTES;
+      constexpr u64 SPAN_BYTES = INPUT_ROWS<Op> * SPAN_ROW_BYTES;
+      const u8* inputs = gemm_input(block) + task.rows.first * SPAN_ROW_BYTES;
       NO_UNROLL for (int run = task.first_run; run < task.end_run; run++)
         block.input_ring.fetch<RUN,
             false>(inputs + run * RUN * SPAN_BYTES, SPAN_BYTES, INPUT_BYTES, RUN, RUN, RING_SLOTS);
@@ -62,7 +65,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static INLINE void run(Block& block, const Record& op, int first_task) {
     for_each_task(block, first_task, [&](const Task& task) {
       block.wait();
-      int row = task.first_row + thread() % ROWS;
+      int row = task.rows.first + thread() % ROWS;
       float factor = __ldcg(row_factors(block) + row);
       u64 winner = Op::HEAD && row < block.rows() ? __ldcg(block.winners() + block.first_row + row) : 0;
       Sums sums = {};
@@ -83,12 +86,15 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   }
 
  private:
-  struct Task { int split_result, split, splits, part, first_tile, first_row, first_run, end_run; };
+  struct Task {
+    int split_result, split, splits, part, first_tile, first_run, end_run;
+    RowBlock rows;
+  };
 
   struct Waves {
     int row_blocks, whole, rest, splits;  // the results in full waves, and in the last
 
-    INLINE explicit Waves(const Block& block) : row_blocks(ceil_div(block.rows(), ROWS)) {
+    INLINE explicit Waves(const Block& block) : row_blocks(Blocks::count(block)) {
       rest = GROUPS * row_blocks % block.blocks, whole = GROUPS * row_blocks - rest;
       splits = min(block.blocks / max(rest, 1), MAX_SPLITS);
     }
@@ -106,7 +112,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
       Task task = late < 0 ? Task{late, 0, 1} : Task{late % waves.rest, late / waves.rest, waves.splits};
       int result = waves.whole + task.split_result;
       P::template locate<TILES>(result / waves.row_blocks, task.part, task.first_tile);
-      task.first_row = result % waves.row_blocks * ROWS;
+      task.rows = Blocks::at(block, result % waves.row_blocks);
       task.first_run = RUNS * task.split / task.splits, task.end_run = RUNS * (task.split + 1) / task.splits;
       use(task);
     }
@@ -116,7 +122,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   template <class Format>
   static INLINE void fetch_strip(Block& block, const Record& op, const Task& task, int strip, int run) {
     int tile = strip_tile(task, strip), real = max(0, min(WARPS, P::tiles(task.part) - tile));
-    const u8* from = P::template tile_at<Format>(block, op, task.part + strip % SIDES, tile) +
+    const u8* from = P::template tile_at<Format>(block, op, task.part + strip % SIDES, tile, task.rows.expert) +
         run * RUN * Format::BYTES;
     block.ring.fetch<WARPS>(from, P::SPANS * Format::BYTES, RUN * Format::BYTES, real, WARPS, RING_SLOTS);
   }
@@ -192,11 +198,11 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
   static INLINE void finish(const Block& block, const Record& op, const Task& task, const Sums& sums) {
     Sink<Op> sink{block, op};
-    int first_row = block.first_row + task.first_row, first_own = thread() % 4 * 2;
+    int first_row = block.first_row + task.rows.first, first_own = thread() % 4 * 2;
     int first_output = (task.first_tile + thread() / 32) * TILE + thread() % 32 / 4;
     UNROLL for (int i = 0; i < ROWS / 4; i++) {
       int own = first_own + i / 2 * 8 + i % 2;
-      if (first_row + own >= block.end_row) break;
+      if (task.rows.first + own >= task.rows.end) break;
       float factor = rows().factors[own], *out = sink.row(task.part, first_row + own);
       u64 key = 0;
       UNROLL for (int k = 0; k < 2 * STRIPS / SIDES; k++) {
@@ -204,7 +210,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
         float sides[SIDES];
         UNROLL for (int side = 0; side < SIDES; side++) sides[side] = sums[strip + side][i / 2][2 * r + i % 2] * factor;
         if (P::template has_output<TILES>(task.part, n))
-          sink.put(out, n, P::value(block, op, task.part, n, sides), key);
+          sink.put(out, n, P::value(block, op, task.part, n, sides, task.rows.expert), key);
       }
       if (Op::HEAD && key > *(volatile u64*)(rows().winners + own)) atomicMax(rows().winners + own, key);
     }

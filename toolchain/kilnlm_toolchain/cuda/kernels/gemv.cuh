@@ -30,11 +30,11 @@ template <class Op> struct Gemv : Stage {
   static constexpr int PIECE_BYTES =
       most(PIECE<typename Op::Format0>, most(PIECE<typename Op::Format1>, PIECE<typename Op::Format2>));
 
-  static INLINE int tasks(const Block&) { return TASKS; }
+  static INLINE int tasks(const Block& block) { return TASKS * shares(block); }
 
-  static INLINE void fetch(Block& block, const Record& op, int task) {
+  static INLINE void fetch(Block& block, const Record& op, int first_task) {
     P::prefetch_norm(block, op);
-    for_each_row_group<ROWS>(block, [&](int) {
+    for_each_group(block, first_task, [&](int, int task) {
       for_each_pass(block, task, [&](int part, int tile) {
         NO_UNROLL for (int panel = 0; panel < PANELS; panel++) {
           NO_UNROLL for (int side = 0; side < SIDES; side++) {
@@ -52,9 +52,9 @@ template <class Op> struct Gemv : Stage {
     });
   }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const Record& op, int first_task) {
     Sink<Op> sink{block, op};
-    for_each_row_group<ROWS>(block, [&](int row) {
+    for_each_group(block, first_task, [&](int row, int task) {
       u64 keys[RESULTS_EACH] = {};
       int turn = 0;
       float squares;
@@ -105,6 +105,18 @@ template <class Op> struct Gemv : Stage {
 
   // ---- The order of the work, which the fetching warp and the workers must agree on
 
+  // A narrow matrix would leave most blocks idle, so those share out the groups of many rows.
+  static constexpr bool SPREADS = Op::MANY && 2 * TASKS <= GPU_BLOCKS;
+  static INLINE int shares(const Block& block) {
+    return SPREADS ? min(max(1, block.blocks / TASKS), ceil_div(block.rows(), ROWS)) : 1;
+  }
+
+  // Calls `use` with a group's first row, and the block's first task in it.
+  template <class Use> static INLINE void for_each_group(const Block& block, int task, Use use) {
+    auto use_group = [&](int row) { use(row, SPREADS ? task % TASKS : task); };
+    for_each_row_group<ROWS>(block, use_group, SPREADS ? task / TASKS : 0, shares(block));
+  }
+
   template <class Use> static INLINE void for_each_pass(const Block& block, int task, Use use) {
     NO_UNROLL for (; task < TASKS; task += block.blocks) {
       int part, first;
@@ -152,19 +164,6 @@ template <class Op> struct Gemv : Stage {
     sync_workers();
   }
 
-  // All that a warp takes from a full piece.
-  template <class Format> static INLINE void multiply_spans(const u8* weights, int span, Sums& sums) {
-    constexpr bool BY_CODES = ROWS == 1 && same<typename Op::Pair, Half2> && has_codes<Format> && EACH<Format> % 4 == 0;
-    if constexpr (BY_CODES) {
-      using Product = CodeProduct<Format, TEAM, Inputs>;
-      UNROLL for (int n = 0; n < EACH<Format> * TEAM; n += Product::SPANS * TEAM)
-        Product::add(weights + n * Format::BYTES, work_area(), span + n, sums.quarters);
-    } else {
-      UNROLL for (int n = 0; n < EACH<Format> * TEAM; n += TEAM)
-        Inputs::template multiply<Format>(weights + n * Format::BYTES, work_area(), span + n, sums);
-    }
-  }
-
   template <class Format>
   static INLINE void multiply(Ring& ring, const u8* tile, bool real, int panel, Sums& sums) {
     for_each_piece<Format>(panel, [&](int first, int spans) {
@@ -173,7 +172,7 @@ template <class Op> struct Gemv : Stage {
         run = ring.take(TEAMS * spans * Format::BYTES) + (TEAMS > 1 ? warp() / TEAM : 0) * spans * Format::BYTES;
       int mine = warp() % TEAM;
       if (real && spans == TEAM * EACH<Format>) {
-        multiply_spans<Format>(run + mine * Format::BYTES, first + mine, sums);
+        multiply_spans<Format, Inputs, EACH<Format>, TEAM>(run + mine * Format::BYTES, first + mine, sums);
       } else if (real) {
         NO_UNROLL for (int span = mine; span < spans; span += TEAM)
           Inputs::template multiply<Format>(run + span * Format::BYTES, work_area(), first + span, sums);

@@ -1,9 +1,11 @@
 // What the attention kernels share: the cache's layout, and a head's norm and rotation.
 //
 // A page: [layer][K, V][KV head][PAGE positions][padded head size]
-// in[0..2]: Q, K and V. in[3]: cosines, then sines. norm[0..1]: the weights of Q's and K's norms.
+// in[0..2]: Q, K and V. in[3]: cosines, then sines. norm[0..1]: the weights of Q's and K's norms. bias[0]: the sinks.
+// A layer that shares another's keys and values stores the same again.
 #pragma once
 #include "block.cuh"
+#include "gates.cuh"
 
 enum Role { QUERY, KEY, VALUE };
 using Cached = either<CACHE_BYTES == 2, u16, float>;
@@ -46,12 +48,20 @@ template <class Op> struct Heads {
     return op.window ? max(0, position + 1 - (int)op.window) : 0;
   }
 
+  // Scores are logarithms to base 2.
+  static INLINE float final_score(float scaled) { return capped(scaled, Op::CAP * LOG2_E); }
+
+  // What a head's values are divided by, if `top` is its highest score.
+  static INLINE float with_sink(const Memory& memory, const Record& op, int head, float top, float total) {
+    return Op::SINKS ? total + fast_exp2(memory.vector(op.bias[0])[head] * LOG2_E - top) : total;
+  }
+
   // A warp normalises and rotates one head. Element lane + 32n ends in out[n]. No load waits for another.
   static INLINE void prepare(const Memory& memory, const Record& op, Role role, int row, int head, float (&out)[EACH]) {
     constexpr int PAIRS = Op::ROTATED / 2;
     const float* x = input(memory, op, role, row, head);
     const float* angles = memory.activation(op.in[3], Op::ROTATED, row);
-    bool normed = role == QUERY ? Op::Q_NORM : role == KEY && Op::K_NORM;
+    bool weighted = role == QUERY ? Op::Q_NORM : role == KEY && Op::K_NORM;
     const float* weights = memory.vector(op.norm[role == KEY]);
     float own[EACH] = {}, other[EACH] = {}, cosine[EACH], sine[EACH] = {}, squares = 0;
     UNROLL for (int n = 0, i = thread() % 32; n < EACH; n++, i += 32) {
@@ -64,14 +74,15 @@ template <class Op> struct Heads {
       cosine[n] = turns ? __ldcg(angles + pair) : 1;
       sine[n] = (turns ? __ldcg(angles + PAIRS + pair) : 0) * (second ? 1 : -1);
       if (Op::Q_NORM || Op::K_NORM) {
-        cosine[n] *= normed && i < SIZE ? weights[i] : 1;
-        sine[n] *= normed && turns ? weights[partner] : 1;
+        cosine[n] *= weighted && i < SIZE ? weights[i] : 1;
+        sine[n] *= weighted && turns ? weights[partner] : 1;
       }
     }
     float scale = 1;
-    if (normed) {
+    if (weighted || (Op::V_NORM && role == VALUE)) {
       UNROLL for (int n = 0; n < EACH; n++) squares += own[n] * own[n];
-      scale = rsqrtf(lanes_sum<32>(squares) / SIZE + (role == QUERY ? Op::Q_EPSILON : Op::K_EPSILON));
+      float epsilon = role == QUERY ? Op::Q_EPSILON : role == KEY ? Op::K_EPSILON : Op::V_EPSILON;
+      scale = rsqrtf(lanes_sum<32>(squares) / SIZE + epsilon);
     }
     UNROLL for (int n = 0; n < EACH; n++) out[n] = (own[n] * cosine[n] + other[n] * sine[n]) * scale;
   }

@@ -1,14 +1,15 @@
 // The first stage of a projection of many rows: normalises them, and writes them as the GEMM reads them.
 //
-// The GEMMs' scratch: the sums of splits | float[CHUNK] factors that each row's sums still need | the rows
+// The GEMMs' scratch: the sums of splits | a float for each row, which its sums still need as a factor | the rows
 //   For f32: float[row][padded K].
-//   For the tensor cores: [span][CHUNK rows][8 chunks of 16 bytes]. In the letters of formats.cuh, chunk
+//   For the tensor cores: [span][INPUT_ROWS][8 chunks of 16 bytes]. In the letters of formats.cuh, chunk
 //   4h + 2f + j holds a pair for each t, and lies at its number xor row % 8, which is wgmma's 128-byte swizzle.
-// Rows are counted from the block's first, as the head takes only the last ones.
+// Rows are counted from the block's first, as the head takes only the last ones. Experts take their places in `Groups`.
 #pragma once
 #include "projection.cuh"
 
 constexpr int SPAN_ROW_BYTES = SPAN * 2;
+template <class Op> constexpr int INPUT_ROWS = Op::ROUTING == DENSE ? CHUNK : GROUPED_ROWS;
 
 INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state + FACTORS_AT); }
 INLINE u8* gemm_input(const Memory& memory) { return memory.state + GEMM_INPUT_AT; }
@@ -21,10 +22,11 @@ template <class Op> struct Prepare : Stage {
   static constexpr int ROW_QUADS = P::SPANS * QUADS, BATCH = least(8, ceil_div(ROW_QUADS, 64)), WORK_BYTES =
       2 * WARPS * 4;
 
+  static INLINE int copies(const Block& block) { return block.rows() * Op::USED; }
   static INLINE int teams(const Block& block) {
-    return block.rows() > 2 * block.blocks ? 4 : block.rows() > block.blocks ? 2 : 1;
+    return copies(block) > 2 * block.blocks ? 4 : copies(block) > block.blocks ? 2 : 1;
   }
-  static INLINE int tasks(const Block& block) { return ceil_div(block.rows(), teams(block)); }
+  static INLINE int tasks(const Block& block) { return ceil_div(copies(block), teams(block)); }
 
   static INLINE void fetch(Block& block, const Record& op, int) { P::prefetch_norm(block, op); }
 
@@ -32,8 +34,9 @@ template <class Op> struct Prepare : Stage {
     int threads = THREADS / teams(block);
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
       block.wait();
-      int row = task * teams(block) + thread() / threads;
-      Team team{block, op, row, threads, row < block.rows() ? ROW_QUADS : 0};
+      int copy = task * teams(block) + thread() / threads, row = Op::ROUTING == DENSE ? copy : grouped_place(block, copy);
+      int source = Op::ROUTING == CLOSING ? row : block.first_row + copy / Op::USED;
+      Team team{block, op, source, threads, copy < copies(block) ? ROW_QUADS : 0};
       float squares = 0, into = 1, back = 1;
       if constexpr (same<Pair, Half2>) {
         float largest = 0;
@@ -61,7 +64,7 @@ template <class Op> struct Prepare : Stage {
 
     // Whole warps call `use`, with zeros past the row's end.
     template <class Use> INLINE void for_each_quad(float& squares, Use use) const {
-      const float* inputs = block.activation(op.in[0], Op::K, block.first_row + row);
+      const float* inputs = P::input(block, op, row);
       NO_UNROLL for (int done = 0; done < quads; done += BATCH * threads) {
         float x[BATCH][4] = {}, weights[BATCH][4] = {};
         int first = done + (thread() & threads - 1);
@@ -97,7 +100,7 @@ template <class Op> struct Prepare : Stage {
       int f = quad % 2, j = quad / 2 % 2, upper = quad / 4 % 2, h = quad / 8 % 2;
       uint2 pairs = rounded_four<Pair>(x);
       u32 traded = __shfl_xor_sync(ALL_LANES, j ? pairs.x : pairs.y, 2);
-      u8* chunk = rows + (u64)(quad / QUADS) * (CHUNK * SPAN_ROW_BYTES) + chunk_offset(row, 4 * h + 2 * f + j);
+      u8* chunk = rows + (u64)(quad / QUADS) * (INPUT_ROWS<Op> * SPAN_ROW_BYTES) + chunk_offset(row, 4 * h + 2 * f + j);
       if (real) ((uint2*)chunk)[upper] = j ? uint2{traded, pairs.y} : uint2{pairs.x, traded};
     }
   }

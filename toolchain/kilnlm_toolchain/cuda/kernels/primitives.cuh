@@ -75,14 +75,18 @@ template <int LANES> INLINE float lanes_max(float x) {
   return x;
 }
 
-// The same over a warp. `x` is not negative, so its bits are in order, and sm_80 needs one instruction.
-INLINE float warp_magnitude(float x) {
+// The same over a warp, for which sm_80 needs one instruction.
+INLINE u32 warp_highest(u32 x) {
 #if __CUDA_ARCH__ >= 800
-  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(x)));
+  return __reduce_max_sync(ALL_LANES, x);
 #else
-  return lanes_max<32>(x);
+  UNROLL for (int step = 16; step; step /= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
 #endif
 }
+
+// `x` is not negative, so its bits are in order.
+INLINE float warp_magnitude(float x) { return __uint_as_float(warp_highest(__float_as_uint(x))); }
 
 INLINE float warp_least_magnitude(float x) {
 #if __CUDA_ARCH__ >= 800
@@ -140,6 +144,7 @@ struct Half2 {
 struct Float2 {
   float low, high;
 
+  static INLINE Float2 rounded(float low, float high) { return {low, high}; }
   static INLINE Float2 of(u32 halves) {
     Float2 r;
     asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
@@ -257,10 +262,6 @@ INLINE void read_four(const float* from, float (&x)[4]) {
 }
 
 INLINE void store_four(float* to, const float (&x)[4]) { *(float4*)to = {x[0], x[1], x[2], x[3]}; }
-
-INLINE void store_eight(float* to, const float (&x)[8]) {
-  UNROLL for (int i = 0; i < 8; i += 4) *(float4*)(to + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
-}
 
 // Starts a copy of 16 bytes to shared memory (sm_80). Unless `real`, it reads nothing and writes zeros.
 INLINE void start_copy(void* to, const void* from, bool real = true) {

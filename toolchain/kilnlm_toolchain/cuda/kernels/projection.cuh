@@ -2,14 +2,16 @@
 //
 // in[0]: x. norm[0]: its norm's weights. For each part (at most 3): matrix, bias and out.
 // A gated projection has one part of two sides: matrix[0] is the gate, and matrix[1] what it opens.
+// The halves of a mixture of experts are projections too. The closing one has matrix[2], and a row of scratch memory
+// for each choice lies between them. Each expert's rows are padded to whole tiles.
 #pragma once
-#include "block.cuh"
-
-enum Gate { UNGATED, SILU, GELU, SIGMOID, IDENTITY };  // a projection has one of the first three
+#include "gates.cuh"
+#include "groups.cuh"
 
 template <class Op> struct Projection {
   static constexpr int SPANS = ceil_div(Op::K, SPAN), SIDES = Op::GATE == UNGATED ? 1 : 2;
   static constexpr int SPAN_BYTES = most(Op::Format0::BYTES, most(Op::Format1::BYTES, Op::Format2::BYTES));
+  static constexpr int FIRST_MATRIX = Op::ROUTING == CLOSING ? 2 : 0;
 
   static constexpr int outputs(int part) { return part == 0 ? Op::N0 : part == 1 ? Op::N1 : Op::N2; }
   static constexpr int tiles(int part) { return ceil_div(outputs(part), TILE); }
@@ -45,8 +47,17 @@ template <class Op> struct Projection {
   }
 
   template <class Format>
-  static INLINE const u8* tile_at(const Memory& memory, const Record& op, int matrix, int tile) {
-    return memory.matrix(op.matrix[matrix]) + (u64)tile * (SPANS * Format::BYTES);
+  static INLINE const u8* tile_at(const Memory& memory, const Record& op, int matrix, int tile, int expert = 0) {
+    return memory.matrix(op.matrix[FIRST_MATRIX + matrix]) + (u64)(expert * tiles(0) + tile) * (SPANS * Format::BYTES);
+  }
+
+  static INLINE const float* input(const Memory& memory, const Record& op, int row) {
+    return memory.activation(Op::ROUTING == CLOSING ? EXPERT_HIDDEN_AT / ALIGNMENT : op.in[0], Op::K, row);
+  }
+
+  static INLINE float* output(const Memory& memory, const Record& op, int part, int row) {
+    constexpr u32 SCRATCH = (Op::ROUTING == OPENING ? EXPERT_HIDDEN_AT : EXPERT_OUTPUTS_AT) / ALIGNMENT;
+    return memory.activation(Op::ROUTING == DENSE ? op.out[part] : SCRATCH, outputs(part), row);
   }
 
   // By a fetching warp. These weights would otherwise come from memory just when they are needed.
@@ -67,14 +78,16 @@ template <class Op> struct Projection {
     }
   }
 
+  static INLINE float bias(const Memory& memory, const Record& op, int matrix, int n, int expert) {
+    u32 place = op.bias[FIRST_MATRIX + matrix];
+    return place == ABSENT ? 0 : __ldg(memory.vector(place) + expert * Op::N0 + n);
+  }
+
   // Output n of a part, from the sum of each side.
-  static INLINE float value(const Memory& memory, const Record& op, int part, int n, float (&sums)[SIDES]) {
-    UNROLL for (int side = 0; side < SIDES; side++)
-      if (Op::BIAS && op.bias[part + side] != ABSENT) sums[side] += __ldg(memory.vector(op.bias[part + side]) + n);
-    float x = sums[0];
-    if (Op::GATE == UNGATED) return x;
-    float slope = Op::GATE == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
-    return __fdividef(x, 1 + fast_exp2(-LOG2_E * slope)) * sums[SIDES - 1];
+  static INLINE float value(const Memory& memory, const Record& op, int part, int n, float (&sums)[SIDES],
+                            int expert = 0) {
+    UNROLL for (int side = 0; Op::BIAS && side < SIDES; side++) sums[side] += bias(memory, op, part + side, n, expert);
+    return Op::GATE == UNGATED ? capped(sums[0], Op::CAP) : gated<Op::GATE>(sums[0], sums[SIDES - 1]);
   }
 };
 
@@ -83,9 +96,7 @@ template <class Op, bool HEAD = Op::HEAD> struct Sink {
   const Block& block;
   const Record& op;
 
-  INLINE float* row(int part, int row) const {
-    return block.activation(op.out[part], Projection<Op>::outputs(part), row);
-  }
+  INLINE float* row(int part, int row) const { return Projection<Op>::output(block, op, part, row); }
 
   static INLINE void put(float* row, int n, float value, u64&) {
     // Each element is added to once, so the result is exact; but the thread need not wait for a load.

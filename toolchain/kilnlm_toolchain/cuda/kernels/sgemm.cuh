@@ -13,22 +13,25 @@ template <class Op> struct FloatGemm : Stage {
   static constexpr int GROUPS = P::template groups<TILES / SIDES>(), WORK_BYTES =
       (TILES * TILE * STRIDE + ROWS * SPAN) * 4;
 
-  static INLINE int tasks(const Block& block) { return GROUPS * ceil_div(block.rows(), ROWS); }
+  using Blocks = RowBlocks<Op, ROWS>;
+
+  static INLINE int tasks(const Block& block) { return GROUPS * Blocks::count(block); }
 
   static INLINE void run(Block& block, const Record& op, int task) {
     block.wait();
-    int row_blocks = ceil_div(block.rows(), ROWS);
+    int row_blocks = Blocks::count(block);
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
-      int part, first_tile, first_row = task % row_blocks * ROWS;
+      int part, first_tile;
+      RowBlock rows = Blocks::at(block, task % row_blocks);
       P::template locate<TILES / SIDES>(task / row_blocks, part, first_tile);
       float sums[4][TILES] = {};
       NO_UNROLL for (int span = 0; span < P::SPANS; span++) {
-        stage(block, op, part, first_tile, first_row, span);
+        stage(block, op, part, first_tile, rows, span);
         sync_workers();
         multiply(sums);
         sync_workers();
       }
-      finish(block, op, part, first_tile, first_row + own_rows(), sums);
+      finish(block, op, part, first_tile, rows, sums);
     }
   }
 
@@ -39,16 +42,16 @@ template <class Op> struct FloatGemm : Stage {
   static INLINE int own_rows() { return thread() / TILE * 4; }
 
   // Past the matrix's end, the last tile is read again, and its sums are dropped.
-  static INLINE void stage(const Memory& memory, const Record& op, int part, int first_tile, int first_row, int span) {
+  static INLINE void stage(const Memory& memory, const Record& op, int part, int first_tile, RowBlock rows, int span) {
     int matrix = part + warp() % SIDES, tile = min(first_tile + warp() / SIDES, P::tiles(part) - 1);
     Float2 w[PAIRS];
     P::with_format(matrix, [&](auto format) {
       using Format = decltype(format);
-      Format::unpack(P::template tile_at<Format>(memory, op, matrix, tile) + span * Format::BYTES, w);
+      Format::unpack(P::template tile_at<Format>(memory, op, matrix, tile, rows.expert) + span * Format::BYTES, w);
     });
     UNROLL for (int n = 0, i = thread(); n < ROWS * QUADS / THREADS; n++, i += THREADS)
       ((float4*)inputs())[i] = item<float4>(gemm_input(memory),
-          ((first_row + i / QUADS) * P::SPANS + span) * QUADS + i % QUADS);
+          ((rows.first + i / QUADS) * P::SPANS + span) * QUADS + i % QUADS);
     UNROLL for (int p = 0; p < PAIRS; p++)
       *(float2*)(weights() + (warp() * TILE + pair_row(p)) * STRIDE + pair_column(p)) = {w[p].low, w[p].high};
   }
@@ -66,9 +69,10 @@ template <class Op> struct FloatGemm : Stage {
     }
   }
 
-  static INLINE void finish(const Block& block, const Record& op, int part, int first_tile, int first_row,
+  static INLINE void finish(const Block& block, const Record& op, int part, int first_tile, RowBlock rows,
                             const float (&sums)[4][TILES]) {
     Sink<Op> sink{block, op};
+    int first_row = rows.first + own_rows();
     float factors[4];
     load_four(row_factors(block) + first_row, factors);
     UNROLL for (int i = 0; i < 4; i++) {
@@ -78,8 +82,8 @@ template <class Op> struct FloatGemm : Stage {
         int n = (first_tile + tile / SIDES) * TILE + tile_row();
         float sides[SIDES];
         UNROLL for (int side = 0; side < SIDES; side++) sides[side] = sums[i][tile + side] * factors[i];
-        if (row < block.end_row && n < P::outputs(part))
-          sink.put(sink.row(part, row), n, P::value(block, op, part, n, sides), key);
+        if (first_row + i < rows.end && n < P::outputs(part))
+          sink.put(sink.row(part, row), n, P::value(block, op, part, n, sides, rows.expert), key);
       }
       if (Op::HEAD && (key = lanes_winner<1, TILE>(key), tile_row() == 0)) nominate(block, row, key);
     }

@@ -2,7 +2,8 @@
 // which lies between the page table and the pool:
 //
 //     Control | rows[3][CHUNK] | segments | clocks[OPS + 1] | winners[CHUNK] | attention's splits | activations
-//     then float[rows whose token is chosen][logits, weights][PADDED_VOCAB], then the GEMMs' scratch
+//     | Groups | experts' hidden values | float[rows whose token is chosen][logits, weights][PADDED_VOCAB]
+//     | experts' outputs | the GEMMs' scratch
 //
 // A lean state ends after the logits of FEW_ROWS rows.
 // An activation is float[CHUNK][its width, padded to whole spans]. The padding holds rubbish.
@@ -19,7 +20,9 @@ struct Record {
   u32 waits;       // whether all earlier ops must be complete
   u32 first_task;  // spreads the tasks of small ops over different blocks
   u32 in[4], out[3], matrix[3], bias[3], norm[2];
-  u32 cache, window, page_units, page_offset;  // the last is where this layer starts in a page, in bytes
+  u32 cache;
+  u32 window;  // of attention, or where a Multiply's first input starts
+  u32 page_units, page_offset;  // the last is where this layer starts in a page, in bytes
 };
 static_assert(sizeof(Record) == RECORD_BYTES);
 
@@ -82,11 +85,16 @@ struct Memory {
   INLINE void stamp(int op) const { atomicMax(clocks() + op + 1, nanoseconds()); }
 };
 
-// A logit and its token as one number, whose maximum is the greedy choice.
-INLINE u64 rank_key(float logit, int token) {
-  u32 bits = __float_as_uint(logit + 0.0f);  // -0 ties with 0
-  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(u32)token;
+// A float as an integer that compares as it does.
+INLINE u32 in_order(float x) {
+  u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
 }
+
+INLINE float from_order(u32 key) { return __uint_as_float(key >> 31 ? key ^ 0x80000000 : ~key); }
+
+// A logit and its token as one number, whose maximum is the greedy choice.
+INLINE u64 rank_key(float logit, int token) { return (u64)in_order(logit) << 32 | ~(u32)token; }
 
 INLINE bool is_finite(float x) { return (__float_as_uint(x) & 0x7f800000) != 0x7f800000; }
 

@@ -4,6 +4,7 @@
 // A round is a step, or on a lean state one turn of it. The table's last entry is the choice of tokens.
 #pragma once
 #include "choose.cuh"
+#include "experts.cuh"
 #include "flash.cuh"
 #include "gemm.cuh"
 #include "gemv.cuh"

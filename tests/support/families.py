@@ -1,0 +1,156 @@
+"""The settings of a tiny checkpoint of each family, and what a compiled module of one is held to."""
+
+import itertools
+
+import numpy as np
+
+from kilnlm_exporter.convert.to_gguf import convert
+from kilnlm_runtime.engine import sequence_rows
+from kilnlm_toolchain.agreement import shortfalls
+from tests.support import llama_cpp
+from tests.support.checkpoints import TOKENS, convert_with_llama_cpp, save_checkpoint, transformers_logits
+from tests.support.tiny_models import TEXT
+
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": np.linspace(1, 2, 6).tolist(),
+    "long_factor": np.linspace(1.5, 30, 6).tolist(),
+}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+QWEN35 = {
+    **{"num_hidden_layers": 4, "head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "mtp_num_hidden_layers": 1},
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e3,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+}
+GEMMA4 = {
+    **{"head_dim": 16, "global_head_dim": 32, "sliding_window": 5, "final_logit_softcapping": 3.0},
+    **{"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4},
+    "vocab_size_per_layer_input": 300,
+}
+CASES = {
+    "mixtral": ("mixtral", EXPERTS),
+    "granitemoe": ("granitemoe", GRANITE | EXPERTS),
+    "qwen3moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "head_dim": 16}),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 24}),
+    "lfm2": (
+        "lfm2",
+        {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 24},
+    ),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 24, "query_pre_attn_scalar": 24, "sliding_window": 5}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 24},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS | {"head_dim": 16, "sliding_window": 5, "rope_parameters": YARN | {"truncate": True}},
+    ),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN | {"attn_factor": 0.8782488562869419}}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "gemma3": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "head_dim": 24, "query_pre_attn_scalar": 24, "sliding_window": 5}
+        | {"rope_parameters": GEMMA_ROPES},
+    ),
+    # The epsilon is large enough to count.
+    "granite": ("granite", GRANITE | {"rms_norm_eps": 0.05, "attention_bias": True}),
+    "phi3": ("phi3", {"original_max_position_embeddings": 256, "rope_parameters": LONGROPE}),
+    "mistral3": (
+        "ministral3",
+        {"head_dim": 16}
+        | {
+            "rope_parameters": YARN
+            | {"mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 8.0, "llama_4_scaling_beta": 0.1}
+        },
+    ),
+    # llama.cpp is no judge of these.
+    "phi3 with a window": ("phi3", {"sliding_window": 5, "original_max_position_embeddings": 512}),
+    "phi3 past its original context": (
+        "phi3",
+        {"original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
+    ),
+    "YaRN's further keys": (
+        "qwen3",
+        {"head_dim": 16}
+        | {
+            "rope_parameters": YARN
+            | {"attention_factor": 1.3, "beta_fast": 4.0, "beta_slow": 2.0, "truncate": False}
+        },
+    ),
+}
+JUDGED_BY_BOTH = [name for name in CASES if " " not in name]
+# test_compiled_models.py runs the others.
+COMPILED = [name for name in JUDGED_BY_BOTH if name not in ("qwen2", "qwen3", "smollm3", "gemma3")]
+TOLERANCE = 2e-4  # for logits whose deviation is above 1; the largest error is 3e-5
+PEER_KL = 1e-5  # llama.cpp rounds to f16, which gives up to 1.2e-6
+
+
+def save_checkpoints(folders):
+    """From each case's name to the folder that gets its checkpoint, and theirs.gguf."""
+    for name, folder in folders.items():
+        save_checkpoint(folder, CASES[name][0], **CASES[name][1])
+    convert_with_llama_cpp(list(folders.values()))
+    return folders
+
+
+def transformers_both_ways(folder):
+    return np.stack([transformers_logits(folder, tokens) for tokens in (TOKENS, TOKENS[::-1])])
+
+
+def llama_cpp_logits(name, folder):
+    # The converter joins qwen35's matrices in a way that is newer than conda-forge's llama.cpp.
+    gguf = convert(folder, folder / "ours.gguf", "f16") if name == "qwen35" else folder / "theirs.gguf"
+    return llama_cpp.logits(gguf, TEXT)[1]
+
+
+def assert_runs_as_transformers(expected, engine):
+    """Whole, a token at a time, without a cache, and beside another sequence in slots that have been used."""
+    first, second = sequence_rows(TOKENS), sequence_rows(TOKENS[::-1], slot=1)
+    engine.reserve(2)
+    assert np.abs(engine.logits(first) - expected[0]).max() < TOLERANCE
+    assert np.abs(np.concatenate([engine.logits([row]) for row in second]) - expected[1]).max() < TOLERANCE
+    assert shortfalls(expected[0][:16], engine.redecode(TOKENS[:16])).max() < TOLERANCE
+    mixed = [*first[:9], *second[:2], first[9], *itertools.chain(*zip(first[10:], second[2:], strict=False))]
+    for start, stop in itertools.pairwise([0, 12, 14, 19, 80, len(mixed)]):
+        rows = mixed[start:stop]
+        wanted = [expected[row.slot][row.position] for row in rows[-3:]]
+        assert np.abs(engine.logits(rows, last=len(wanted)) - wanted).max() < TOLERANCE
+
+
+def assert_chat_reuses_its_prefix(model):
+    messages = [{"role": "user", "content": TEXT}]
+    first = model.chat(messages, max_tokens=8, temperature=0)
+    messages += [{"role": "assistant", "content": "ANOTHER ANSWER"}, {"role": "user", "content": "AND THEN?"}]
+    second = model.chat(messages, max_tokens=24, temperature=0)
+    assert second.timings.cached_tokens >= first.timings.prompt_tokens - 16
+    assert second.tokens == model.chat(messages, max_tokens=24, temperature=0, reuse_prefix=False).tokens

@@ -1,0 +1,176 @@
+// One half of a mixture of experts, a row at a time. To a row, its experts are one wide feed-forward layer: the
+// opening half has the tiles of them all, and a tile of the closing half goes through the columns of them all.
+//
+// The fetching warp must wait for the routes. From then on it runs ahead again, into the closing half.
+// A piece in the ring is a run of one expert's spans. It is cut into strips, which are dealt out to the warps.
+//
+// Work area: the panel | squares[WARPS] | partial sums [2 turns][SIDES][WARPS][TILE]
+#pragma once
+#include "code_product.cuh"
+#include "gemm.cuh"
+#include "panels.cuh"
+#include "routing.cuh"
+#include "sgemm.cuh"
+
+// For many rows, the halves are GEMMs.
+template <class Op> using GroupedGemm = OverGroups<TensorGemm<Op, GROUP_ROWS, 2>>;
+template <class Op> using GroupedFloatGemm = OverGroups<FloatGemm<Op>>;
+
+template <class Op> struct RowExperts : Stage {
+  using P = Projection<Op>;
+  static constexpr bool CLOSES = Op::ROUTING == CLOSING;
+  static constexpr int SIDES = P::SIDES, SPANS = P::SPANS, TILES = P::tiles(0);
+  static constexpr int INPUTS = CLOSES ? Op::USED : 1, ROW_TASKS = CLOSES ? TILES : Op::USED * TILES;
+  using Inputs = Panel<typename Op::Pair, 1, INPUTS * SPANS>;
+  using Sums = typename Inputs::Sums;
+
+  template <class Format> static constexpr int STRIP = least(4, power_of_two_below(Op::WARP_PIECE_BYTES / Format::BYTES));
+  template <class Format> static constexpr int PIECE = least(WARPS * STRIP<Format>, SPANS) * Format::BYTES;
+  static constexpr int PIECE_BYTES = most(PIECE<typename Op::Format0>, PIECE<typename Op::Format1>);
+  static constexpr int WORK_BYTES = Inputs::BYTES + 4 * WARPS + 2 * SIDES * WARPS * TILE * 4;
+
+  // Every block takes a share, so that each fetching warp has seen the routes before the closing half.
+  static INLINE int tasks(const Block& block) { return block.blocks; }
+
+  static INLINE void fetch(Block& block, const Record& op, int share) {
+    P::prefetch_norm(block, op);
+    if (!CLOSES && lane() == 0) block.poll();
+    __syncwarp();
+    for_each_row(block, share, [&](int row, int task, int end) {
+      Routes routes(block, op, row);
+      NO_UNROLL for (; task < end; task++)
+        for_each_piece(block, op, routes, task, [&](auto format, int, const u8* from, int, int spans) {
+          block.ring.fetch<1>(from, 0, spans * decltype(format)::BYTES, 1, 1, RING_SLOTS);
+        });
+    });
+  }
+
+  static INLINE void run(Block& block, const Record& op, int share) {
+    int turn = 0, dealt = 0;
+    for_each_row(block, share, [&](int row, int task, int end) {
+      Routes routes = stage(block, op, row);
+      NO_UNROLL for (; task < end; task++) {
+        Sums sums[SIDES];
+        for_each_piece(block, op, routes, task, [&](auto format, int side, const u8* from, int span, int spans) {
+          multiply<decltype(format)>(block.ring, from, span, spans, dealt, sums[side]);
+        });
+        float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * TILE;
+        UNROLL for (int side = 0; side < SIDES; side++)
+          Inputs::spill(sums[side], partial + (side * WARPS + warp()) * TILE);
+        sync_workers();
+        if (warp() == 0) finish(block, op, routes, row, task, partial);
+      }
+    });
+    if (first_task(block, share) == first_task(block, share + 1)) block.wait();  // it may not arrive early
+  }
+
+ private:
+  // Lane c has choice c.
+  struct Routes {
+    int experts;
+    float shares;
+
+    INLINE Routes(const Memory& memory, const Record& op, int row)
+        : experts(chosen_expert<Op>(memory, op, row, min(lane(), Op::USED - 1))),
+          shares(chosen_share<Op>(memory, op, row, min(lane(), Op::USED - 1))) {}
+
+    INLINE int expert(int choice) const { return __shfl_sync(ALL_LANES, experts, choice); }
+    INLINE float share(int choice) const { return __shfl_sync(ALL_LANES, shares, choice); }
+  };
+
+  static INLINE float* warp_squares() { return (float*)(work_area() + Inputs::BYTES); }
+  static INLINE int first_copy(const Block& block, int row) { return (row - block.first_row) * Op::USED; }
+
+  // A block takes neighbouring tasks, as those share their inputs.
+  static INLINE int first_task(const Block& block, int share) {
+    return (u32)(block.rows() * ROW_TASKS * share) / (u32)block.blocks;
+  }
+
+  // Calls use(row, first task, end), with the tasks counted within the row.
+  template <class Use> static INLINE void for_each_row(const Block& block, int share, Use use) {
+    int task = first_task(block, share), end = first_task(block, share + 1);
+    NO_UNROLL while (task < end) {
+      int done = task / ROW_TASKS * ROW_TASKS;
+      use(block.first_row + task / ROW_TASKS, task - done, min(end - done, ROW_TASKS));
+      task = done + ROW_TASKS;
+    }
+  }
+
+  // Calls use(format, side, weights, their first span in the panel, spans).
+  template <class Use>
+  static INLINE void for_each_piece(const Memory& memory, const Record& op, const Routes& routes, int task, Use use) {
+    UNROLL for (int side = 0; side < SIDES; side++) {
+      P::with_format(side, [&](auto format) {
+        using Format = decltype(format);
+        constexpr int FULL = WARPS * STRIP<Format>;
+        NO_UNROLL for (int input = 0; input < INPUTS; input++) {
+          int expert = routes.expert(CLOSES ? input : task / TILES);
+          const u8* tile = P::template tile_at<Format>(memory, op, side, task % TILES, expert);
+          NO_UNROLL for (int span = 0; span < SPANS; span += FULL)
+            use(format, side, tile + span * Format::BYTES, input * SPANS + span, min(FULL, SPANS - span));
+        }
+      });
+    }
+  }
+
+  // The closing half takes each expert's hidden values times its share.
+  static INLINE Routes stage(Block& block, const Record& op, int row) {
+    constexpr int ROW_QUADS = SPANS * QUADS, ALL = INPUTS * ROW_QUADS, BATCH = least(8, ceil_div(ALL, THREADS));
+    const float* inputs = P::input(block, op, CLOSES ? first_copy(block, row) : row);
+    block.wait();
+    Routes routes(block, op, row);
+    float squares = 0;
+    NO_UNROLL for (int done = 0; done < ALL; done += BATCH * THREADS) {
+      float x[BATCH][4], weights[BATCH][4] = {};
+      UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
+        load_four(inputs + min(i, ALL - 1) * 4, x[n]);
+        if (Op::NORM) load_four_weights(block.vector(op.norm[0]) + min(i, ALL - 1) * 4, weights[n]);
+      }
+      UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
+        float share = CLOSES ? routes.share(min(i / ROW_QUADS, INPUTS - 1)) : 1;
+        UNROLL for (int e = 0; e < 4; e++) x[n][e] = i < ALL ? x[n][e] * share : 0;
+        P::weigh(x[n], weights[n], min(i, ALL - 1) % ROW_QUADS * 4, squares);
+        Inputs::store(work_area(), 0, i, x[n], i < ALL);
+      }
+    }
+    if (Op::NORM && (squares = lanes_sum<32>(squares), lane() == 0)) warp_squares()[warp()] = squares;
+    sync_workers();
+    return routes;
+  }
+
+  template <class Format>
+  static INLINE void multiply(Ring& ring, const u8* piece, int first_span, int spans, int& dealt, Sums& sums) {
+    if constexpr (HAS_RING) piece = ring.take(spans * Format::BYTES);
+    int own = (warp() - dealt & WARPS - 1) * STRIP<Format>;
+    dealt += ceil_div(spans, STRIP<Format>);
+    if (own + STRIP<Format> <= spans) {
+      multiply_spans<Format, Inputs, STRIP<Format>, 1>(piece + own * Format::BYTES, first_span + own, sums);
+    } else if (SPANS % STRIP<Format>) {
+      NO_UNROLL for (; own < spans; own++)
+        Inputs::template multiply<Format>(piece + own * Format::BYTES, work_area(), first_span + own, sums);
+    }
+    if constexpr (HAS_RING) ring.give_back();
+  }
+
+  static INLINE void finish(const Block& block, const Record& op, const Routes& routes, int row, int task,
+                            const float* partial) {
+    int n = task % TILES * TILE + lane() % TILE, safe = min(n, Op::N0 - 1);
+    bool real = lane() < TILE && n < Op::N0;
+    float squares = 0, sums[SIDES] = {};
+    UNROLL for (int w = 0; Op::NORM && w < WARPS; w++) squares += warp_squares()[w];
+    UNROLL for (int side = 0; side < SIDES; side++) {
+      UNROLL for (int w = 0; w < WARPS; w++) sums[side] += partial[(side * WARPS + w) * TILE + lane() % TILE];
+      sums[side] *= P::norm_scale(squares);
+    }
+    if constexpr (CLOSES) {
+      UNROLL for (int choice = 0; Op::BIAS && choice < Op::USED; choice++)
+        sums[0] += routes.share(choice) * P::bias(block, op, 0, safe, routes.expert(choice));
+      float* out = block.activation(op.out[0], Op::N0, row) + n;
+      if (real && Op::ADDS) atomicAdd(out, sums[0]);
+      else if (real) *out = sums[0];
+    } else {
+      float value = P::value(block, op, 0, safe, sums, routes.expert(task / TILES));
+      if (real) P::output(block, op, 0, first_copy(block, row) + task / TILES)[n] = value;
+    }
+  }
+};
