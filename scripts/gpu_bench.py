@@ -3,8 +3,8 @@
     python -m scripts.gpu_bench build FOLDER [--target cuda-sm_90] [NAME...]   needs the compiler, but no GPU
     python -m scripts.gpu_bench run FOLDER [--llama-bench PATH] [NAME...]     needs a GPU, and torch for CUDA
 
-A NAME is a key of MODELS, or "gemv". `run` keeps its weights in the temporary folder: 36 GB for all,
-and 32 more with --llama-bench.
+A NAME is a key of MODELS, or "gemv". `run` keeps its weights in the temporary folder: 63 GB for all,
+and 56 more with --llama-bench.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ MODELS = {
     "8b-bf16": ("llama-3-8b", "bf16"),
     "8b-q8_0": ("llama-3-8b", "q8_0"),
     "8b-q4_k_m": ("llama-3-8b", "q4_k_m"),
+    "9b-q4_k_m": ("qwen3.5-9b", "q4_k_m"),
+    "30b-q4_k_m": ("qwen3-30b-a3b", "q4_k_m"),
 }
 CONTEXT, PROMPT, NEW_TOKENS, PREFILL, LONG = 4096, 16, 128, 512, 3584
 BATCHES = (8, 64)
@@ -77,9 +79,16 @@ def check(engine: Engine, tokens: list[int]) -> None:
     rows = sequence_rows(tokens)
     many = engine.logits(rows)
     for count in (1, FEW_ROWS):
+        engine.prefill(rows[:-count])
         found = compare_logits(many[-count:], engine.logits(rows[-count:]))
         if not found.kl < 1e-3:
             raise RuntimeError(f"The kernels for {count} and for {len(rows)} rows disagree: {found}")
+
+
+def fill(engine: Engine, slot: int, tokens: Sequence[int]) -> None:
+    """Prefill a slot, so that calls can go on from there again and again."""
+    engine.prefill(sequence_rows(tokens, slot))
+    engine.slots.mark(slot, "prompt")
 
 
 def rates(engine: Engine) -> dict[str, float]:
@@ -88,7 +97,7 @@ def rates(engine: Engine) -> dict[str, float]:
     check(engine, tokens[:PROMPT])
     engine.reserve(max(BATCHES))
     for slot in range(max(BATCHES)):
-        engine.prefill(sequence_rows(tokens[slot : slot + PROMPT], slot))
+        fill(engine, slot, tokens[slot : slot + PROMPT])
     batch = [Row(tokens[slot], slot, PROMPT) for slot in range(max(BATCHES))]
     record = Sampler(Options(temperature=1.0, seed=0), ()).record(NEW_TOKENS)
     mask, prompt = (
@@ -111,13 +120,14 @@ def rates(engine: Engine) -> dict[str, float]:
         "a mask for each token": 1 / median_seconds(lambda: engine.choose(batch[:1], 1, masks=[mask]), 30),
         "prefill": PREFILL / median_seconds(lambda: engine.prefill(prompt)),
     }
-    engine.prefill(sequence_rows(tokens))
+    fill(engine, 0, tokens)
     return found | {f"decode after {LONG}": decoding([Row(1, 0, LONG)])}
 
 
 def print_profiles(step: Step, engine: Engine) -> None:
-    """After `rates`, which has filled the cache."""
-    batches = ([Row(1, slot, 80) for slot in range(count)] for count in (1, *BATCHES))
+    for slot in range(max(BATCHES)):
+        fill(engine, slot, range(slot, slot + 80))
+    batches = ([Row(slot, slot, 80) for slot in range(count)] for count in (1, *BATCHES))
     for rows in (*batches, sequence_rows(range(PREFILL))):
         ticks, by_label = np.median([engine.profile(rows) for _ in range(5)], 0), defaultdict(list)
         for op, nanoseconds in zip(step.ops, ticks, strict=True):

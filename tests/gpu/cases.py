@@ -101,7 +101,7 @@ _GEMMA4 = {
     "attention.sliding_window": 70,
     "attention.sliding_window_pattern": [True, False, False],
     "attention.shared_kv_layers": 1,
-    "embedding_length_per_layer_input": 40,
+    "embedding_length_per_layer_input": 96,
     "final_logit_softcapping": 3.0,
 }
 _RARE_TYPES = [
@@ -125,7 +125,8 @@ KERNEL_CASES = {
     "hybrid_sm_80": Case(_seeded("qwen35moe", "q8_0", 2, 320, 2, _SMALL_HYBRID), level=80),
     "hybrid_sm_70": Case(_seeded("qwen35moe", "q4_0", 2, 320, 2, _SMALL_HYBRID), level=70),
     "hybrid_per_op": Case(
-        _seeded("qwen35moe", "bf16", 2, 96, 2, _SMALL_HYBRID), rules=[{"use": {"launch": "per_op"}}]
+        _seeded("qwen35moe", "bf16", 2, 172, 2, _SMALL_HYBRID | _experts(5, 2, 40)),
+        rules=[{"use": {"launch": "per_op"}}],
     ),
     "sinks": Case(
         _seeded(
@@ -140,7 +141,7 @@ KERNEL_CASES = {
         ),
         options={"cache_type": "f16"},
     ),
-    "wide_heads": Case(_seeded("gemma4", "bf16", 3, 172, 2, _GEMMA4 | _experts(4, 2, 40))),
+    "wide_heads": Case(_seeded("gemma4", "q8_0", 3, 160, 2, _GEMMA4 | _experts(4, 2, 32))),
     "caps": Case(
         _seeded("gemma2", "q8_0", 1, 96, 2, {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0})
     ),
