@@ -21,6 +21,7 @@ from tests.support.emulation import Emulated
 from tests.support.families import (
     CASES,
     COMPILED,
+    EVERY_OP,
     JUDGED_BY_BOTH,
     PEER_KL,
     TOLERANCE,
@@ -31,8 +32,6 @@ from tests.support.families import (
     transformers_both_ways,
 )
 from tests.support.tiny_models import TEXT, write_tiny, write_tiny_hybrid
-
-EVERY_OP = ["qwen35moe", "gemma2", "gemma4", "gpt-oss"]
 
 
 @pytest.fixture(scope="module")

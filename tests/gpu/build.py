@@ -32,6 +32,8 @@ def build_family(home, target):
     np.save(home / "transformers.npy", families.transformers_both_ways(home))
     np.save(home / "llama_cpp.npy", families.llama_cpp_logits(home.name, home))
     kilnlm.export(home / "theirs.gguf", home / "bundle", [target], seq=16)
+    if home.name in families.EVERY_OP:
+        kilnlm.export(home / "theirs.gguf", home / "stock", [target], seq=16, kernels="stock")
 
 
 def build_case(home, target):

@@ -10,6 +10,7 @@ import torch
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.device import LoadedModule
 from kilnlm_toolchain.cuda.program import Program
 from kilnlm_toolchain.stored import spec_of
 from tests.gpu.cases import CASES
@@ -35,6 +36,27 @@ def folder():
 @pytest.fixture(scope="session")
 def load(folder):
     return functools.cache(lambda name: Built(folder / name))
+
+
+@pytest.fixture
+def lean_engine(load, monkeypatch):
+    """Makes an engine as if the GPU had no room for the GEMMs' scratch."""
+    call = LoadedModule.call
+
+    def without_room(module, name, *arguments):
+        if name in ("redecode", "generate") or (name == "new_pool" and not arguments[1]):
+            name, arguments = "new_pool", ((1 << 30) - 1, 0)  # 4 TiB
+        return call(module, name, *arguments)
+
+    def make(name):
+        bundle = load(name).bundle
+        monkeypatch.setattr(LoadedModule, "call", without_room)
+        with pytest.warns(UserWarning, match="no room for the GEMMs' scratch"):
+            engine = bundle.engine()
+            engine.reserve(20)
+        return engine
+
+    return make
 
 
 @pytest.fixture(params=CASES)

@@ -23,6 +23,12 @@ def test_the_module_agrees_with_both_judges(folder, name):
     assert compare_logits(peer, model.logits(checkpoints.TOKENS)).kl < families.PEER_KL
 
 
+@pytest.mark.parametrize("name", families.EVERY_OP)
+def test_the_stock_kernels(folder, name):
+    engine = kilnlm.load(folder / name / "stock").engine
+    families.assert_runs_as_transformers(np.load(folder / name / "transformers.npy"), engine)
+
+
 @pytest.mark.parametrize("name", ["qwen35moe", "lfm2", "gemma4"])
 def test_a_chat_prefills_only_what_is_new_and_answers_as_if_afresh(folder, name):
     families.assert_chat_reuses_its_prefix(kilnlm.load(folder / name / "bundle"))
@@ -57,6 +63,19 @@ def test_a_batch_decodes_greedily(load, name, count):
         for prompt, tokens in list(zip(prompts, built.engine.decode(rows, 40).T, strict=True))[-3:]
     ]
     assert np.quantile(found, 0.95) < 0.02
+
+
+@pytest.mark.parametrize("name", ["hybrid_sm_80", "sinks"])
+def test_a_lean_state(load, lean_engine, name):
+    assert_close(lean_engine(name).logits(sequence_rows(TOKENS[0])), load(name).reference.logits(TOKENS[0]))
+
+
+@pytest.mark.parametrize("name", ["hybrid", "wide_heads"])
+def test_generate_inside_the_module(load, name):
+    module, prompt = load(name).engine.module, TOKENS[0][:6] * 5
+    tokens = module.download(module.call("generate", module.upload(np.array(prompt)), 40)).tolist()
+    logits = load(name).reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
+    assert np.quantile(shortfalls(logits, tokens), 0.95) < 0.02
 
 
 @pytest.mark.parametrize("name", KERNEL_CASES)

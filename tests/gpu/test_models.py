@@ -1,6 +1,5 @@
 """Whole models on the GPU, through every entry point."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import iree.runtime as rt
@@ -237,19 +236,8 @@ def test_blocks_that_never_come_end_in_an_error(load, name):
 
 
 @pytest.mark.parametrize("name", ["sm_70", "bf16", "per_op"])
-def test_without_scratch_the_direct_kernels_run(load, name, monkeypatch):
-    built, call = load(name), LoadedModule.call
-
-    def without_room(module, name, *arguments):
-        if name in ("redecode", "generate") or (name == "new_pool" and not arguments[1]):
-            name, arguments = "new_pool", ((1 << 30) - 1, 0)  # 4 TiB
-        return call(module, name, *arguments)
-
-    monkeypatch.setattr(LoadedModule, "call", without_room)
-    notice = functools.partial(pytest.warns, UserWarning, match="no room for the GEMMs' scratch")
-    with notice():
-        engine = built.bundle.engine()
-        engine.reserve(20)
+def test_without_scratch_the_direct_kernels_run(load, lean_engine, name):
+    built, engine = load(name), lean_engine(name)
     expected = built.reference.logits(TOKENS)
     assert compare_logits(expected, engine.logits(sequence_rows(TOKENS))).kl < MAX_KL
     rows = [Row(token, slot, 0) for slot, token in enumerate(TOKENS[:20])]

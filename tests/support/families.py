@@ -111,6 +111,7 @@ CASES = {
 JUDGED_BY_BOTH = [name for name in CASES if " " not in name]
 # test_compiled_models.py runs the others.
 COMPILED = [name for name in JUDGED_BY_BOTH if name not in ("qwen2", "qwen3", "smollm3", "gemma3")]
+EVERY_OP = ["qwen35moe", "gemma2", "gemma4", "gpt-oss"]
 TOLERANCE = 2e-4  # for logits whose deviation is above 1; the largest error is 3e-5
 PEER_KL = 1e-5  # llama.cpp rounds to f16, which gives up to 1.2e-6
 
