@@ -1,6 +1,7 @@
 """Each family against transformers and llama.cpp, from files whose keys and names are not of our making."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
 from tests.support.checkpoints import TOKENS, transformers_logits
-from tests.support.emulation import Emulated
+from tests.support.emulation import ANDROID_TARGETS, Emulated
 from tests.support.families import (
     CASES,
     COMPILED,
@@ -68,6 +69,16 @@ def test_the_compiled_module_agrees_with_both_judges(folders, bundle_of, name):
     model = kilnlm.load(bundle_of(name), threads=2)
     assert_runs_as_transformers(transformers_both_ways(folders[name]), model.engine)
     assert compare_logits(llama_cpp_logits(name, folders[name]), model.logits(TOKENS)).kl < PEER_KL
+
+
+@pytest.mark.parametrize(("name", "target"), list(zip(COMPILED, itertools.cycle(ANDROID_TARGETS))))
+def test_the_module_agrees_with_both_judges_under_qemu(folders, tmp_path, name, target):
+    bundle = Bundle(
+        kilnlm.export(folders[name] / "theirs.gguf", tmp_path / "bundle", [target], graphs=["kv"])
+    )
+    logits = Emulated(bundle, target, tmp_path / "phone").logits(TOKENS)
+    assert np.abs(logits - transformers_logits(folders[name])).max() < TOLERANCE
+    assert compare_logits(llama_cpp_logits(name, folders[name]), logits).kl < PEER_KL
 
 
 @pytest.mark.large

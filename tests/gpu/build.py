@@ -17,7 +17,8 @@ from tests.support.needs import shared_folder
 
 def build(folder, target="cuda", *names):
     folder, names = Path(folder), names or [*EVERY_CASE, *families.COMPILED, "deep"]
-    if checkpoints := {name: folder / name for name in names if name in families.COMPILED}:
+    # The converter names a model after its folder, and llama.cpp expects special tokens of a "phi3".
+    if checkpoints := {name: folder / name / "checkpoint" for name in names if name in families.COMPILED}:
         families.save_checkpoints(checkpoints)
     for name in names:
         if name == "deep":
@@ -29,11 +30,12 @@ def build(folder, target="cuda", *names):
 
 def build_family(home, target):
     """The judges run here, as the GPU's machine may have no llama.cpp."""
-    np.save(home / "transformers.npy", families.transformers_both_ways(home))
-    np.save(home / "llama_cpp.npy", families.llama_cpp_logits(home.name, home))
-    kilnlm.export(home / "theirs.gguf", home / "bundle", [target], seq=16)
+    checkpoint = home / "checkpoint"
+    np.save(home / "transformers.npy", families.transformers_both_ways(checkpoint))
+    np.save(home / "llama_cpp.npy", families.llama_cpp_logits(home.name, checkpoint))
+    kilnlm.export(checkpoint / "theirs.gguf", home / "bundle", [target], seq=16)
     if home.name in families.EVERY_OP:
-        kilnlm.export(home / "theirs.gguf", home / "stock", [target], seq=16, kernels="stock")
+        kilnlm.export(checkpoint / "theirs.gguf", home / "stock", [target], seq=16, kernels="stock")
 
 
 def build_case(home, target):

@@ -1,5 +1,6 @@
 """What can be checked of the kernels without a GPU."""
 
+import itertools
 import re
 import subprocess
 from importlib import metadata
@@ -21,7 +22,9 @@ from tests.gpu import deep_step
 from tests.support.tiny_models import write_tiny
 
 # A whole model takes seconds for each level, so only one of each generation of kernels gets one.
-WHOLE_MODELS = {70: "awkward", 80: "gemma", 90: "wide"}
+WHOLE_MODELS = {70: "wide_heads", 80: "hybrid_sm_80", 90: "wide"}
+# The other levels get a head, each in another format.
+HEAD_TYPES = dict(zip(CUDA_LEVELS, itertools.cycle(["Q2_K", "IQ4_XS", "IQ2_S", "MXFP4", "Q3_K", "Q5_1"])))
 # Up to 252 were measured. The faults that docs/cuda.md lists spill 500 to 5,000.
 MAX_SPILL_BYTES = 320
 
@@ -34,8 +37,8 @@ def with_settings(**settings):
     return Schedule(1, cuda=(Rule(use=settings),))
 
 
-def only_a_head(n=200, k=64, context=32):
-    x, table = Activation(0, k), Weight("table", n, k, "Q4_0")
+def only_a_head(n=200, k=64, context=32, type="Q4_0"):
+    x, table = Activation(0, k), Weight("table", n, k, type)
     norm = Norm(Weight("norm", 1, k, "F32"), 1e-5)
     return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), context, "f16")
 
@@ -56,7 +59,11 @@ def assemble(ptx, gpu, folder):
 
 @pytest.mark.parametrize("level", CUDA_LEVELS)
 def test_every_target_compiles_and_assembles(traced, level, tmp_path):
-    step = traced(WHOLE_MODELS[level], "f16")[2] if level in WHOLE_MODELS else only_a_head()
+    step = (
+        traced(WHOLE_MODELS[level], "f16")[2]
+        if level in WHOLE_MODELS
+        else only_a_head(k=256, type=HEAD_TYPES[level])
+    )
     program = Program(spec(step, level))
     ptx = backend.compile_kernels(program)
     assert f".target sm_{program.gpu.architecture}\n" in ptx
