@@ -3,8 +3,8 @@
     python -m scripts.gpu_bench build FOLDER [--target cuda-sm_90] [NAME...]   needs the compiler, but no GPU
     python -m scripts.gpu_bench run FOLDER [--llama-bench PATH] [NAME...]     needs a GPU, and torch for CUDA
 
-A NAME is a key of MODELS, or "gemv". `run` keeps its weights in the temporary folder: 63 GB for all,
-and 56 more with --llama-bench.
+A NAME is a key of MODELS, or "gemv". `run` keeps its weights in the temporary folder: 75 GB for all,
+and 68 more with --llama-bench.
 """
 
 import argparse
@@ -44,6 +44,7 @@ MODELS = {
     "8b-q4_k_m": ("llama-3-8b", "q4_k_m"),
     "9b-q4_k_m": ("qwen3.5-9b", "q4_k_m"),
     "30b-q4_k_m": ("qwen3-30b-a3b", "q4_k_m"),
+    "20b-mxfp4": ("gpt-oss-20b", "mxfp4_moe"),
 }
 CONTEXT, PROMPT, NEW_TOKENS, PREFILL, LONG = 4096, 16, 128, 512, 3584
 BATCHES = (8, 64)
@@ -77,7 +78,7 @@ def median_seconds(call: Callable[[], object], repeats: int = 5) -> float:
 def check(step: Step, engine: Engine, tokens: list[int]) -> None:
     """The kernels for one row, a few and many are separate code, and must agree at these sizes too."""
     rows = sequence_rows(tokens)
-    many = engine.logits(rows)
+    many = engine.logits(rows, last=FEW_ROWS)
     # Near-ties in routers give up to 2.5e-3.
     limit = 1e-2 if any(isinstance(op, Experts) for op in step.ops) else 1e-3
     for count in (1, FEW_ROWS):
@@ -96,7 +97,8 @@ def fill(engine: Engine, slot: int, tokens: Sequence[int]) -> None:
 def rates(step: Step, engine: Engine) -> dict[str, float]:
     """Tokens/s. Each is timed from Python, calls included."""
     tokens = np.random.default_rng(0).integers(0, engine.vocab, LONG).tolist()
-    check(step, engine, tokens[:PROMPT])
+    for length in (PROMPT, LONG):
+        check(step, engine, tokens[:length])
     engine.reserve(max(BATCHES))
     for slot in range(max(BATCHES)):
         fill(engine, slot, tokens[slot : slot + PROMPT])

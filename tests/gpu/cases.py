@@ -155,4 +155,11 @@ KERNEL_CASES = {
         )
     ),
 }
-EVERY_CASE = CASES | KERNEL_CASES
+# Past 1,280 positions, one row's heads attend in bundles.
+_LONG = _model("qwen3", type="Q8_0", context=1536, width=128, heads=8, kv_heads=2, head_size=128)
+LONG_CASES = {
+    "long": Case(_LONG, options={"cache_type": "f16"}),
+    "long_sm_70": Case(_LONG | {"heads": 9, "kv_heads": 3, "head_size": 64}, level=70),
+    "long_per_op": Case(_LONG | {"head_size": 256}, rules=[{"use": {"launch": "per_op"}}]),
+}
+EVERY_CASE = CASES | KERNEL_CASES | LONG_CASES

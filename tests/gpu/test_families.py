@@ -35,9 +35,8 @@ def test_a_chat_prefills_only_what_is_new_and_answers_as_if_afresh(folder, name)
 
 
 def assert_close(actual, expected):
-    """A near-tie in a router may move a few positions."""
+    """A near-tie in a router may move a few positions. Up to 7.7e-3 was measured."""
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    print(f"median {np.median(errors):.1e}, 80% {np.quantile(errors, 0.8):.1e}, largest {errors.max():.1e}")
     assert np.quantile(errors, 0.8) < 2e-2
 
 

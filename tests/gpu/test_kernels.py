@@ -8,7 +8,7 @@ import pytest
 from kilnlm_runtime.engine import Row
 from kilnlm_toolchain.cuda.table import activation_bytes
 from kilnlm_toolchain.schedule import rows_class
-from kilnlm_toolchain.step import Experts, Head, label, outputs
+from kilnlm_toolchain.step import Attend, Experts, Head, label, outputs
 from tests.gpu.cases import EVERY_CASE
 from tests.support.plain_steps import PlainSteps, source_weights
 
@@ -24,7 +24,7 @@ CALLS = {
 def tolerance(op, kind, cache_type):
     """On ||error|| / ||result||: a few roundings to the narrowest type that the kernel uses."""
     stage = kind.stages[-1]
-    if stage in ("Flash", "Attend", "AttendStored"):
+    if isinstance(op, Attend):
         # A key may round the other way in an f16 cache. With unscaled scores, 5e-4 was measured.
         in_f16 = 1e-3 if op.scale == 1 else 3e-4
         return 3e-3 if stage == "Flash" else in_f16 if cache_type == "f16" else 2e-5

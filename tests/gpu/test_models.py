@@ -21,7 +21,7 @@ from kilnlm_toolchain.archive import write_archive
 from kilnlm_toolchain.backend import Parameter
 from kilnlm_toolchain.cuda import backend
 from kilnlm_toolchain.tensors import dequantize, quantize
-from tests.gpu.cases import CASES
+from tests.gpu.cases import CASES, LONG_CASES
 from tests.support.cached_redecode import check_edits
 from tests.support.sampled_runs import SETTINGS, check_each_draw
 
@@ -98,6 +98,16 @@ def test_decode_follows_prefill(built, length):
     tokens = built.engine.decode([Row(first, 0, length)], steps)
     assert tokens.shape == (steps, 1)
     assert_greedy(built, TOKENS[:length], [first, *tokens[:, 0]])
+
+
+@pytest.mark.parametrize("name", LONG_CASES)
+def test_steps_where_a_sequence_becomes_long(load, name):
+    built, tokens = load(name), np.random.default_rng(3).integers(0, 300, 1290).tolist()
+    rows = sequence_rows(tokens)
+    built.engine.prefill(rows[:-20])
+    logits = np.concatenate([built.engine.logits([row]) for row in rows[-20:]])
+    assert compare_logits(built.reference.logits(tokens)[-20:], logits).kl < MAX_KL
+    assert_greedy(built, tokens[:-19], built.engine.decode([rows[-20]], 20)[:, 0])
 
 
 def test_decode_stops_on_an_end_token(built):

@@ -23,6 +23,7 @@ from kilnlm_toolchain.step import (
 )
 
 CHOICE = Kind(("Choose",), {})
+_LONG_POSITIONS = 1280
 
 
 def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
@@ -32,7 +33,7 @@ def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> di
         case Experts():
             return expert_kinds(op, step, chunk, gpu, schedule)
         case Attend():
-            few = {m: _few_rows_attention(op, rows) for m, rows in GEMV_ROWS.items()}
+            few = {m: _few_rows_attention(op, rows, step.context) for m, rows in GEMV_ROWS.items()}
             return few | {"9+": _many_rows_attention(op, step, gpu)}
         case Convolve() | DeltaRule():
             return {m: _recurrent(op, GEMV_ROWS.get(m, chunk)) for m in ROWS}
@@ -97,10 +98,15 @@ def _f32_bundle_sizes(op: Attend) -> list[int]:
     return _bundle_sizes(op, memory.MAX_HEADS_TOGETHER >> _is_wide(op))
 
 
-def _few_rows_attention(op: Attend, rows: int) -> Kind:
+def _few_rows_attention(op: Attend, rows: int, context: int) -> Kind:
     sizes = _f32_bundle_sizes(op)
     together = next((n for n in sizes if rows * op.heads // n <= TYPICAL_BLOCKS), sizes[-1])  # one wave
-    return Kind(("Attend",), _heads(op) | {"TOGETHER": together, "ROWS": rows}, op.heads // together)
+    short = _heads(op) | {"TOGETHER": together, "ROWS": rows, "SPLIT_POSITIONS": 256}
+    if rows > 1 or together == sizes[-1] or min(op.window or context, context) <= _LONG_POSITIONS:
+        return Kind(("Attend",), short, op.heads // together)
+    long = short | {"TOGETHER": sizes[sizes.index(together) + 1], "SPLIT_POSITIONS": 128}  # more would spill
+    constants: Constants = {"Short": short, "Long": long, "LONG_FROM": _LONG_POSITIONS}
+    return Kind(("AttendByLength",), constants, op.heads // together)
 
 
 def _many_rows_attention(op: Attend, step: Step, gpu: Gpu) -> Kind:

@@ -41,8 +41,8 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
     grouped, row_bytes = ["GroupRows.Opening"], {}
     for name, half in halves.items():
         knobs = choose(half, "9+", gpu, schedule)
-        routing = {"ROUTING": name.upper(), "COUNT": op.count, "USED": op.used, "ADDS": bool(op.residual)}
-        constants[name] = own = _projection(half, knobs, gpu) | routing
+        constants[name] = own = _projection(half, knobs, gpu)
+        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual))
         grouped += [f"Prepare.{name}", f"Grouped{'Float' * (knobs.arithmetic == 'f32')}Gemm.{name}"]
         row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
     # The rest of shared memory is for a piece of weights, the sums and the scales.

@@ -161,7 +161,7 @@ template <class Op> struct Attend : Stage {
   using Mixture = typename M::Mixture;
   static constexpr int TOGETHER = Op::TOGETHER, BUNDLES = Op::HEADS / TOGETHER, PADDED = H::PADDED;
   static constexpr int WORK_BYTES = M::WORK_BYTES + ROWS * 2 * PADDED * CACHE_BYTES;
-  static constexpr int SPLIT_POSITIONS = 256, MAX_SPLITS = 16;  // merging splits costs two trips to L2
+  static constexpr int SPLIT_POSITIONS = Op::SPLIT_POSITIONS, MAX_SPLITS = 16;  // merging splits costs two trips to L2
   static_assert(MAX_BLOCKS * TOGETHER * sizeof(Mixture) <= SPLITS_BYTES);
 
   static INLINE int splits(const Block& block) {
@@ -234,6 +234,19 @@ template <class Op> struct Attend : Stage {
       if (i == 0) part.top = top, part.total = total;
     });
     if (splits > 1 && block.is_last_split(bundle, splits)) M::template combine<true>(parts, splits, write);
+  }
+};
+
+// A short sequence is quickest with a block for each head. In a long one, heads that share their keys read them once.
+template <class Op> struct AttendByLength : Stage {
+  using Short = Attend<typename Op::Short>;
+  using Long = Attend<typename Op::Long>;
+  static constexpr int WORK_BYTES = Long::WORK_BYTES;
+
+  static INLINE bool is_long(const Block& block) { return block.last_position + block.step >= Op::LONG_FROM; }
+  static INLINE int tasks(const Block& block) { return is_long(block) ? Long::tasks(block) : Short::tasks(block); }
+  static INLINE void run(Block& block, const Record& op, int task) {
+    is_long(block) ? Long::run(block, op, task) : Short::run(block, op, task);
   }
 };
 
