@@ -32,7 +32,7 @@ def bench(
     """Check a bundle's results, then time its decoding and prefill."""
     import msgspec
 
-    from kilnlm_exporter.verify.checks import PEER, verify
+    from kilnlm_exporter.verify.checks import LONG_CONTEXT, PEER, verify
     from kilnlm_runtime.bundle import Bundle
     from kilnlm_toolchain.benchmark import report
     from kilnlm_toolchain.benchmark.measure import Workload, check_workload, measure
@@ -44,7 +44,8 @@ def bench(
     opened, workload = Bundle(bundle), Workload(prompt, tokens, depth, rounds)
     check_workload(opened, workload)
     with console.status("Checking"):
-        checked = verify(bundle, source, target=target, tokens=_CHECKED_TOKENS, threads=threads)
+        long = min(LONG_CONTEXT, workload.positions)  # the reference takes minutes for more than is timed
+        checked = verify(bundle, source, target=target, tokens=_CHECKED_TOKENS, threads=threads, long=long)
     if not checked.passed:
         failures = "; ".join(f"{check.name}: {check.detail}" for check in checked.checks if not check.passed)
         raise NumericalError(f"The bundle is wrong, so it was not timed ({failures}). Run `kilnlm verify`.")

@@ -33,6 +33,10 @@ class Workload(msgspec.Struct, frozen=True):
     depth: int = 0  # tokens in the cache before either
     rounds: int = 5
 
+    @property
+    def positions(self) -> int:
+        return self.depth + max(self.prompt, SHORT_PROMPT + self.tokens)
+
 
 class Rates(msgspec.Struct, frozen=True):
     decode: float
@@ -73,7 +77,7 @@ def check_workload(bundle: Bundle, workload: Workload) -> None:
         )
     if min(workload.prompt, workload.tokens, workload.rounds) < 1 or workload.depth < 0:
         raise UsageError("Give a --prompt, --tokens and --rounds of at least 1, and a --depth of at least 0.")
-    if (needed := _positions(workload)) > (context := bundle.manifest.model.max_context):
+    if (needed := workload.positions) > (context := bundle.manifest.model.max_context):
         raise UsageError(
             f"The benchmark needs {needed} positions, and the bundle's context is {context}. "
             "Lower --prompt, --tokens or --depth."
@@ -94,12 +98,12 @@ def measure(
     runners: dict[str, Runner] = {"ours": KilnRunner(engine)}
     # llama.cpp runs with and without flash attention, and each figure is its better one.
     peers = {
-        f"flash {flash}": LlamaCpp(peer, _positions(workload), threads, on_gpu, flash)
+        f"flash {flash}": LlamaCpp(peer, workload.positions, threads, on_gpu, flash)
         for flash in (False, True)
         if peer
     }
     runners |= peers
-    tokens = np.random.default_rng(0).integers(0, step.vocab, _positions(workload)).tolist()
+    tokens = np.random.default_rng(0).integers(0, step.vocab, workload.positions).tolist()
     meters: dict[tuple[str, str], Callable[[], float] | None] = {}
     for name, runner in runners.items():
         if workload.depth:
@@ -167,10 +171,6 @@ def _commonest_type(step: Step) -> str:
     for matrix in (matrix for op in step.ops for matrix in matrices_read(op)):
         sizes[matrix.type] += matrix.rows * matrix.columns
     return sizes.most_common(1)[0][0]
-
-
-def _positions(workload: Workload) -> int:
-    return workload.depth + max(workload.prompt, SHORT_PROMPT + workload.tokens)
 
 
 def _alternate(
