@@ -49,6 +49,10 @@ def cpu_features() -> frozenset[str]:
     return llvm_features(detect.detected_info().features or detect.host().features)
 
 
+def is_amd() -> bool:
+    return "sse4a" in cpu_features()  # which no other maker's CPUs have
+
+
 def cpu_name() -> str:
     import archspec.cpu
 

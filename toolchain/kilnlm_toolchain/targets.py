@@ -85,8 +85,8 @@ def resolve_target(name: str) -> Target:
 
 def _this_cpu() -> Target:
     for tier in CPU_TIERS:
-        # BF16 products round their inputs, and on a Xeon they are slower too. So they must be asked for.
-        if tier.runs_here() and not tier.name.endswith("bf16"):
+        # BF16 products are 1.8 times as fast as f32 on Zen 4, slower on a Xeon, and not timed on Arm.
+        if tier.runs_here() and (not tier.name.endswith("bf16") or host.is_amd()):
             return tier
     raise UsageError(
         f"There are no kernels for this machine's processor ({host.architecture()}). "

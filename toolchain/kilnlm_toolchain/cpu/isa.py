@@ -57,8 +57,15 @@ class Isa:
         return self.registers // 2
 
     @property
+    def for_zen_4(self) -> bool:
+        """Only AMD's cores gain from AVX512-BF16. So that tier is tuned for them, and the others for Xeons."""
+        return "avx512bf16" in self.features
+
+    @property
     def prefetch_bytes(self) -> int:
         """Plain AVX2 is tuned on Zen 3, where a short distance gains 5%. On a recent Xeon it loses."""
+        if self.for_zen_4:
+            return 6144
         return 1024 if self.lanes == 8 and "avxvnni" not in self.features else 3072
 
     @property
@@ -67,8 +74,8 @@ class Isa:
 
     @property
     def starts_pages(self) -> bool:
-        """See kernels/streams.py. It gains a fifth on a Xeon, and nothing on Zen 3."""
-        return self.lanes == 16
+        """See kernels/streams.py. It gains a fifth on a Xeon and nothing on Zen 3, and costs Zen 4 an eighth."""
+        return self.lanes == 16 and not self.for_zen_4
 
     def takes_nibbles(self, bits: int) -> bool:
         """Whether weights of so many bits need each activation as `16 * high + low`."""
