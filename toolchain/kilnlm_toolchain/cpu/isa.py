@@ -58,7 +58,7 @@ class Isa:
 
     @property
     def for_zen_4(self) -> bool:
-        """Only AMD's cores gain from AVX512-BF16. So that tier is tuned for them, and the others for Xeons."""
+        """Only AMD's cores gain from AVX512-BF16, so that tier is tuned for them."""
         return "avx512bf16" in self.features
 
     @property
@@ -74,7 +74,7 @@ class Isa:
 
     @property
     def starts_pages(self) -> bool:
-        """See kernels/streams.py. It gains a fifth on a Xeon and nothing on Zen 3, and costs Zen 4 an eighth."""
+        """See kernels/streams.py. A Xeon gains a fifth, Zen 3 nothing, and Zen 4 loses an eighth."""
         return self.lanes == 16 and not self.for_zen_4
 
     def takes_nibbles(self, bits: int) -> bool:

@@ -38,6 +38,7 @@ from kilnlm_toolchain.cpu.values import (
     I32,
     I64,
     Value,
+    address_of,
     ceil_div,
     constant,
     maximum,
@@ -181,7 +182,8 @@ def _attend_far(call: _Call, spans: Value) -> Value:
     for index in loop(0, spans):
         longest.value = maximum(longest.value, call.far_end(*_span(frame, index)))
     most = minimum(frame.workers, constant(machine().partial_rows) // frame.rows)
-    stretches = minimum(longest.value // _LEAST_STRETCH, most)
+    balanced = spans * heads.kv_count >= 8 * frame.workers  # each stretch rounds the queries again
+    stretches = minimum(longest.value // _LEAST_STRETCH, select(balanced, 1, most))
     with when(stretches > 0):
         for task in tasks(frame, stretches * spans * heads.kv_count):
             rest, stretch = task // stretches, task % stretches
@@ -316,18 +318,26 @@ class _Tile:
         at = Variable(start)
         with while_(lambda: at.value < end):
             keys, values, count = piece(at.value)
-            self._score(keys, at.value, count, pages.half)
-            inside = at.value % PAGE
+            inside, lead = at.value % PAGE, self._lead(pages, at.value, end)
+            self._score(keys, at.value, count, pages.half, lead)
             at.value += count
             start_reading(at.value)
-            self._mix(values, inside, count, pages.half)
+            self._mix(values, inside, count, pages.half, lead)
 
-    def _score(self, keys: Value, start: Value, count: Value, half: int) -> None:
+    def _lead(self, pages: HeadPages, at: Value, end: Value) -> Value:
+        """The distance to the next page, if that is read whole, to prefetch it during this one. Else 0."""
+        page = at // PAGE
+        following = select(((page + 2) * PAGE <= end) & (not machine().isa.starts_pages), page + 1, page)
+        return address_of(pages.keys(following)) - address_of(pages.keys(page))
+
+    def _score(self, keys: Value, start: Value, count: Value, half: int, lead: Value) -> None:
         call, m = self._call, machine()
         block_bytes = self._cached.key_block_bytes
         reach = select(count < PAGE, ceil_div(count, SLICE) * block_bytes, 2 * half)
         for block in loop(0, ceil_div(count, SLICE)):
             at, scores = block * block_bytes, self._scores + 4 * SLICE * block
+            with when(~lead.equals(0)):
+                prefetch_range(keys + at + lead, block_bytes)
             self._cached.score(call.frame, keys + at, reach - at, scores, self._size)
         for index in loop(0, self._size):
             row, _ = self._row_and_head(index)
@@ -339,12 +349,12 @@ class _Tile:
             running = self._totals + 8 * index, self._mixed + index * m.head_bytes
             _exponentiate(self._scores + index * m.score_bytes, count, *seen, *running, call.heads.size)
 
-    def _mix(self, values: Value, first: Value, count: Value, half: int) -> None:
+    def _mix(self, values: Value, first: Value, count: Value, half: int, lead: Value) -> None:
         cached = self._cached
         for strip in loop(0, padded(self._call.heads.size) // SLICE):
             at, mixed = strip * cached.strip_bytes, self._mixed + 4 * SLICE * strip
             left = select(count < PAGE, count * cached.value_bytes, half - at)
-            cached.mix(self._call.frame, values + at, first, count, left, mixed, self._size)
+            cached.mix(self._call.frame, values + at, first, count, left, lead, mixed, self._size)
 
     def _weighted(self, index: Value) -> Value:
         return (self._mixed + index * machine().head_bytes).load(F32[self._call.heads.size])

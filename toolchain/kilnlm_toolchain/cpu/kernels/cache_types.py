@@ -10,7 +10,7 @@ from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm
 from kilnlm_toolchain.cpu.kernels.numerics import load_slice
 from kilnlm_toolchain.cpu.kernels.operands import quantize, write_slice
 from kilnlm_toolchain.cpu.kernels.streams import LEAD_BYTES, page_head
-from kilnlm_toolchain.cpu.language import LINE, Variable, in_groups, kernel, loop, prefetch
+from kilnlm_toolchain.cpu.language import LINE, Variable, in_groups, kernel, loop, prefetch, prefetch_range
 from kilnlm_toolchain.cpu.machine import PAGE, SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F16, F32, I8, I16, I32, Value, constant, minimum, multiply_add
 from kilnlm_toolchain.cpu.weights import padded
@@ -52,16 +52,35 @@ class FloatCache:
         """Each query's scores for a block of keys. `left` is how many bytes on may be prefetched."""
         m, depth = machine(), constant(self._head_size)
         _multiply(
-            frame.private + m.queries, block, depth, left, scores, tile, m.head_bytes, m.score_bytes, False
+            frame.private + m.queries,
+            block,
+            depth,
+            left,
+            None,
+            scores,
+            tile,
+            m.head_bytes,
+            m.score_bytes,
+            False,
         )
 
     def mix(
-        self, frame: Frame, strip: Value, first: Value, count: Value, left: Value, mixed: Value, tile: int
+        self,
+        frame: Frame,
+        strip: Value,
+        first: Value,
+        count: Value,
+        left: Value,
+        lead: Value,
+        mixed: Value,
+        tile: int,
     ) -> None:
         """Add `count` positions of a strip, under the scores, to 32 elements of each query's mixture."""
         m, values = machine(), strip + first * self.value_bytes
         weights = self._weights(frame, strip, first, count, tile)
-        _multiply(weights, values, count, left, mixed, tile, m.score_bytes, m.head_bytes, True)
+        scales = PAGE * self.value_bytes  # of a q8_0 cache
+        prefetch_range(strip + lead + scales, self.strip_bytes - scales)
+        _multiply(weights, values, count, left, lead, mixed, tile, m.score_bytes, m.head_bytes, True)
 
     def _weights(self, frame: Frame, strip: Value, first: Value, count: Value, tile: int) -> Value:
         return frame.private + machine().scores
@@ -153,6 +172,7 @@ def _multiply(
     cached: Value,
     depth: Value,
     left: Value,
+    lead: Value | None,
     out: Value,
     rows: int,
     a_stride: int,
@@ -162,6 +182,7 @@ def _multiply(
     """`out[row][0:32] = sum of a[row][k] * cached[k][0:32]`, for k below `depth`; or with `adding`, `+=`.
 
     Prefetching stops after `left` bytes: past them lies untouched memory, which is slow to miss.
+    `lead` is the distance to the same place in the next page.
     """
     lanes, element = machine().isa.lanes, _element_bytes()
     # The fewer passes over the cache, the less time memory idles.
@@ -180,6 +201,8 @@ def _multiply(
             size = len(positions) * vectors * lanes * element
             for at in range(0, size, LINE):
                 prefetch(cached + minimum(offset + PREFETCH_BYTES, left - size) + at)
+                if lead is not None:
+                    prefetch(cached + lead + offset + at)
             for at in range(0, size // 2, LINE) if machine().isa.starts_pages else ():
                 prefetch(page_head(cached + minimum(offset + LEAD_BYTES, left - 1)) + at)
             for k in positions:
