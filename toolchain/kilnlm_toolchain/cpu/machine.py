@@ -108,6 +108,7 @@ class Machine:
         self.raw_logits = private.take(row_bytes(step.vocab))
         self.lone_rows, self.spans = (private.take(8 * self.chunk) for _ in range(2))  # of attention
         self.row_factors = private.take(16 * self.chunk)  # of the delta rule
+        self.stalls = private.take(8)  # see kernels/tasks.py
         self.private_bytes = private.size
 
     def _place_far_attention(self, private: _Arena) -> None:

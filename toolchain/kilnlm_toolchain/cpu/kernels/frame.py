@@ -46,9 +46,7 @@ class Frame:
     phase_end = _Field()
     unreported = _Field()
     shares_emptied = _Field()
-    call_began = _Field()  # this and the next two are clock ticks
-    phase_began = _Field()
-    stalled = _Field()
+    phase_began = _Field()  # in clock ticks
     gone = _Field()  # 1 once it has left the call to the others
     idle_at = _Field()  # the offsets of the weights to prefetch while waiting
     idle_end = _Field()

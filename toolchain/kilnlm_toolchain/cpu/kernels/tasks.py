@@ -6,8 +6,9 @@ share, then the others', then waits for the phase to be complete. So it only eve
 are running: a worker that starts late, or never, cannot stall the rest.
 
 A worker that loses its core in the middle of a task does stall them. A module has no system call to yield
-with, so one that has been stalled for much of a call leaves it, and its core is free for the other. The last
-to complete a task waits for nobody, so somebody always stays.
+with, so one that is stalled often leaves the call, and its core is free for the other. The last to complete a
+task waits for nobody, so somebody always stays. Stalls add up from call to call, and fade as work gets done:
+leaving after a stray one would halve the speed of the rest of that call.
 
     counters: [tasks complete][next task of worker 0's share][of worker 1's]...   zero at the start
 
@@ -29,21 +30,21 @@ from kilnlm_toolchain.cpu.language import (
     while_,
 )
 from kilnlm_toolchain.cpu.machine import machine
-from kilnlm_toolchain.cpu.values import Value, as_value, maximum, minimum, select
+from kilnlm_toolchain.cpu.values import I64, Value, as_value, maximum, minimum, select
 from kilnlm_toolchain.cpu.weights import locate_panel
 from kilnlm_toolchain.entry_points import Output
 
 _COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
 _IDLE_STEP_BYTES = 256
 _IDLE_BYTES = 64 << 10  # of each strip: well within a second-level cache
-_STALLED_SHARE = 8  # a worker leaves once its stalls pass a millisecond and this part of the call
+_STALLED_SHARE = 8  # stalls fade by this part of the time at work
+_PATIENCE, _PATIENCE_AGAIN = 16, 1  # milliseconds of stalls until a worker leaves, and until it does again
 COUNTER_BYTES = (1 + MAX_THREADS) * _COUNTER_STRIDE
 
 
 def join_call(frame: Frame, counters: Value, worker: Value, workers: Value) -> None:
     frame.counters, frame.worker, frame.workers = counters, worker, workers
-    frame.phase_end, frame.unreported, frame.stalled, frame.gone = 0, 0, 0, 0
-    frame.call_began = machine().isa.clock()
+    frame.phase_end, frame.unreported, frame.gone = 0, 0, 0
 
 
 def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
@@ -99,7 +100,7 @@ def _next_task(place: Value) -> Value:
                 frame.unreported = 0
             with when(~pending()):
                 frame.shares_emptied = workers
-    with when(task.value < 0):
+    with when((task.value < 0) & frame.gone.equals(0)):
         _wait(frame, pending)
     return task.value
 
@@ -110,15 +111,17 @@ def _wait(frame: Frame, pending: Callable[[], Value]) -> None:
     # The last tasks take no longer than the phase has so far, unless there were too few to go round.
     due = now.value + (now.value - frame.phase_began) + millisecond // 4
     judged = (frame.phase_end - frame.phase_start >= frame.workers) & ~frame.output.equals(Output.TICKS)
+    stalls, limit = frame.private + machine().stalls, _PATIENCE * millisecond
+    faded = stalls.load(I64) - (now.value - frame.phase_began) // _STALLED_SHARE
+    before = minimum(maximum(faded, 0), limit - _PATIENCE_AGAIN * millisecond)  # it starts undefined
     with while_(lambda: frame.gone.equals(0) & pending()):
         with when(frame.idle_at >= frame.idle_end):
             isa.pause()
             now.value = isa.clock()
-            patience = millisecond + (now.value - frame.call_began) // _STALLED_SHARE - frame.stalled
-            with when(judged & (now.value - due > maximum(patience, 0)) & pending()):
+            with when(judged & (before + now.value - due > limit) & pending()):
                 frame.gone = 1
         with when(frame.idle_at < frame.idle_end):
             for gap in (0, frame.idle_gap):
                 prefetch_range(frame.weights + frame.idle_at + gap, _IDLE_STEP_BYTES)
             frame.idle_at += _IDLE_STEP_BYTES
-    frame.stalled += select(judged, maximum(now.value - due, 0), 0)
+    stalls.store(before + select(judged, maximum(now.value - due, 0), 0))
