@@ -94,7 +94,7 @@ PRESETS = {
     "gemma-4-e2b": Preset(262144, 131072, 35, 1536, 6144, 8, 1, 1e6, True, 0, "gemma4", _GEMMA4_E2B),
     "gpt-oss-20b": Preset(201088, 131072, 24, 2880, 2880, 64, 8, 1.5e5, False, 0, "gpt-oss", _GPT_OSS, True),
 }
-QUANTS = ("bf16", "q8_0", "q4_0", "q4_k_m", "q3_k_m", "iq4_xs", "mxfp4_moe")
+QUANTS = ("f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q3_k_m", "iq4_xs", "mxfp4_moe")
 # What llama-quantize uses when a row is not a whole number of K blocks.
 _NARROW_ROW_TYPES = {"Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -192,7 +192,7 @@ def _type(model: Preset, quant: str, name: str) -> str:
     if quant == "mxfp4_moe":
         return "MXFP4" if "_exps" in name else "Q8_0"
     type = quant.upper().removesuffix("_M")
-    if type in ("BF16", "Q8_0"):
+    if type in ("F16", "BF16", "Q8_0"):
         return type
     if name == "output.weight" or (model.tied and "token_embd" in name):
         return "Q6_K"

@@ -69,5 +69,5 @@ def windowed_bundle(windowed_gguf):
 
 @pytest.fixture(scope="session")
 def recurrent_bundle(tmp_path_factory):
-    gguf = write_tiny_hybrid(tmp_path_factory.mktemp("recurrent") / "recurrent.gguf", "bf16")
+    gguf = write_tiny_hybrid(tmp_path_factory.mktemp("recurrent") / "recurrent.gguf", "f16")
     return kilnlm.export(gguf, gguf.with_name("bundle"))

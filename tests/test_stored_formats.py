@@ -4,6 +4,7 @@
 If a test here fails, keep its data, raise the format version, and add a migration.
 
 version_1/release.tar.xz has a tiny Gemma 3 and its bundle, exported by commit 6a0a54d with `EXPORT`.
+version_2/release.tar.xz has the same for `write_tiny_hybrid` in F16, exported by the commit that added it.
 """
 
 import hashlib
@@ -38,9 +39,23 @@ from kilnlm_toolchain.targets import resolve_target
 from tests.support.needs import require
 from tests.toolchain.cpu.float64 import Builder
 
-VERSION_1 = Path(__file__).with_name("version_1")
+VERSION_1, VERSION_2 = RELEASES = [Path(__file__).with_name(f"version_{n}") for n in (1, 2)]
 EXPORT = {"targets": ["x86-64-v3"], "seq": 32, "context": 128, "schedule": VERSION_1 / "schedule.json"}
 FLOATS_AND_COMMON = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K")
+FIRST_ON_CPU = ("Q4_1", "Q5_1", "Q5_K", "IQ4_NL")
+PACKED_IN_2 = (
+    "Q2_K",
+    "Q3_K",
+    "IQ4_XS",
+    "MXFP4",
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ3_XXS",
+    "IQ3_S",
+)
 
 
 def fixed_bytes(step):
@@ -56,12 +71,14 @@ def fixed_bytes(step):
 @pytest.mark.parametrize(
     ("backend", "types", "expected"),
     [
-        (cpu, (*FLOATS_AND_COMMON, "Q4_1", "Q5_1", "Q5_K", "IQ4_NL"), "f99d996e13a73b42"),
+        (cpu, (*FLOATS_AND_COMMON, *FIRST_ON_CPU), "f99d996e13a73b42"),
         (cuda, FLOATS_AND_COMMON, "635eef086197da41"),
+        (cpu, PACKED_IN_2, "be5182f43458a85c"),
+        (cuda, (*FIRST_ON_CPU, *PACKED_IN_2), "8ecbcf9d76e2bc6f"),
     ],
-    ids=["cpu", "cuda"],
+    ids=["cpu", "cuda", "cpu-2", "cuda-2"],
 )
-def test_weights_are_laid_out_as_in_version_1(backend, types, expected):
+def test_weights_are_laid_out_as_released(backend, types, expected):
     builder = Builder(70, 512)
     for type in types:
         builder.project(builder.stream, [(45, type)], norm=True, bias=True)
@@ -87,9 +104,14 @@ def test_a_manifest_step_and_schedule_of_version_1_still_compile():
 
 
 @pytest.fixture
-def release(tmp_path):
+def version():
+    return VERSION_1
+
+
+@pytest.fixture
+def release(version, tmp_path):
     require(resolve_target("x86-64-v3").runs_here(), "a CPU with AVX2")
-    with tarfile.open(VERSION_1 / "release.tar.xz") as files:
+    with tarfile.open(version / "release.tar.xz") as files:
         files.extractall(tmp_path, filter="data")
     return tmp_path
 
@@ -101,25 +123,31 @@ def untouched(release):
     return release
 
 
-def check_the_released_program(folder):
-    printed = subprocess.run(
-        [sys.executable, VERSION_1 / "program.py", folder], capture_output=True, text=True
-    )
+each_release = pytest.mark.parametrize("version", RELEASES, ids=operator.attrgetter("name"))
+
+
+def check_the_released_program(version, folder):
+    printed = subprocess.run([sys.executable, version / "program.py", folder], capture_output=True, text=True)
     assert printed.returncode == 0, printed.stderr
-    assert json.loads(printed.stdout) == json.loads((VERSION_1 / "expected.json").read_text())
+    assert json.loads(printed.stdout) == json.loads((version / "expected.json").read_text())
 
 
-def test_a_released_bundle_runs_as_it_did(untouched):
-    check_the_released_program(untouched)
+@each_release
+def test_a_released_bundle_runs_as_it_did(version, untouched):
+    check_the_released_program(version, untouched)
     assert verify(untouched / "bundle", untouched / "tiny.gguf").passed
+
+
+def test_a_bundle_of_format_1_keeps_its_context(untouched):
     with pytest.raises(kilnlm.UsageError, match=r"at most 128.*kilnlm recompile"):
         kilnlm.load(untouched / "bundle", context=200)
 
 
-def test_a_released_bundle_recompiles_over_its_archive(release):
+@each_release
+def test_a_released_bundle_recompiles_over_its_archive(version, release):
     archive = describe_file(release / "bundle/model.irpa")
     kilnlm.recompile(release / "bundle")
-    check_the_released_program(release)
+    check_the_released_program(version, release)
     assert verify(release / "bundle", release / "tiny.gguf").passed
     assert describe_file(release / "bundle/model.irpa") == archive
     assert (
@@ -131,11 +159,12 @@ def test_a_released_bundle_recompiles_over_its_archive(release):
 def test_the_released_export_options_give_the_same_results(release):
     shutil.rmtree(release / "bundle")
     kilnlm.export(release / "tiny.gguf", release / "bundle", **EXPORT)
-    check_the_released_program(release)
+    check_the_released_program(VERSION_1, release)
 
 
-def test_released_names_keep_their_places():
-    released = json.loads((VERSION_1 / "interface.json").read_text())
+@each_release
+def test_released_names_keep_their_places(version):
+    released = json.loads((version / "interface.json").read_text())
     for name, parameters in released["python"].items():
         value = operator.attrgetter(name)(kilnlm)
         assert not parameters or list(inspect.signature(value).parameters)[: len(parameters)] == parameters

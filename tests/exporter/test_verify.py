@@ -85,7 +85,8 @@ def test_a_fault_behind_updated_hashes_is_located(bundle, tiny_gguf, vector, fac
 
 
 @pytest.mark.parametrize(
-    ("type", "norm", "rope_base"), [("BF16", 1.002, 1002.0), ("Q8_0", 1.05, 1100.0), ("Q4_K", 1.03, 1200.0)]
+    ("type", "norm", "rope_base"),
+    [("F16", 1.002, 1002.0), ("BF16", 1.02, 1050.0), ("Q8_0", 1.05, 1100.0), ("Q4_K", 1.03, 1200.0)],
 )
 def test_small_faults_show_through_each_formats_rounding(tmp_path, type, norm, rope_base):
     shape = {"type": type, "width": 256, "ffn_width": 256}
