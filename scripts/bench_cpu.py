@@ -31,7 +31,6 @@ ROWS = [
     ("SmolLM2-1.7B", "IQ4_XS", 0),
     ("Granite-1B-A400M", "Q4_K_M", 0),
     ("Granite-1B-A400M", "Q8_0", 0),
-    ("Llama-3.2-1B", "Q4_K_M", 0),
     ("Qwen3.5-0.8B", "Q4_K_M", 0),
     ("LFM2-1.2B", "Q4_K_M", 0),
     ("Gemma-4-E2B", "Q4_K_M", 0),

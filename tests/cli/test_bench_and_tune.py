@@ -33,7 +33,8 @@ def test_bench_reports_consistent_figures_a_profile_and_a_plot(tiny_bundle, tmp_
     # Two layers and the output matrix in F32, and the padded keys and values of 29 positions.
     weights, cache = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 96) + 300 * 64, 29 * 2 * 2 * 2 * 32
     assert found.decode_gb_per_s * 1e9 / found.tokens_per_s.decode == pytest.approx(4 * (weights + cache))
-    products = weights - 300 * 64 + 2 * 2 * 64 * 36
+    # What follows the last attention runs for one token of a prompt.
+    products = weights - 64 * (64 + 3 * 96) - 300 * 64 + 2 * 2 * 64 * 36
     assert found.prefill_gflop_per_s * 1e9 / found.tokens_per_s.prefill == pytest.approx(2 * products)
     assert 0 < found.first_token_seconds < found.cold_first_token_seconds
     assert (

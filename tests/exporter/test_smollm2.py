@@ -9,7 +9,7 @@ from kilnlm_exporter.convert.to_gguf import checkpoint_folder
 from kilnlm_exporter.verify.checks import TEXT
 from kilnlm_runtime.errors import ModelFileError
 from kilnlm_toolchain.agreement import compare_logits, shortfalls
-from tests.support.needs import require
+from tests.support.needs import exact_cpu, require
 
 
 @pytest.mark.parametrize("size", ["135M", pytest.param("360M", marks=pytest.mark.large)])
@@ -21,7 +21,7 @@ def test_logits_and_greedy_tokens_agree_with_transformers(tmp_path, size):
         folder = checkpoint_folder(name)
     except ModelFileError as error:
         require(False, f"a download: {error}")
-    kilnlm.export(name, tmp_path / "bundle")
+    kilnlm.export(name, tmp_path / "bundle", [exact_cpu()])
     model, tokenizer = kilnlm.load(tmp_path / "bundle"), AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.encode(TEXT)
     assert model.tokenizer.encode(TEXT) == prompt

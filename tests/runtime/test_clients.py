@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 import kilnlm
 from kilnlm_exporter.convert.to_gguf import checkpoint_folder
 from tests.support import llama_server
-from tests.support.needs import require
+from tests.support.needs import exact_cpu, require
 from tests.support.schemas import SCHEMAS, validate
 from tests.support.serving import serving
 
@@ -63,7 +63,7 @@ def gguf(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(gguf):
-    bundle = kilnlm.export(gguf, gguf.with_name("bundle"), graphs=["kv"])
+    bundle = kilnlm.export(gguf, gguf.with_name("bundle"), [exact_cpu()], graphs=["kv"])
     with serving(bundle, gguf.parent, "--slots", "20", "--context", "1024") as running:
         yield running
 

@@ -6,6 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from kilnlm_toolchain.targets import CPU_TIERS
+
+
+def exact_cpu():
+    """This machine's best target that leaves the inputs of BF16 weights unrounded, as `cpu` may not."""
+    return next(tier.name for tier in CPU_TIERS if tier.runs_here() and not tier.name.endswith("bf16"))
+
 
 def require(available, what):
     if not available:

@@ -7,8 +7,9 @@ import kilnlm
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.rounding import rounding_of
+from kilnlm_runtime import host
 from kilnlm_runtime.bundle import Bundle
-from kilnlm_toolchain.targets import CPU_TIERS
+from kilnlm_toolchain.targets import CPU_TIERS, resolve_target
 from tests.support.emulation import Emulated, way_to_run
 from tests.support.tiny_models import write_tiny
 
@@ -20,6 +21,13 @@ def gguf(tmp_path_factory):
     """Weights of 8, 4 and 16 bits, whose products differ the most between the tiers."""
     types = {"ffn_up": "Q4_0", "ffn_gate": "Q4_0", "ffn_down": "BF16"}
     return write_tiny(tmp_path_factory.mktemp("tiers") / "a.gguf", depth=1, type="Q8_0", types=types)
+
+
+@pytest.mark.parametrize(("makers_own", "last"), [("sse4a", "avx512bf16"), ("amx_tile", "avx512vnni")])
+def test_only_amd_gets_bf16_products_unasked(monkeypatch, makers_own, last):
+    monkeypatch.setattr(host, "architecture", lambda: "x86_64")
+    monkeypatch.setattr(host, "cpu_features", lambda: frozenset([*CPU_TIERS[0].features, makers_own]))
+    assert resolve_target("cpu").features[-1] == last
 
 
 @pytest.mark.parametrize("tier", CPU_TIERS, ids=lambda tier: tier.name)

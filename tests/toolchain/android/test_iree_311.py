@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import kilnlm
 from kilnlm_runtime.bundle import Bundle
 from kilnlm_toolchain.android.generation import needed_memory
-from tests.exporter.test_families import QWEN35
 from tests.support.cached_redecode import check_edits, edits
 from tests.support.checkpoints import save_checkpoint
 from tests.support.emulation import CPUS, Emulated
+from tests.support.families import QWEN35
 from tests.support.needs import require, require_program
 from tests.support.tiny_models import TEXT, write_tiny
 

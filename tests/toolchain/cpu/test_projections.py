@@ -11,6 +11,7 @@ from kilnlm_toolchain.cpu.formats import FORMATS
 from kilnlm_toolchain.cpu.weights import WeightLayout
 from kilnlm_toolchain.schedule import Rule, Schedule
 from kilnlm_toolchain.step import Attend, outputs
+from kilnlm_toolchain.targets import resolve_target
 from kilnlm_toolchain.tensors import dequantize
 from scripts.seeded import random_rows
 from tests.support.model_cases import KERNEL_TYPES
@@ -30,11 +31,11 @@ def start(width):
     return builder
 
 
-def every_format():
+def every_format(floats=FLOATS):
     builder = start(512)
     for type in KERNEL_TYPES:  # first, as the projections make the stream so large that it would hide a row
         builder.add(builder.embed(type))
-    for type, back in zip(KERNEL_TYPES, itertools.cycle(FLOATS)):
+    for type, back in zip(KERNEL_TYPES, itertools.cycle(floats)):
         builder.add(*builder.project(builder.stream, [(77, type)], bias=True), back)
     return builder.finish(context=len(TOKENS))
 
@@ -71,7 +72,11 @@ def check_each_piece(compiled, count, threads=2, typical=2e-5, worst=2e-5):
 
 @pytest.fixture(scope="module", params=["cpu", "x86-64-v3", "x86-64-v4"])
 def formats(request, tmp_path_factory):
-    return Compiled(every_format(), tmp_path_factory.mktemp("formats"), request.param)
+    # A value that is computed within a piece may round to BF16 the other way than in float64.
+    rounds = "avx512bf16" in resolve_target(request.param).features
+    return Compiled(
+        every_format(FLOATS[:2] if rounds else FLOATS), tmp_path_factory.mktemp("formats"), request.param
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 9, 131])
