@@ -1,8 +1,8 @@
-"""A program written against the second release, for what that added. It must never need a change.
+"""A program written against format 2, for what that added. It must never need a change.
 
     python program.py FOLDER       prints what it sees as JSON; FOLDER holds tiny.gguf and `bundle`
 
-expected.json is what the release printed.
+expected.json is what it printed when the bundle was exported.
 """
 
 import json
