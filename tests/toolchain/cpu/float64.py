@@ -80,11 +80,11 @@ class Builder:
 
 
 class Compiled:
-    def __init__(self, step, folder, target="cpu", schedule=EMPTY):
+    def __init__(self, step, folder, target="cpu", schedule=EMPTY, source=SeededSource):
         target = resolve_target(target)
         if not target.runs_here():
             pytest.skip(f"this CPU cannot run {target.name}")
-        self.step, self.folder, self.source = step, folder, SeededSource(step.tensors)
+        self.step, self.folder, self.source = step, folder, source(step.tensors)
         self.rounds_to_bf16 = target.features[-1].endswith("bf16")
         self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))
         compile_module(self.emitted.mlir, self.emitted.flags, folder / "module.vmfb")

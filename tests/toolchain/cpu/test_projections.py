@@ -13,7 +13,7 @@ from kilnlm_toolchain.schedule import Rule, Schedule
 from kilnlm_toolchain.step import Attend, outputs
 from kilnlm_toolchain.targets import resolve_target
 from kilnlm_toolchain.tensors import dequantize
-from scripts.seeded import random_rows
+from scripts.seeded import SeededSource, random_rows
 from tests.support.model_cases import KERNEL_TYPES
 from tests.toolchain.cpu.float64 import FLOATS, Builder, Compiled, row_errors
 
@@ -82,6 +82,35 @@ def formats(request, tmp_path_factory):
 @pytest.mark.parametrize("rows", [1, 2, 7, 9, 131])
 def test_every_format(formats, rows):
     check_each_piece(formats, rows)
+
+
+class Extremes(SeededSource):
+    """A token's activations are all 127 or all -127, and a row's quants are all alike."""
+
+    def read(self, name, start, stop):
+        raw, tensor, rows = super().read(name, start, stop).copy(), self.tensors[name], np.arange(start, stop)
+        if name == "0.weight":
+            raw.view(np.float32)[:] = (rows % 2 * 2 - 1)[:, None]
+        elif tensor.type not in FLOATS:
+            fields = FORMATS[tensor.type].fields
+            quants = np.repeat(
+                [f.name in ("quants", "low", "values") for f in fields], [f.size for f in fields]
+            )
+            raw.reshape(len(raw), -1, len(quants))[..., quants] = np.take(
+                [0, 0xFF, 0x77, 0x7F, 0x80], rows % 5
+            )[:, None, None]
+        return raw
+
+
+def test_no_16_bit_sum_overflows(tmp_path):
+    builder, types = Builder(VOCAB, 256), ["Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "MXFP4"]
+    products = builder.project(builder.stream, [(32, type) for type in types])
+    builder.ops.append(Attend(builder.value(32), *products[:3], None, "halves", None, None, 0, 32, 0.3, 0))
+    for product in products:
+        builder.add(product)
+    compiled = Compiled(builder.finish(context=8), tmp_path, "x86-64-v3", source=Extremes)
+    for rows in (1, 3):
+        check_each_piece(compiled, rows)
 
 
 @pytest.fixture(scope="module", params=["default", "odd"])

@@ -316,7 +316,7 @@ _Q6_K_FIELDS = (Field("quants", 192, repack=_pack_q6_k), Field("scales", 16), _S
 _Q2_K_FIELDS = (Field("scales", 16), Field("quants", 64), _SCALE, _MINIMUM)
 _Q3_K_FIELDS = (Field("quants", 96, repack=_pack_q3_k), Field("scales", 12), _SCALE)
 _IQ4_XS_FIELDS = (_SCALE, Field("high_scales", 2, unit=2), Field("low_scales", 4), Field("low", 128))
-_iq4, _fp4 = _looked_up(_IQ4_LEVELS, 128), _looked_up(_FP4_LEVELS, 12)
+_iq4, _fp4 = _looked_up(_IQ4_LEVELS, 128), _looked_up(_FP4_LEVELS, 16)
 
 _ALL: tuple[FloatFormat | QuantFormat, ...] = (
     FloatFormat("F32", 32, (Field("values", 128),), lambda b, unit: [b.word("values", unit).bits_as(F32)]),
@@ -325,7 +325,7 @@ _ALL: tuple[FloatFormat | QuantFormat, ...] = (
     QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
     QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4, _scale),
     QuantFormat("IQ4_XS", 256, _IQ4_XS_FIELDS, 8, 128, _iq4, _iq4_xs_factors),
-    QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 12, _fp4, _power_of_two),
+    QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 16, _fp4, _power_of_two),
     QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
     QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
     QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),

@@ -23,6 +23,7 @@ from kilnlm_toolchain.cpu.values import (
 )
 from kilnlm_toolchain.targets import Target
 
+SHORT_ZEROS = 128  # the most that 16 bits hold, as a zero point times a count of words
 _SIGN_BITS = 0x80808080
 _PAIR_SUMS = {16: "x86.avx512.pmaddubs.w.512", 8: "x86.avx2.pmadd.ub.sw", 4: "x86.ssse3.pmadd.ub.sw.128"}
 
@@ -43,6 +44,8 @@ class Bytes:
     place: Value
     correction: Value
     high: Value  # the place of their high nibbles, if they are split; `place` then has the low ones
+    short_correction: Value  # the place of what a 16-bit sum starts from; see `_RunningDot`
+    words: int  # how many there are
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,14 @@ class Isa:
         """See kernels/streams.py. A Xeon gains a fifth, Zen 3 nothing, and Zen 4 loses an eighth."""
         return self.lanes == 16 and not self.for_zen_4
 
+    @property
+    def sums_short(self) -> bool:
+        """Whether bytes are multiplied in pairs, and summed in 16 bits: x86 without VNNI."""
+        return False
+
     def takes_nibbles(self, bits: int) -> bool:
         """Whether weights of so many bits need each activation as `16 * high + low`."""
-        return False
+        return self.sums_short and bits == 8  # a pair of full products would saturate 16 bits
 
     def dots(self, quants: Quants, rows: Sequence[Bytes]) -> list[Value]:
         """For each row of activations, its exact dot product with every lane's weights."""
@@ -137,25 +145,31 @@ class X86(Isa):
         lanes = super().spread(word)
         return _assembly("", "=v,0", lanes) if self.lanes == 16 else lanes
 
-    def takes_nibbles(self, bits: int) -> bool:
-        return bits == 8 and not self.vnni  # a pair of full products would saturate 16 bits
+    @property
+    def sums_short(self) -> bool:
+        return not self.vnni
 
     def dots(self, quants: Quants, rows: Sequence[Bytes]) -> list[Value]:
-        sums = [_RunningDot(self, quants.bits, self._start(quants.zero, row)) for row in rows]
+        sums = [_RunningDot(self, quants.bits, quants.zero, row) for row in rows]
         for index, word in enumerate(quants.words):
             for sum, row in zip(sums, rows, strict=True):
                 sum.add(word, self._planes(quants.bits, row, index))
         return [sum.total() for sum in sums]
 
-    def stream_dots(self, words: Iterable[Sequence[Value]], bits: int, zero: int, row: Bytes) -> list[Value]:
-        """One row's dot product with several vectors. It uses up a word of each before it takes the next."""
-        sums: list[_RunningDot] = []
+    def stream_dots(
+        self, words: Iterable[Sequence[Value]], bits: int, zero: int, rows: Sequence[Bytes]
+    ) -> list[list[Value]]:
+        """Each row's dot product with several vectors. It uses up a word of each before it takes the next."""
+        sums: list[list[_RunningDot]] = []
         for index, vectors in enumerate(words):
-            sums = sums or [_RunningDot(self, bits, self._start(zero, row), self.settled) for _ in vectors]
-            planes = self._planes(bits, row, index)
-            for sum, word in zip(sums, vectors, strict=True):
-                sum.add(word, planes)
-        return [sum.total() for sum in sums]
+            sums = sums or [
+                [_RunningDot(self, bits, zero, row, self.settled) for _ in vectors] for row in rows
+            ]
+            planes = [self._planes(bits, row, index) for row in rows]
+            for word, *of_rows in zip(vectors, *sums, strict=True):
+                for sum, own in zip(of_rows, planes, strict=True):
+                    sum.add(word, own)
+        return [[sum.total() for sum in own] for own in sums]
 
     def byte_products(self, words: Value, others: Value) -> tuple[Value, int]:
         lanes, bytes_ = self.lanes, others.bits_as(I8)
@@ -167,7 +181,8 @@ class X86(Isa):
 
     def settled(self, value: Value) -> Value:
         """`value`, computed by this point. LLVM would reorder the sums, and spill what they need."""
-        text = f'llvm.inline_asm has_side_effects "", "=x,0" {value} : ({value.type}) -> {value.type}'
+        kind = "v" if self.lanes == 16 else "x"
+        text = f'llvm.inline_asm has_side_effects "", "={kind},0" {value} : ({value.type}) -> {value.type}'
         return operation(text, value.type)
 
     def _planes(self, bits: int, row: Bytes, word: int) -> dict[int, Value]:
@@ -204,15 +219,28 @@ class X86(Isa):
 
 
 class _RunningDot:
-    """An x86 dot product under way. Without VNNI, it sums in 16 bits for as long as nothing can overflow."""
+    """An x86 dot product under way. Without VNNI, it sums in 16 bits for as long as nothing can overflow.
+
+    Those sums wrap, so only the last must fit. One that starts from its zero point's share goes twice as far.
+    """
 
     def __init__(
-        self, isa: X86, bits: int, start: Value, settle: Callable[[Value], Value] = lambda value: value
+        self,
+        isa: X86,
+        bits: int,
+        zero: int,
+        row: Bytes,
+        settle: Callable[[Value], Value] = lambda value: value,
     ) -> None:
-        self._isa, self._sum, self._settle = isa, start, settle
+        self._isa, self._settle = isa, settle
         self._run = 32767 // (2 * (8 if isa.takes_nibbles(bits) else 127) * (2**bits - 1))  # in words
         self._halves: dict[int, Value] = {}
         self._count = 0
+        if isa.sums_short and zero * row.words == SHORT_ZEROS:
+            self._halves[1] = row.short_correction.load(I32).splat(isa.lanes).bits_as(I16)
+            self._run, self._sum = row.words, constant(0, I32[isa.lanes])
+        else:
+            self._sum = isa._start(zero, row)
 
     def add(self, word: Value, planes: dict[int, Value]) -> None:
         lanes, weights = self._isa.lanes, word.bits_as(I8)
@@ -232,7 +260,7 @@ class _RunningDot:
         name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[self._isa.lanes]
         for weight, half in self._halves.items():
             wide = intrinsic(f"x86.{name}", self._sum.type, half, constant(weight, half.type))
-            self._sum = self._settle(self._sum + wide)
+            self._sum += wide
         self._halves.clear()
         return self._sum
 

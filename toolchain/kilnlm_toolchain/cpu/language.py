@@ -130,6 +130,11 @@ def while_(condition: Callable[[], Value]) -> Iterator[None]:
         statement("scf.yield")
 
 
+def opaque(pointer: Value) -> Value:
+    """The same pointer. LLVM cannot derive it from another, nor tell what else writes there."""
+    return operation(f'llvm.inline_asm "", "=r,0" {pointer} : ({POINTER}) -> {POINTER}', POINTER)
+
+
 def stack_memory(size: int) -> Value:
     text = generic("llvm.alloca", [constant(size)], POINTER, "alignment = 64 : i64, elem_type = i8")
     return entry_operation(text, POINTER)

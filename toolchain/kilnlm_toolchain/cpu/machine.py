@@ -32,11 +32,12 @@ EXPERT_TILE = 64  # and an expert
 FAR_TILE, FAR_QUERIES, FAR_BLOCK = 48, 192, 64  # far attention's queries in a tile and a task, and positions
 
 # The forms of activations that weights multiply, with the bytes of a slice. See kernels/operands.py.
-Form = Literal["floats", "pairs", "bytes", "nibbles"]
+Form = Literal["floats", "pairs", "bytes", "short_sums", "nibbles"]
 SLICE_BYTES: dict[Form, int] = {
     "floats": 4 * SLICE,
     "pairs": 2 * SLICE,
     "bytes": SLICE + 16,
+    "short_sums": SLICE + 32,
     "nibbles": 2 * SLICE + 16,
 }
 
@@ -45,7 +46,9 @@ def form_for(isa: Isa, type: str) -> Form:
     format = FORMATS[type]
     if not isinstance(format, QuantFormat):
         return "pairs" if type == "BF16" and isa.multiplies_bf16 else "floats"
-    return "nibbles" if isa.takes_nibbles(format.bits) else "bytes"
+    if not isa.sums_short:
+        return "bytes"
+    return "nibbles" if isa.takes_nibbles(format.bits) else "short_sums"
 
 
 def row_bytes(width: int) -> int:

@@ -6,9 +6,10 @@
 from kilnlm_toolchain.caches import ELEMENT_BYTES, cached_bytes
 from kilnlm_toolchain.cpu.formats import FORMATS, SLICE, STRIP, WORDS
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm
+from kilnlm_toolchain.cpu.kernels.multiply import gemm
 from kilnlm_toolchain.cpu.kernels.numerics import load_slice
 from kilnlm_toolchain.cpu.kernels.operands import quantize, write_slice
+from kilnlm_toolchain.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.cpu.kernels.streams import LEAD_BYTES, page_head
 from kilnlm_toolchain.cpu.language import LINE, Variable, in_groups, kernel, loop, prefetch, prefetch_range
 from kilnlm_toolchain.cpu.machine import PAGE, SLICE_BYTES, machine

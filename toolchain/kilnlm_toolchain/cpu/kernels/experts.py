@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL, SLICE
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm, gemv
+from kilnlm_toolchain.cpu.kernels.multiply import gemm, gemv
 from kilnlm_toolchain.cpu.kernels.numerics import gated, load_slice
 from kilnlm_toolchain.cpu.kernels.operands import prepare, write_slice
+from kilnlm_toolchain.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.cpu.kernels.project import Matrix
 from kilnlm_toolchain.cpu.kernels.routing import group, group_count, group_pairs, pair
 from kilnlm_toolchain.cpu.kernels.tasks import tasks

@@ -2,10 +2,11 @@
 
 `gemv` keeps one row's sums in registers and streams the weights past them. `gemm` unpacks a piece of
 the panel into registers once and streams all the rows past it, so it suits any count of rows from two up.
+Without VNNI, x86 has a quantised `gemm` of its own, in short_sums.py.
 Both read the panel once, block by block, and prefetch `ahead` bytes on in each strip, or at least a block.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from kilnlm_toolchain.cpu.formats import (
     FORMATS,
@@ -22,7 +23,16 @@ from kilnlm_toolchain.cpu.formats import (
 from kilnlm_toolchain.cpu.isa import X86, Quants
 from kilnlm_toolchain.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.cpu.kernels.operands import QuantizedSlice
-from kilnlm_toolchain.cpu.kernels.streams import read_ahead
+from kilnlm_toolchain.cpu.kernels.panels import (
+    SUM_BYTES,
+    FactorsOf,
+    add_scaled,
+    factors_of,
+    in_pairs,
+    prefetch_share,
+    store_all,
+)
+from kilnlm_toolchain.cpu.kernels.short_sums import multiply_short
 from kilnlm_toolchain.cpu.language import (
     LINE,
     Variable,
@@ -30,39 +40,19 @@ from kilnlm_toolchain.cpu.language import (
     kernel,
     loop,
     prefetch,
-    stack_memory,
     when,
 )
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, machine
 from kilnlm_toolchain.cpu.values import F32, I1, I32, Value, constant, maximum, multiply_add
 from kilnlm_toolchain.schedule import FEW_ROWS
 
-SUM_BYTES = 4 * PANEL  # of one row
 _ROWS_TOGETHER = 2  # independent chains hide the latency of a multiply-add
-_MOST_FACTORS = 4  # of a slice
-_FactorsOf = Callable[[Block, Value], Factors]
 
 
 def _share(block: Strips, ahead: Value, size: int, index: Value | int, count: int) -> list[Value]:
     """The lines to prefetch during one of the `count` pieces of work on a block, as a burst would stall."""
     start = block + (maximum(ahead, size) + index * (size // count))
     return [(start + at).of_row(row) for at in range(0, size // count, LINE) for row in (0, STRIP)]
-
-
-def _prefetch_share(block: Strips, ahead: Value, size: int, index: Value | int, count: int) -> None:
-    for row in (0, STRIP):
-        read_ahead((block + index * (size // count)).of_row(row), size // count, maximum(ahead, size))
-
-
-def _scaled(dots: Sequence[Value], factors: Factors, row: QuantizedSlice, sum: Value) -> Value:
-    """`sum` plus a slice's product, given the integer dot product under each of its scales."""
-    scaled = dots[0].to(F32) * factors.scales[0]
-    for dot, scale in zip(dots[1:], factors.scales[1:], strict=True):
-        scaled = multiply_add(dot.to(F32), scale, scaled)
-    sum = multiply_add(scaled, row.scale, sum)
-    for offset, total in zip(factors.offsets, row.sums(len(factors.offsets)), strict=True):
-        sum = multiply_add(offset, total, sum)
-    return sum
 
 
 class _Unpacked:
@@ -81,7 +71,7 @@ class _Unpacked:
             for part, quants in enumerate(self._parts)
         ]
         each_row = zip(zip(*dots, strict=True), rows, sums, strict=True)
-        return [_scaled(own, self._factors, row, sum) for own, row, sum in each_row]
+        return [add_scaled(own, self._factors, row, sum) for own, row, sum in each_row]
 
 
 def _stream_block(
@@ -107,11 +97,11 @@ def _stream_block(
     factors = [[format.factors(view, index) for view in views] for index in indices]
     for index, operand, own_factors in zip(indices, x, factors, strict=True):
         dots = [
-            isa.stream_dots(words(index, part * each), format.bits, format.zero, row)
+            isa.stream_dots(words(index, part * each), format.bits, format.zero, [row])[0]
             for part, row in enumerate(operand.parts(format.scales))
         ]
         for factor, total, *own in zip(own_factors, totals, *dots, strict=True):
-            total.value = isa.settled(_scaled(own, factor, operand, total.value))
+            total.value = isa.settled(add_scaled(own, factor, operand, total.value))
 
 
 def _slice_bytes(format: FloatFormat | QuantFormat) -> int:
@@ -123,12 +113,6 @@ def _operand(
 ) -> QuantizedSlice:
     """One row's activations for a slice of a block."""
     return QuantizedSlice(x + ((block * format.slices + part) * rows + row) * _slice_bytes(format))
-
-
-def _in_pairs(count: int) -> Iterator[Value]:
-    """A loop unrolled by two, since a pair of slices shares its bytes. Unrolled whole, it would spill."""
-    for pair in loop(0, -(-count // 2)):
-        yield from (2 * pair + odd for odd in range(min(count, 2)))
 
 
 class _Terms:
@@ -159,7 +143,10 @@ def gemv(
 ) -> None:
     format, isa, panel = FORMATS[type], machine().isa, Strips(strip, gap)
     if isinstance(format, QuantFormat) and isa.lanes == 4:  # eight vectors unpacked at once would spill
-        _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
+        if isa.sums_short:
+            multiply_short(format, panel, blocks, x, rows, sums, ahead)
+        else:
+            _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
         return
     starts = range(0, PANEL, isa.lanes)
     chain = min(8, isa.lanes)  # terms of a float format that are summed in one chain
@@ -172,8 +159,8 @@ def gemv(
                 operands = [_operand(format, x, index, part, rows, row) for part in range(format.slices)]
                 _stream_block(format, views, operands, totals, ahead)
             elif isinstance(format, QuantFormat):
-                for part in _in_pairs(format.slices):
-                    _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
+                for part in in_pairs(format.slices):
+                    prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                     operand = _operand(format, x, index, part, rows, row)
                     for view, sum in zip(views, totals, strict=True):
                         unpacked = _Unpacked(format, view, part, format.factors(view, part))
@@ -181,7 +168,7 @@ def gemv(
             else:
                 terms = _Terms(format)
                 for first in loop(0, terms.count, chain):
-                    _prefetch_share(place, ahead, format.block_bytes, first // chain, terms.count // chain)
+                    prefetch_share(place, ahead, format.block_bytes, first // chain, terms.count // chain)
                     values = x + (index * rows + row) * terms.slice_bytes + 4 * first
                     for view, sum in zip(views, totals, strict=True):
                         run = constant(0, F32[isa.lanes])
@@ -196,8 +183,11 @@ def gemv(
 def gemm(
     strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str
 ) -> None:
-    """With an odd count of rows it also multiplies whatever follows the last, into a spare row of `sums`."""
+    """With an odd count of rows it may also multiply what follows the last, into a spare row of `sums`."""
     format, panel = FORMATS[type], Strips(strip, gap)
+    if isinstance(format, QuantFormat) and machine().isa.sums_short:
+        multiply_short(format, panel, blocks, x, rows, sums, ahead)
+        return
     streamed = constant(1, I1)
     if isinstance(format, FloatFormat) and machine().isa.lanes == 8:
         streamed = rows <= FEW_ROWS
@@ -222,43 +212,20 @@ def _stream_rows(
     for index in loop(0, blocks):
         place = panel + index * format.block_bytes
         if isinstance(format, QuantFormat):
-            factors = _factors_of(format, place)
+            factors = factors_of(format, place) if machine().isa.lanes == 16 else format.factors
             for part in loop(0, format.slices):
-                _prefetch_share(place, ahead, format.block_bytes, part, format.slices)
+                prefetch_share(place, ahead, format.block_bytes, part, format.slices)
                 operands = x + (index * format.slices + part) * rows * _slice_bytes(format)
                 _add_quantized_slice(format, place, part, factors, operands, rows, sums, together)
         else:
             _add_float_slice(format, place, x + index * rows * _slice_bytes(format), rows, sums, ahead)
 
 
-def _factors_of(format: QuantFormat, place: Strips) -> _FactorsOf:
-    """Those of a block's slices share most of their work, so they are put in a table, all at once."""
-    if format.slices == 1 or machine().isa.lanes < 16:  # it gains nothing with AVX2
-        return format.factors
-    isa, table = machine().isa, stack_memory(format.slices * _MOST_FACTORS * SUM_BYTES)
-
-    def entry(row: Value | int, index: Value | int, number: int) -> Value:
-        return table + (index * _MOST_FACTORS + number) * SUM_BYTES + 4 * row
-
-    for row in loop(0, PANEL, isa.lanes):
-        slices = [format.factors(Block(format, isa, place, row), constant(i)) for i in range(format.slices)]
-        for index, factors in enumerate(slices):
-            for number, factor in enumerate([*factors.scales, *factors.offsets]):
-                entry(row, index, number).store(factor)
-
-    def look_up(block: Block, index: Value) -> Factors:
-        count = format.scales + len(slices[0].offsets)
-        found = [entry(block.row, index, number).load(F32[isa.lanes]) for number in range(count)]
-        return Factors(found[: format.scales], found[format.scales :])
-
-    return look_up
-
-
 def _add_quantized_slice(
     format: QuantFormat,
     place: Strips,
     part: Value,
-    factors: _FactorsOf,
+    factors: FactorsOf,
     x: Value,
     rows: Value,
     sums: Value,
@@ -278,7 +245,7 @@ def _add_quantized_slice(
                 weights.add_products(operands, [target.load(F32[isa.lanes]) for target in targets])
                 for weights, targets in zip(slices, places, strict=True)
             ]
-            _store_all(places, results)
+            store_all(places, results)
 
 
 def _add_float_slice(
@@ -288,7 +255,7 @@ def _add_float_slice(
     vectors = 2
     depth = isa.registers // 2 // vectors
     for column in loop(0, terms.count, depth):
-        _prefetch_share(place, ahead, format.block_bytes, column // depth, terms.count // depth)
+        prefetch_share(place, ahead, format.block_bytes, column // depth, terms.count // depth)
         for start in loop(0, PANEL, vectors * isa.lanes):
             starts = [start + vector * isa.lanes for vector in range(vectors)]
             columns = [terms.weights(Block(format, isa, place, at), column, depth) for at in starts]
@@ -301,11 +268,4 @@ def _add_float_slice(
                         value = terms.activation(x + row * terms.slice_bytes + 4 * column + 4 * k)
                         for v in range(vectors):
                             results[v][r] = terms.add(columns[v][k], value, results[v][r])
-                _store_all(places, results)
-
-
-def _store_all(places: Sequence[Sequence[Value]], results: Sequence[Sequence[Value]]) -> None:
-    """Stores come last, or LLVM would reload every activation after each."""
-    for targets, values in zip(places, results, strict=True):
-        for target, value in zip(targets, values, strict=True):
-            target.store(value)
+                store_all(places, results)

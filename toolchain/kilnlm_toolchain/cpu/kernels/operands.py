@@ -1,18 +1,20 @@
 """Normalise a tile of rows into a worker's private scratch, in the form that a weight format multiplies.
 
-    floats:   [slice of 32 columns][row][32 x f32]
-    pairs:    [slice of 32 columns][row][32 x bf16]
-    bytes:    [slice of 32 columns][row][32 x i8, scale f32, sum f32, correction i32, that of the first 16]
-    nibbles:  as bytes, but with each as `16 * high + low`: the lows in their place, and the highs at the end
+    floats:      [slice of 32 columns][row][32 x f32]
+    pairs:       [slice of 32 columns][row][32 x bf16]
+    bytes:       [slice of 32 columns][row][32 x i8, scale f32, sum f32, correction i32, that of the first 16]
+    short_sums:  as bytes, then a short correction for the whole slice and for each half
+    nibbles:     as bytes, but each as `16 * high + low`: the lows in their place, and the highs at the end
 
 A slice's scale maps its largest magnitude to 127. `sum` is of the values that the bytes stand for.
 A correction is -128 times the bytes' sum: what a dot product starts from, for weights whose zero is 128.
+A short one is 2 x i16, for each pair of bytes in a word. It is for a zero of 16, and a half's for one of 32.
 """
 
 from dataclasses import dataclass
 
-from kilnlm_toolchain.cpu.formats import SLICE
-from kilnlm_toolchain.cpu.isa import Bytes
+from kilnlm_toolchain.cpu.formats import SLICE, WORDS
+from kilnlm_toolchain.cpu.isa import SHORT_ZEROS, Bytes
 from kilnlm_toolchain.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
 from kilnlm_toolchain.cpu.language import kernel, loop
 from kilnlm_toolchain.cpu.machine import SLICE_BYTES, Form, machine, row_bytes
@@ -20,6 +22,7 @@ from kilnlm_toolchain.cpu.values import F32, I8, I16, I32, Value, constant, maxi
 
 FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]
 _SCALE, _SUM, _CORRECTION, _FIRST_CORRECTION, _HIGH = range(SLICE, SLICE + 20, 4)
+_SHORT_WHOLE, _SHORT_HALVES = _HIGH, _HIGH + 4
 
 
 def quantize(values: Value) -> tuple[Value, Value]:
@@ -52,7 +55,11 @@ class QuantizedSlice:
             machine().isa.spread((self.place + at).load(I32)) for at in (_CORRECTION, _FIRST_CORRECTION)
         )
         sums = {0: whole} if count == 1 else {0: first, SLICE // 2: whole - first}
-        return [Bytes(self.place + at, sum, self.place + (_HIGH + at)) for at, sum in sums.items()]
+        shorts = [_SHORT_WHOLE] if count == 1 else [_SHORT_HALVES, _SHORT_HALVES + 4]
+        return [
+            Bytes(self.place + at, sum, self.place + (_HIGH + at), self.place + short, WORDS // count)
+            for (at, sum), short in zip(sums.items(), shorts, strict=True)
+        ]
 
     def write(self, values: Value, form: Form) -> None:
         quants, scale = quantize(values)
@@ -62,6 +69,14 @@ class QuantizedSlice:
             high = (quants + 8).signed_shift(4).to(I8)
             (self.place + _HIGH).store(high)
             narrow -= high * 16
+        if form == "short_sums":
+            sums = quants.to(I16)
+            for step in (1, 2, 2):  # the two bytes of a pair, then the words of each half
+                lanes = [at for at in range(sums.type.lanes) if not at & step]
+                sums = sums.shuffle(lanes) + sums.shuffle([at + step for at in lanes])
+            (self.place + _SHORT_HALVES).store(sums * (-2 * SHORT_ZEROS // WORDS))
+            whole = sums.shuffle([0, 1]) + sums.shuffle([2, 3])
+            (self.place + _SHORT_WHOLE).store(whole * (-SHORT_ZEROS // WORDS))
         self.place.store(narrow)
         (self.place + _SCALE).store(scale)
         (self.place + _SUM).store((first + second).to(F32) * scale)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from kilnlm_toolchain.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.cpu.kernels.argmax import offer_logits
 from kilnlm_toolchain.cpu.kernels.frame import Frame
-from kilnlm_toolchain.cpu.kernels.multiply import SUM_BYTES, gemm, gemv
+from kilnlm_toolchain.cpu.kernels.multiply import gemm, gemv
 from kilnlm_toolchain.cpu.kernels.numerics import capped, gated
 from kilnlm_toolchain.cpu.kernels.operands import prepare
+from kilnlm_toolchain.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.cpu.language import Variable, kernel, loop, stack_memory, when
 from kilnlm_toolchain.cpu.machine import Form, machine, row_bytes
