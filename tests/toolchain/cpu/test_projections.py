@@ -89,7 +89,7 @@ class Extremes(SeededSource):
 
     def read(self, name, start, stop):
         raw, tensor, rows = super().read(name, start, stop).copy(), self.tensors[name], np.arange(start, stop)
-        if name == "0.weight":
+        if name == "1.weight":  # the embedding
             raw.view(np.float32)[:] = (rows % 2 * 2 - 1)[:, None]
         elif tensor.type not in FLOATS:
             fields = FORMATS[tensor.type].fields
