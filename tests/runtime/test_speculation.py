@@ -111,8 +111,15 @@ def test_the_latest_of_the_longest_matches_is_continued():
 
 @pytest.mark.parametrize(
     ("edited", "expected"),
-    [([99], [7, 8, 9]), ([99, 7], [8, 9, 99]), ([98, 99, 6], [7, 8, 9]), ([9], [6, 10, 11])],
-    ids=["replaced", "replaced again", "inserted", "cut"],
+    [
+        ([99], [7, 8, 9]),
+        ([99, 7], [8, 9, 99]),
+        ([98, 99, 6], [7, 8, 9]),
+        ([9], [6, 10, 11]),
+        ([98, 99, 7, 8], [9, 98, 99]),
+        ([99, 7, 8, 9, 6, 10], [11, 20, 21]),
+    ],
+    ids=["replaced", "replaced again", "inserted", "cut", "replaced by two", "taken back"],
 )
 def test_the_place_is_kept_through_an_edit(edited, expected):
     drafter, history = (
@@ -126,10 +133,20 @@ def test_the_place_is_kept_through_an_edit(edited, expected):
 
 def test_costs_follow_what_is_measured():
     costs = StepCosts()
-    for drafted, seconds in [(0, 0.1), (0, 5.0), (0, 0.1), (0, 0.1), (0, 0.1), (4, 0.3)]:
+    for drafted, seconds in [(0, 0.1), (0, 5.0), *[(0, 0.1)] * 6, *[(4, 0.3)] * 8]:
         costs.record(1, drafted, seconds)
     assert costs.plain(1) == pytest.approx(0.1, rel=0.05)
     assert [costs.ratio(1, drafted) for drafted in (2, 4, 8)] == pytest.approx([2, 3, 5], rel=0.05)
+
+
+def test_one_slow_step_does_not_end_drafting():
+    costs = StepCosts()
+    for drafted, seconds in [(0, 0.1), (1, 0.5)]:
+        costs.record(1, drafted, seconds)
+    assert costs.ratio(1, 1) > 1.8 and costs.ratio(1, 15) < 4
+    for _ in range(250):
+        costs.record(1, 0, 0.1)
+    assert costs.ratio(1, 1) < 1.25
 
 
 @pytest.mark.parametrize("budget", [1, 2, 17, 200])

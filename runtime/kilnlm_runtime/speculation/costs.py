@@ -3,6 +3,8 @@
 from collections import defaultdict
 
 _ROW_COST = 0.15  # of a plain step, until one is measured
+_GUESS_WEIGHT = 0.1  # of that, where one measurement of one row has 1
+_FADE = 0.98  # what each call leaves of the earlier ones' weights
 
 
 class StepCosts:
@@ -10,33 +12,33 @@ class StepCosts:
 
     def __init__(self) -> None:
         self._plain: dict[int, float] = {}
-        self._ratios: dict[int, dict[int, float]] = defaultdict(dict)  # by the count of drafted rows
+        # By the count of drafted rows: the cost of each in plain steps, and the weight of that figure.
+        self._row_costs: dict[int, dict[int, tuple[float, float]]] = defaultdict(dict)
 
     def plain(self, jobs: int) -> float | None:
         """Seconds for a step with no drafts."""
         return self._plain.get(jobs.bit_length())
 
     def ratio(self, jobs: int, drafted: int) -> float:
-        """The time for a step with so many drafted rows, in plain steps."""
-        known = self._ratios[jobs.bit_length()]
-        if not known:
-            return 1 + drafted * _ROW_COST / (1 + _ROW_COST * (jobs - 1))
-        nearest = min(known, key=lambda rows: abs(rows - drafted))
-        return 1 + (known[nearest] - 1) * drafted / nearest
+        """The time for a step with so many drafted rows, in plain steps. The nearer sizes count for more."""
+        total, weights = _GUESS_WEIGHT * _ROW_COST / (1 + _ROW_COST * (jobs - 1)), _GUESS_WEIGHT
+        for rows, (cost, weight) in self._row_costs[jobs.bit_length()].items():
+            weight /= 1 + abs(rows - drafted) ** 2
+            total, weights = total + weight * cost, weights + weight
+        return 1 + drafted * total / weights
 
     def record(self, jobs: int, drafted: int, seconds: float) -> None:
-        """Other programs only ever slow a step, so estimates fall quickly and rise slowly."""
-        plain = self.plain(jobs)
+        plain, known = self.plain(jobs), self._row_costs[jobs.bit_length()]
+        for rows, (cost, weight) in known.items():  # so that a slow step cannot rule drafts out for ever
+            known[rows] = cost, weight * _FADE
         if not drafted:
             self._plain[jobs.bit_length()] = seconds if plain is None else _moved(plain, seconds)
         elif plain:
-            known, measured = self._ratios[jobs.bit_length()], max(seconds / plain, 1)
-            known[drafted] = (
-                _moved(known[drafted], measured) if drafted in known else min(measured, 1 + drafted)
-            )
-            for rows in known.keys() - {drafted}:  # a slow outlier must not rule its size out for ever
-                known[rows] -= 0.002 * (known[rows] - 1)
+            measured = min(max(seconds / plain - 1, 0) / drafted, 1)
+            cost, weight = known.get(drafted, (measured, 0))
+            known[drafted] = (weight * cost + drafted * measured) / (weight + drafted), weight + drafted
 
 
 def _moved(estimate: float, measured: float) -> float:
+    """Other programs only ever slow a step, so it falls quickly and rises slowly."""
     return estimate + (0.5 if measured < estimate else 0.2) * (min(measured, 2 * estimate) - estimate)

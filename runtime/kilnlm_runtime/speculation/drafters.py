@@ -10,10 +10,14 @@ from kilnlm_runtime.prefixes import common_length
 
 LONGEST_DRAFT = 15
 # The longer a repeat has gone on, the likelier it is to go on. These odds hold until the job's own are known.
-_MATCH_ODDS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 9: 0.8, 16: 0.93}
+_MATCH_ODDS = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 9: 0.8, 16: 0.95}
 _MATCH_LENGTHS = list(_MATCH_ODDS)
+_EDIT_ODDS = (0.4, 0.3)  # that a copy goes on after one new token, and after more
+_COPYING = 3  # the least length of a match that is followed through an edit
+_AFTER_AN_EDIT = 0.7  # what is left of that length, for each token that is new, and for a cut
 _LONGEST_CUT = 8  # tokens that an edit may leave out
-_AFTER_AN_EDIT = 0.6  # what is left of a match's length, for each token that is new
+_LONGEST_REPLACEMENT, _MOST_REPLACEMENTS = 3, 16
+_SCRIPT_TOKENS = 2048
 _MODEL_ODDS = 0.65
 
 
@@ -47,7 +51,8 @@ class _Rate:
 class SuffixDrafter:
     """Goes on as the text did where its ending last occurred. It learns from guesses that go unused too.
 
-    It keeps its place through a small edit, and repeats a token's replacement, as in renaming.
+    That continuation is its script. It keeps its place there through a small edit, and makes a replacement
+    again in the rest of the script, as in renaming.
     """
 
     token_seconds = 0.0
@@ -55,10 +60,11 @@ class SuffixDrafter:
     def __init__(self) -> None:
         self._text = ""  # a character for each token, as strings are quick to search
         self._rates = [_Rate(odds) for odds in _MATCH_ODDS.values()]
-        self._place, self._guess = 0, ""  # where the guess comes from
-        self._matched = 0.0  # tokens before that place; those before an edit count for less
+        self._edit_rates = [_Rate(odds) for odds in _EDIT_ODDS]
+        self._script = self._guess = ""
+        self._matched = 0.0  # tokens before the script; those before an edit count for less
         self._edit = ""  # the tokens since the last one that matched
-        self._replacements: dict[int, str] = {}
+        self._replacements: dict[str, str] = {}
 
     def odds(self, history: Sequence[int]) -> list[float]:
         if new := "".join(map(chr, history[len(self._text) :])):
@@ -67,45 +73,57 @@ class SuffixDrafter:
                 if guessed != actual:
                     break
             self._text += new
-            for at in range(len(self._text) - len(new), len(self._text)):
-                if self._matched < 1:
+            for token in new:
+                if not self._script:
                     break
-                self._follow(at)
+                self._follow(token)
             self._search()
-            # A repeat that runs into the present goes on repeating.
-            following = self._text[self._place :][:LONGEST_DRAFT] * LONGEST_DRAFT * (self._matched >= 1)
-            self._guess = following[:LONGEST_DRAFT].translate(self._replacements)
+            self._guess = self._script[len(self._edit) : len(self._edit) + LONGEST_DRAFT]
         return [self._rate(offset).value for offset in range(len(self._guess))]
 
     def draft(self, history: Sequence[int], count: int) -> list[int]:
         return list(map(ord, self._guess[:count]))
 
     def _rate(self, offset: int) -> _Rate:
+        if self._edit and not offset:
+            return self._edit_rates[len(self._edit) > 1]
         return self._rates[bisect_right(_MATCH_LENGTHS, self._matched + offset) - 1]
 
-    def _follow(self, at: int) -> None:
-        """Move the place on by the text's token at `at`."""
-        text, token, place = self._text, self._text[at], self._place
-        if token in (text[place], text[place].translate(self._replacements)):
-            if token == text[place]:
-                self._replacements.pop(ord(token), None)
-            if len(self._edit) == 1:
-                self._replacements[ord(text[place - 1])] = self._edit
-        elif (place := text.find(token, place - len(self._edit), min(place + _LONGEST_CUT, at))) < 0:
-            self._place, self._edit = self._place + 1, self._edit + token
-            self._matched *= _AFTER_AN_EDIT
+    def _follow(self, token: str) -> None:
+        at = self._script.find(token, 0, len(self._edit) + _LONGEST_CUT)
+        if at < 0:
+            if self._matched < (1 if self._edit else _COPYING):
+                self._script, self._edit, self._matched = "", "", 0
+            else:
+                self._edit, self._matched = self._edit + token, self._matched * _AFTER_AN_EDIT
             return
-        self._place, self._edit, self._matched = place + 1, "", min(self._matched + 1, _MATCH_LENGTHS[-1])
+        old, self._script = self._script[:at], self._script[at + 1 :]
+        if old and self._edit:
+            self._replace(old, self._edit)
+        elif old:
+            self._matched *= _AFTER_AN_EDIT
+        self._edit, self._matched = "", min(self._matched + 1, _MATCH_LENGTHS[-1])
+
+    def _replace(self, old: str, new: str) -> None:
+        if max(len(old), len(new)) > _LONGEST_REPLACEMENT:
+            return
+        self._script = self._script.replace(old, new)
+        if self._replacements.pop(new, None) != old:  # else this only takes one back
+            self._replacements = dict([*self._replacements.items(), (old, new)][-_MOST_REPLACEMENTS:])
 
     def _search(self) -> None:
-        """Move to the longest exact match, if that is longer."""
-        text, end = self._text, len(self._text) - 1
+        """Start a new script at the longest exact match, if that is longer or the script is running out."""
+        text, end, found = self._text, len(self._text) - 1, 0
         for length in (*_MATCH_LENGTHS, 32, 64):
             if length > end or (at := text.rfind(text[-length:], 0, end)) < 0:
-                return
-            end = at + length
-            if length > self._matched:
-                self._place, self._edit, self._matched = end, "", length
+                break
+            end, found = at + length, length
+        if found > (self._matched if len(self._script) >= LONGEST_DRAFT else 0):
+            # A repeat that runs into the present goes on repeating.
+            script = (text[end : end + _SCRIPT_TOKENS] * LONGEST_DRAFT)[:_SCRIPT_TOKENS]
+            for old, new in self._replacements.items():
+                script = script.replace(old, new)
+            self._script, self._edit, self._matched = script, "", found
 
 
 class ModelDrafter:
