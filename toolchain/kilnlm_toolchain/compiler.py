@@ -25,7 +25,14 @@ def compiler_version() -> str:
 def compile_module(mlir: str, flags: Sequence[str], output: Path) -> None:
     from iree.compiler.tools.binaries import find_tool
 
-    command = [find_tool("iree-compile"), "-", "--mlir-print-op-on-diagnostic=false", *flags]
+    # The input is still verified. Doing so again after every pass takes a third of the time.
+    command = [
+        find_tool("iree-compile"),
+        "-",
+        "--verify=false",
+        "--mlir-print-op-on-diagnostic=false",
+        *flags,
+    ]
     result = subprocess.run(command, input=mlir.encode(), capture_output=True)
     if result.returncode:
         lines = result.stderr.decode(errors="replace").splitlines()

@@ -129,7 +129,7 @@ class Isa:
     def widen_halves(self, bits: Value) -> Value:
         return bits.bits_as(F16).to(F32)
 
-    def _start(self, zero: int, row: Bytes) -> Value:
+    def start(self, zero: int, row: Bytes) -> Value:
         """The zero point's share of a dot product."""
         if zero and 128 % zero == 0:
             return row.correction.signed_shift(8 - zero.bit_length())
@@ -240,7 +240,7 @@ class _RunningDot:
             self._halves[1] = row.short_correction.load(I32).splat(isa.lanes).bits_as(I16)
             self._run, self._sum = row.words, constant(0, I32[isa.lanes])
         else:
-            self._sum = isa._start(zero, row)
+            self._sum = isa.start(zero, row)
 
     def add(self, word: Value, planes: dict[int, Value]) -> None:
         lanes, weights = self._isa.lanes, word.bits_as(I8)
@@ -278,13 +278,13 @@ class Arm(Isa):
         if "i8mm" in self.features and len(rows) == 2:
             products = self._matrix_products(words, rows)
             return [
-                product + self._start(quants.zero, row) for product, row in zip(products, rows, strict=True)
+                product + self.start(quants.zero, row) for product, row in zip(products, rows, strict=True)
             ]
         if "dotprod" not in self.features:
             return [
-                self._long_products(words, quants.bits, row) + self._start(quants.zero, row) for row in rows
+                self._long_products(words, quants.bits, row) + self.start(quants.zero, row) for row in rows
             ]
-        sums = [self._start(quants.zero, row) for row in rows]
+        sums = [self.start(quants.zero, row) for row in rows]
         for index, word in enumerate(words):
             for r, row in enumerate(rows):
                 sums[r] = intrinsic("aarch64.neon.sdot", I32[4], sums[r], word, self._activations(row, index))
