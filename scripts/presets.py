@@ -77,6 +77,8 @@ _GEMMA4_E2B = {
 _QWEN3_A3B = _head_size(128) | _experts(128, 8, 768)
 _QWEN35_A3B = qwen35_keys(16, 32) | _experts(256, 8, 512) | {"expert_shared_feed_forward_length": 512}
 _GPT_OSS = _head_size(64) | _experts(32, 4, 2880) | {"attention.sliding_window": 128}
+_MIXTRAL = _experts(8, 2, 14336)
+_GRANITE = {"logit_scale": 8.0}
 
 
 PRESETS = {
@@ -93,6 +95,11 @@ PRESETS = {
     "lfm2-1.2b": Preset(65536, 128000, 16, 2048, 8192, 32, 8, 1e6, True, 0, "lfm2", _LFM2),
     "gemma-4-e2b": Preset(262144, 131072, 35, 1536, 6144, 8, 1, 1e6, True, 0, "gemma4", _GEMMA4_E2B),
     "gpt-oss-20b": Preset(201088, 131072, 24, 2880, 2880, 64, 8, 1.5e5, False, 0, "gpt-oss", _GPT_OSS, True),
+    "mixtral-8x7b": Preset(32000, 32768, 32, 4096, 14336, 32, 8, 1e6, False, keys=_MIXTRAL),
+    "granite-3-2b": Preset(49155, 131072, 40, 2048, 8192, 32, 8, 5e6, True, 0, "granite", _GRANITE),
+    "gemma-2-2b": Preset(256000, 8192, 26, 2304, 9216, 8, 4, 1e4, True, 0, "gemma2", _head_size(256)),
+    "phi-3-mini": Preset(32064, 4096, 32, 3072, 8192, 32, 32, 1e4, False, 0, "phi3"),
+    "ministral-3-8b": Preset(131072, 16384, 34, 4096, 14336, 32, 8, 1e6, False, 0, "mistral3"),
 }
 QUANTS = ("f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q3_k_m", "iq4_xs", "mxfp4_moe")
 # What llama-quantize uses when a row is not a whole number of K blocks.
