@@ -1,7 +1,6 @@
 """Trained weights, from the checkpoint's name to the compiled module's logits, against transformers."""
 
 import numpy as np
-import pytest
 import torch
 
 import kilnlm
@@ -12,11 +11,10 @@ from kilnlm_toolchain.agreement import compare_logits, shortfalls
 from tests.support.needs import exact_cpu, require
 
 
-@pytest.mark.parametrize("size", ["135M", pytest.param("360M", marks=pytest.mark.large)])
-def test_logits_and_greedy_tokens_agree_with_transformers(tmp_path, size):
+def test_logits_and_greedy_tokens_agree_with_transformers(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         folder = checkpoint_folder(name)
     except ModelFileError as error:

@@ -47,13 +47,15 @@ def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_p
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("quantization", ["Q8_0", "Q4_K_M"])  # `every_format` has each type
-def test_the_files_that_llama_quantize_makes(tmp_path, quantization):
+@pytest.mark.parametrize(
+    ("quantization", "target"), [("Q8_0", "android-arm64"), ("Q4_K_M", "android-arm64-i8mm")]
+)
+def test_the_files_that_llama_quantize_makes(tmp_path, quantization, target):
+    """`every_format` has each type on each target."""
     floats = write_tiny(tmp_path / "f32.gguf", context=300, width=256, ffn_width=256, tied=True)
     gguf = llama_cpp.quantize(floats, tmp_path / "a.gguf", quantization)
-    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", *ANDROID_TARGETS], seq=24))
-    for target in ANDROID_TARGETS:
-        assert_agrees_with_the_host(bundle, Emulated(bundle, target, tmp_path / target), near_tie=0.15)
+    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", target], seq=24))
+    assert_agrees_with_the_host(bundle, Emulated(bundle, target, tmp_path / target), near_tie=0.15)
 
 
 def test_the_targets_share_one_archive_and_state_their_features(every_format):

@@ -70,7 +70,14 @@ def check_each_piece(compiled, count, threads=2, typical=2e-5, worst=2e-5):
     assert engine.prefill(rows) == expected[-1].argmax()
 
 
-@pytest.fixture(scope="module", params=["cpu", "x86-64-v3", "x86-64-v4"])
+WITHOUT_VNNI = [
+    name
+    for name in ("x86-64-v3", "x86-64-v4")
+    if resolve_target(name).features != resolve_target("cpu").features
+]
+
+
+@pytest.fixture(scope="module", params=["cpu", *WITHOUT_VNNI])
 def formats(request, tmp_path_factory):
     # A value that is computed within a piece may round to BF16 the other way than in float64.
     rounds = "avx512bf16" in resolve_target(request.param).features
