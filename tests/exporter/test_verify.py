@@ -173,11 +173,27 @@ def test_a_bundle_with_only_the_redecode_graph(tiny_gguf, tmp_path):
     assert "redecode" in failures(verify(tmp_path / "bundle", write_tiny(tmp_path / "a.gguf", seed=1)))
 
 
-@pytest.mark.parametrize("route", ["program_results", "binding_results"])
-def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, route):
+@pytest.fixture
+def binding(tmp_path, monkeypatch):
+    """conda-forge's llama-cpp-python, for one test only: its llama.cpp is too old for the newer families."""
+    prefix, packages = tmp_path / "conda", tmp_path / "packages"
+    create = [require_program("micromamba"), "create", "--yes", "--quiet", "--prefix", prefix]
+    subprocess.run([*create, "--channel=conda-forge", "llama-cpp-python", "llama.cpp=*=cpu*"], check=True)
+    for name in ("llama_cpp", "diskcache"):
+        shutil.copytree(next(prefix.glob(f"lib/python*/site-packages/{name}")), packages / name)
+    monkeypatch.syspath_prepend(packages)
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(prefix / "lib"))
+    yield
+    sys.modules.pop("llama_cpp", None)
+
+
+@pytest.mark.parametrize(
+    "route", ["program_results", pytest.param("binding_results", marks=pytest.mark.large)]
+)
+def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, request, route):
     require_program(llama_cpp_peer.PROGRAM)
     if route == "binding_results":
-        pytest.importorskip("llama_cpp")
+        request.getfixturevalue("binding")
     monkeypatch.setattr(llama_cpp_peer, "results", getattr(llama_cpp_peer, route))
     report = verify(bundle, tiny_gguf, "llama.cpp")
     assert failures(report) == [] and report.llama_cpp.kl < 1e-4
