@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.tiny_models import write_tiny, write_tiny_hybrid
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # with torch loaded, the default's collections take a tenth of a trace
 
 
 def pytest_addoption(parser):

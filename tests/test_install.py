@@ -48,10 +48,10 @@ def expected(tiny_bundle):
     return kilnlm.load(tiny_bundle).generate("kiln", 8).tokens
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_exports_and_generates(tiny_gguf, expected, tmp_path, origin):
+def test_an_installed_copy_exports_and_generates(tiny_gguf, expected, tmp_path):
+    """A wheel from the source distribution can only have fewer files than an install from git."""
     new, program = Environment(tmp_path), tmp_path / "venv/bin/kilnlm"
-    new.install(".", origin, "--no-deps")
+    new.install(".", "wheel", "--no-deps")
     new.borrow_dependencies()
     for package in ("kilnlm_toolchain", "kilnlm_runtime"):
         assert new.run(new.python, "-c", f"import {package} as p; print(p.__file__)").startswith(
