@@ -49,7 +49,7 @@ def expected(tiny_bundle):
 
 
 def test_an_installed_copy_exports_and_generates(tiny_gguf, expected, tmp_path):
-    """A wheel from the source distribution can only have fewer files than an install from git."""
+    """From a clean checkout, an install from git has every file that this wheel has."""
     new, program = Environment(tmp_path), tmp_path / "venv/bin/kilnlm"
     new.install(".", "wheel", "--no-deps")
     new.borrow_dependencies()

@@ -17,7 +17,7 @@ from kilnlm_runtime.engine import Engine
 from kilnlm_runtime.errors import BundleError, UsageError
 from kilnlm_runtime.manifest import encode_manifest
 from kilnlm_toolchain import llama_cpp_peer
-from tests.support.needs import require_program
+from tests.support.needs import install_from_conda_forge, require_program
 from tests.support.tiny_models import write_tiny
 
 
@@ -177,8 +177,7 @@ def test_a_bundle_with_only_the_redecode_graph(tiny_gguf, tmp_path):
 def binding(tmp_path, monkeypatch):
     """conda-forge's llama-cpp-python, for one test only: its llama.cpp is too old for the newer families."""
     prefix, packages = tmp_path / "conda", tmp_path / "packages"
-    create = [require_program("micromamba"), "create", "--yes", "--quiet", "--prefix", prefix]
-    subprocess.run([*create, "--channel=conda-forge", "llama-cpp-python", "llama.cpp=*=cpu*"], check=True)
+    install_from_conda_forge(prefix, "llama-cpp-python", "llama.cpp=*=cpu*")
     for name in ("llama_cpp", "diskcache"):
         shutil.copytree(next(prefix.glob(f"lib/python*/site-packages/{name}")), packages / name)
     monkeypatch.syspath_prepend(packages)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ def require_program(name):
     path = shutil.which(name)
     require(path, f"{name} on PATH")
     return path
+
+
+def install_from_conda_forge(prefix, *arguments):
+    create = [require_program("micromamba"), "create", "--yes", "--quiet", "--channel=conda-forge"]
+    subprocess.run([*create, "--prefix", prefix, *arguments], check=True)
 
 
 def shared_folder():

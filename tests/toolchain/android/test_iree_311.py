@@ -18,7 +18,7 @@ from tests.support.cached_redecode import check_edits, edits
 from tests.support.checkpoints import save_checkpoint
 from tests.support.emulation import CPUS, Emulated
 from tests.support.families import QWEN35
-from tests.support.needs import require, require_program
+from tests.support.needs import install_from_conda_forge, require, require_program
 from tests.support.tiny_models import TEXT, write_tiny
 
 TARGET = "android-arm64-i8mm"
@@ -108,8 +108,7 @@ for *files, name, tokens in map(json.loads, sys.stdin):
 def app(tmp_path_factory):
     """Calls a bundle's function in an aarch64 Python under qemu."""
     folder, qemu = tmp_path_factory.mktemp("aarch64"), require_program("qemu-aarch64")
-    create = [require_program("micromamba"), "create", "--yes", "--quiet", "--prefix", folder / "python"]
-    subprocess.run([*create, "--platform=linux-aarch64", "--channel=conda-forge", "python=3.11"], check=True)
+    install_from_conda_forge(folder / "python", "--platform=linux-aarch64", "python=3.11")
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", f"--target={folder}"]
     install += ["--only-binary=:all:", "--python-version=3.11", "--platform=manylinux_2_28_aarch64"]
     subprocess.run([*install, "iree-base-runtime==3.11.0", "ml_dtypes<0.7"], check=True)
