@@ -23,12 +23,12 @@ from kilnlm_runtime.errors import (
 
 if TYPE_CHECKING:
     from kilnlm.loading import load_tokenizer
-    from kilnlm_exporter.build.export import export
-    from kilnlm_exporter.build.recompile import recompile
+    from kilnlm_exporter.bundling.export import export
+    from kilnlm_exporter.bundling.recompile import recompile
     from kilnlm_exporter.convert.to_gguf import convert
+    from kilnlm_runtime.generation.results import Result, Timings, TokenLogprob
     from kilnlm_runtime.model import Model, Stream
-    from kilnlm_runtime.results import Result, Timings, TokenLogprob
-    from kilnlm_runtime.tokenizer import Tokenizer
+    from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "BundleError",
@@ -58,11 +58,11 @@ __all__ = [
 _HOMES = {
     "kilnlm.loading": ("load_tokenizer",),
     "kilnlm_exporter.convert.to_gguf": ("convert",),
-    "kilnlm_exporter.build.export": ("export",),
-    "kilnlm_exporter.build.recompile": ("recompile",),
+    "kilnlm_exporter.bundling.export": ("export",),
+    "kilnlm_exporter.bundling.recompile": ("recompile",),
     "kilnlm_runtime.model": ("Model", "Stream"),
-    "kilnlm_runtime.results": ("Result", "Timings", "TokenLogprob"),
-    "kilnlm_runtime.tokenizer": ("Tokenizer",),
+    "kilnlm_runtime.generation.results": ("Result", "Timings", "TokenLogprob"),
+    "kilnlm_runtime.tokenizer.tokenizer": ("Tokenizer",),
 }
 
 

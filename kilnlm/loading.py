@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.replacement import read_whole
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.replacement import read_whole
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 
 def load_tokenizer(gguf_or_bundle: str | os.PathLike[str]) -> Tokenizer:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("kilnlm", "exporter/kilnlm_exporter", "toolchain/kilnlm_toolchain", "runtime/kilnlm_runtime")
-EXPORTER = ("verify", "build", "convert", "models", "tokenizer", "gguf", "cache")
+EXPORTER = ("verify", "bundling", "convert", "models", "tokenizer", "gguf", "cache")
 # A module may import from its own layer, and from those after it.
 LAYERS = (
     "kilnlm",
@@ -67,3 +67,10 @@ def test_only_the_list_of_families_names_one():
     families = "kilnlm_exporter.models.families"
     outside = [(module, target) for module, target in IMPORTS if not within(module, families)]
     assert [pair for pair in outside if pair[1].startswith(f"{families}.")] == []
+
+
+def test_tests_share_code_through_their_support_folder_alone():
+    for path in (ROOT / "tests").rglob("*.py"):
+        used = imports(ast.walk(ast.parse(path.read_bytes())))
+        shared = [name for name in used if within(name, "tests", "scripts")]
+        assert all(within(name, "tests.support") and ".test_" not in name for name in shared), path

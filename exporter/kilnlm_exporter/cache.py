@@ -19,7 +19,7 @@ import kilnlm_exporter
 import kilnlm_runtime
 import kilnlm_toolchain
 from kilnlm_runtime.errors import KilnError, UsageError
-from kilnlm_toolchain.atomic import atomic_folder
+from kilnlm_toolchain.bundles.atomic import atomic_folder
 
 Files = dict[str, bytes]
 KINDS = {

@@ -35,6 +35,6 @@ def main() -> None:
 
 
 def _export_into_cache(model: str, target: str | None) -> Path:
-    from kilnlm_exporter.build.export import cached_bundle
+    from kilnlm_exporter.bundling.export import cached_bundle
 
     return cached_bundle(model, progress=True, target=target)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kilnlm_runtime.abi import MAX_THREADS
+from kilnlm_runtime.bundle.abi import MAX_THREADS
 from kilnlm_runtime.cli.terminal import notice, write_generated
 from kilnlm_runtime.errors import UsageError
 
@@ -28,10 +28,10 @@ def android(
 ) -> None:
     """Push a bundle to a phone with adb, and continue a prompt there."""
     from kilnlm_exporter.cache import cache_folder
-    from kilnlm_runtime.bundle import Bundle
-    from kilnlm_runtime.options import Options
-    from kilnlm_runtime.prompts import JobMaker
-    from kilnlm_runtime.tokenizer import Tokenizer
+    from kilnlm_runtime.bundle.folder import Bundle
+    from kilnlm_runtime.generation.options import Options
+    from kilnlm_runtime.generation.prompts import JobMaker
+    from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
     from kilnlm_toolchain.android.adb import Phone
     from kilnlm_toolchain.android.cores import choose_cores
     from kilnlm_toolchain.android.folder import Folder, android_modules, best_target

@@ -33,7 +33,7 @@ def bench(
     import msgspec
 
     from kilnlm_exporter.verify.checks import LONG_CONTEXT, PEER, verify
-    from kilnlm_runtime.bundle import Bundle
+    from kilnlm_runtime.bundle.folder import Bundle
     from kilnlm_toolchain.benchmark import report
     from kilnlm_toolchain.benchmark.measure import Workload, check_workload, measure
 

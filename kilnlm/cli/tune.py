@@ -33,10 +33,10 @@ def tune(
     ] = None,
 ) -> None:
     """Search for a schedule that is faster on this machine."""
-    from kilnlm_runtime.bundle import Bundle
-    from kilnlm_runtime.manifest import MANIFEST_FILE
-    from kilnlm_toolchain.atomic import atomic_file, atomic_folder
-    from kilnlm_toolchain.schedule import ROWS, encode_schedule
+    from kilnlm_runtime.bundle.folder import Bundle
+    from kilnlm_runtime.bundle.manifest import MANIFEST_FILE
+    from kilnlm_toolchain.bundles.atomic import atomic_file, atomic_folder
+    from kilnlm_toolchain.ir.schedule import ROWS, encode_schedule
     from kilnlm_toolchain.tuning.candidates import build_candidates
     from kilnlm_toolchain.tuning.search import search
 

@@ -20,7 +20,7 @@ def load(
     `context` limits a prompt and its answer. By default it is the model's trained one, or the export's.
     `draft` is the bundle of a smaller model with the same vocabulary, which guesses tokens ahead.
     """
+    from kilnlm_runtime.bundle.replacement import read_whole
     from kilnlm_runtime.model import Model  # here, so that `--help` is quick
-    from kilnlm_runtime.replacement import read_whole
 
     return read_whole(Path(bundle), lambda: Model(bundle, target, threads, context, draft))

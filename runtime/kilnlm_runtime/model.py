@@ -7,18 +7,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from kilnlm_runtime.batcher import LONG_RUN, SHORT_RUN, Batcher
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.conversation import Message
-from kilnlm_runtime.engine import Engine
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.manifest import Graph
+from kilnlm_runtime.chat.conversation import Message
+from kilnlm_runtime.engine.batcher import LONG_RUN, SHORT_RUN, Batcher
+from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.job import Job
-from kilnlm_runtime.manifest import Graph
-from kilnlm_runtime.options import Options, checked_chat_options, checked_options
-from kilnlm_runtime.prompt_rows import Embedding
-from kilnlm_runtime.prompts import JobMaker, Prompt, token_ids
-from kilnlm_runtime.results import Part, Result
-from kilnlm_runtime.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.options import Options, checked_chat_options, checked_options
+from kilnlm_runtime.generation.prompt_rows import Embedding
+from kilnlm_runtime.generation.prompts import JobMaker, Prompt, token_ids
+from kilnlm_runtime.generation.results import Part, Result
+from kilnlm_runtime.tokenizer.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
 
 
 class Stream(Iterator[str]):

@@ -9,10 +9,10 @@ import msgspec
 import pytest
 
 import kilnlm
-from kilnlm_runtime.bundle import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle, describe_file
 from kilnlm_toolchain.benchmark import report
 from kilnlm_toolchain.benchmark.measure import Measurement, Peer, Rates
-from kilnlm_toolchain.schedule import Shape, encode_schedule, read_schedule
+from kilnlm_toolchain.ir.schedule import Shape, encode_schedule, read_schedule
 from kilnlm_toolchain.tuning import search
 from kilnlm_toolchain.tuning.candidates import INDEX_FILE
 from tests.support.tiny_models import write_tiny

@@ -10,13 +10,13 @@ import pytest
 from rich.console import Console
 
 from kilnlm.cli import main
-from kilnlm_runtime.batcher import Batcher
 from kilnlm_runtime.cli import terminal
 from kilnlm_runtime.cli.terminal import printable
 from kilnlm_runtime.cli.text_input import read_text
+from kilnlm_runtime.engine.batcher import Batcher
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture

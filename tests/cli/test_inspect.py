@@ -6,7 +6,7 @@ import numpy as np
 
 import kilnlm
 from kilnlm.cli.inspect import inspect
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
 from tests.support.model_cases import CASES
 from tests.support.tiny_models import write_tiny
 

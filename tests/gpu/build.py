@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import kilnlm
-from scripts.gpu_modules import compile_step
-from tests.gpu import deep_step
-from tests.gpu.cases import EVERY_CASE
-from tests.support import families
+from tests.support import deep_step, families
+from tests.support.bare_modules import compile_step
+from tests.support.gpu_cases import EVERY_CASE
 from tests.support.needs import shared_folder
 
 

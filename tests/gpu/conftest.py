@@ -9,11 +9,11 @@ import torch
 
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.device import LoadedModule
-from kilnlm_toolchain.cuda.program import Program
-from kilnlm_toolchain.stored import spec_of
-from tests.gpu.cases import CASES
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_toolchain.backends.cuda.program import Program
+from kilnlm_toolchain.bundles.stored import spec_of
+from tests.support.gpu_cases import CASES
 
 
 class Built:

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from kilnlm_runtime import abi
-from kilnlm_runtime.engine import Row, sequence_rows
-from kilnlm_runtime.options import Options
-from kilnlm_runtime.sampling import Sampler, log_probabilities
-from kilnlm_toolchain.tensors import read_floats
-from tests.gpu.test_models import TOKENS, assert_greedy
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_runtime.generation.options import Options
+from kilnlm_runtime.generation.sampling import Sampler, log_probabilities
+from kilnlm_toolchain.ir.tensors import read_floats
+from tests.support.gpu_checks import TOKENS, assert_greedy
 
 
 @pytest.mark.parametrize("count", [9, 64])

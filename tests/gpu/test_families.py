@@ -7,10 +7,10 @@ import pytest
 
 import kilnlm
 from kilnlm_exporter.verify.checks import verify
-from kilnlm_runtime.engine import Row, sequence_rows
-from kilnlm_toolchain.agreement import compare_logits, shortfalls
-from tests.gpu.cases import KERNEL_CASES
+from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support import checkpoints, families
+from tests.support.gpu_cases import KERNEL_CASES
 
 TOKENS = np.random.default_rng(2).integers(0, 300, (2, 150)).tolist()
 

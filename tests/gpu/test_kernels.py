@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import pytest
 
-from kilnlm_runtime.engine import Row
-from kilnlm_toolchain.cuda.table import activation_bytes
-from kilnlm_toolchain.schedule import rows_class
-from kilnlm_toolchain.step import Attend, Experts, Head, label, outputs
-from tests.gpu.cases import EVERY_CASE
+from kilnlm_runtime.engine.engine import Row
+from kilnlm_toolchain.backends.cuda.table import activation_bytes
+from kilnlm_toolchain.ir.schedule import rows_class
+from kilnlm_toolchain.ir.step import Attend, Experts, Head, label, outputs
+from tests.support.gpu_cases import EVERY_CASE
 from tests.support.plain_steps import PlainSteps, source_weights
 
 # Each call is a list of (slot, count); a slot goes on where it was.

@@ -8,31 +8,23 @@ import pytest
 import torch
 
 import kilnlm
-from kilnlm_exporter.build.precision import stored_source
+from kilnlm_exporter.bundling.precision import stored_source
 from kilnlm_exporter.verify.checks import verify
-from kilnlm_runtime import abi
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.device import LoadedModule
-from kilnlm_runtime.engine import Engine, Row, sequence_rows
-from kilnlm_runtime.options import Options
-from kilnlm_runtime.sampling import Sampler
-from kilnlm_toolchain.agreement import compare_logits, shortfalls
-from kilnlm_toolchain.archive import write_archive
-from kilnlm_toolchain.backend import Parameter
-from kilnlm_toolchain.cuda import backend
-from kilnlm_toolchain.tensors import dequantize, quantize
-from tests.gpu.cases import CASES, LONG_CASES
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.generation.options import Options
+from kilnlm_runtime.generation.sampling import Sampler
+from kilnlm_toolchain.backends.cuda import backend
+from kilnlm_toolchain.backends.interface import Parameter
+from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
+from kilnlm_toolchain.ir.tensors import dequantize, quantize
+from kilnlm_toolchain.weights.archive import write_archive
 from tests.support.cached_redecode import check_edits
+from tests.support.gpu_cases import CASES, LONG_CASES
+from tests.support.gpu_checks import MAX_KL, NEAR_TIE, TOKENS, assert_greedy
 from tests.support.sampled_runs import SETTINGS, check_each_draw
-
-TOKENS = np.random.default_rng(1).integers(0, 300, 64).tolist()
-MAX_KL = 2e-4
-NEAR_TIE = 0.05  # between logits
-
-
-def assert_greedy(built, prompt, tokens):
-    logits = built.reference.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
-    assert shortfalls(logits, tokens).max() < NEAR_TIE
 
 
 def logits_both_ways(engine):

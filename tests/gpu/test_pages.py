@@ -5,15 +5,15 @@ import functools
 import numpy as np
 import pytest
 
-from kilnlm_runtime import abi
-from kilnlm_runtime.engine import Row, sequence_rows
-from kilnlm_runtime.state import UNIT
-from kilnlm_toolchain.agreement import compare_logits
-from kilnlm_toolchain.step import outputs
-from scripts.gpu_modules import load_seeded
-from scripts.seeded import SeededSource
-from tests.gpu.test_models import MAX_KL, TOKENS
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.state import UNIT
+from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_toolchain.benchmark.agreement import compare_logits
+from kilnlm_toolchain.ir.step import outputs
+from tests.support.bare_modules import load_seeded
+from tests.support.gpu_checks import MAX_KL, TOKENS
 from tests.support.plain_steps import PlainSteps, source_weights
+from tests.support.seeded import SeededSource
 
 LONG = np.random.default_rng(2).integers(0, 100, 500).tolist()
 

@@ -12,10 +12,10 @@ import kilnlm
 import kilnlm_runtime
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.errors import BundleError, ContextFullError, NumericalError, PromptError, UsageError
+from kilnlm_runtime.generation.options import checked_options
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import checked_options
 from tests.support import llama_server
 from tests.support.tiny_models import TEXT, write_tiny
 

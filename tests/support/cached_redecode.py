@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from kilnlm_runtime import abi
+from kilnlm_runtime.bundle import abi
 
 _TOKENS = st.one_of(st.just(0), st.integers(1, 255))
 

@@ -9,7 +9,7 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from kilnlm_exporter.convert.tokenizer_files import tokenizer_metadata
 from kilnlm_exporter.gguf.writer import write_gguf
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 from tests.support.vocabularies import load
 
 VOCAB = 400  # leaves room for added tokens

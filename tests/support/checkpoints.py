@@ -12,8 +12,8 @@ import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
-from scripts.presets import synthetic_vocabulary
 from tests.support import llama_cpp_source
+from tests.support.presets import synthetic_vocabulary
 from tests.support.tiny_models import TEXT
 
 VOCAB, TOKENS = 300, list(TEXT.encode())

@@ -8,10 +8,10 @@ import subprocess
 import numpy as np
 
 from kilnlm_exporter.cache import cache_folder
-from kilnlm_runtime.engine import sequence_rows
+from kilnlm_runtime.engine.engine import sequence_rows
 from kilnlm_toolchain.android.folder import Folder
 from kilnlm_toolchain.android.runner import loader_name
-from kilnlm_toolchain.targets import CPU_TIERS
+from kilnlm_toolchain.backends.targets import CPU_TIERS
 from tests.support.needs import require_program
 
 # For each target, a CPU of qemu's that has its features and no later ones. Any other instruction is a SIGILL.

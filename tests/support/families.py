@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from kilnlm_exporter.convert.to_gguf import convert
-from kilnlm_runtime.engine import sequence_rows
-from kilnlm_toolchain.agreement import shortfalls
+from kilnlm_runtime.engine.engine import sequence_rows
+from kilnlm_toolchain.benchmark.agreement import shortfalls
 from tests.support import llama_cpp
 from tests.support.checkpoints import TOKENS, convert_with_llama_cpp, save_checkpoint, transformers_logits
 from tests.support.tiny_models import TEXT

@@ -2,7 +2,7 @@
 
 import json
 
-from kilnlm_toolchain import llama_cpp_peer
+from kilnlm_toolchain.benchmark import llama_cpp_peer
 from tests.support.needs import require_program
 
 

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from kilnlm_exporter.models.problems import can_dequantize
-from kilnlm_toolchain.cpu.formats import FORMATS
+from kilnlm_toolchain.backends.cpu.formats import FORMATS
 from tests.support.tiny_models import PROJECTIONS
 
 EVERY_TYPE = [type.name for type in gguf.GGMLQuantizationType if can_dequantize(type.name)]

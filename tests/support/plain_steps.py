@@ -3,7 +3,7 @@
 import torch
 
 from kilnlm_exporter.models import ops
-from kilnlm_toolchain.step import (
+from kilnlm_toolchain.ir.step import (
     AddNorm,
     Attend,
     Convolve,
@@ -18,7 +18,7 @@ from kilnlm_toolchain.step import (
     inputs,
     stateful,
 )
-from kilnlm_toolchain.tensors import read_floats
+from kilnlm_toolchain.ir.tensors import read_floats
 
 
 def source_weights(source):

@@ -2,9 +2,9 @@
 
 import copy
 
-from kilnlm_runtime.engine import Row, sequence_rows
-from kilnlm_runtime.options import Options
-from kilnlm_runtime.sampling import Sampler
+from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_runtime.generation.options import Options
+from kilnlm_runtime.generation.sampling import Sampler
 
 PROMPT, STEPS = [5, 9, 9, 77, 299], 200
 SETTINGS = [

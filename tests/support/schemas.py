@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jsonschema import Draft202012Validator
 
-SCHEMAS = json.loads((Path(__file__).resolve().parents[2] / "scripts" / "schemas.json").read_text("utf-8"))
+SCHEMAS = json.loads((Path(__file__).with_suffix(".json")).read_text("utf-8"))
 
 
 def validate(text, schema):

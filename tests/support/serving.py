@@ -15,10 +15,10 @@ import psutil
 # It also takes 30 s to tokenize a text that starts with SLOW.
 _SLOWED = """
 import time, kilnlm.cli
-from kilnlm_runtime.batcher import Batcher
+from kilnlm_runtime.engine.batcher import Batcher
 step = Batcher.step
 Batcher.step = lambda self: (time.sleep(0.1), step(self, 0))
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 encode = Tokenizer.encode
 def slow_encode(self, text, *arguments, check=lambda: None, **options):
     for _ in range(3000 * text.startswith("SLOW")):

@@ -9,9 +9,9 @@ import zlib
 import numpy as np
 
 from kilnlm_exporter.gguf.writer import write_gguf
-from kilnlm_toolchain.tensors import Weight, quantize
-from scripts.presets import Preset, qwen35_keys, synthetic_vocabulary, write_preset
-from scripts.seeded import random_rows
+from kilnlm_toolchain.ir.tensors import Weight, quantize
+from tests.support.presets import Preset, qwen35_keys, synthetic_vocabulary, write_preset
+from tests.support.seeded import random_rows
 
 # 68 tokens, one for each byte. With an odd vocabulary, llama-results needs a multiple of 4.
 TEXT = "THE QUICK BROWN FOX JUMPS OVER 13 LAZY DOGS; (WHY? NOBODY KNOWS!) #x"

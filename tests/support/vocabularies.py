@@ -10,7 +10,7 @@ from gguf import TokenType
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
-from kilnlm_runtime.encoders import BYTE_ALPHABET
+from kilnlm_runtime.tokenizer.hf_tokenizers import BYTE_ALPHABET
 
 BYTES = sorted(BYTE_ALPHABET, key=BYTE_ALPHABET.get)
 _WORDS = """'s 'S 't 're 'RE 'Ve 'm 'll 'lL 'd ' \u017f the The THE camelCase HTTPServer naïve Straße e\u0301

@@ -22,7 +22,7 @@ from kilnlm_exporter.models.hf_tensors import swapped_axes
 from kilnlm_exporter.models.problems import type_problems
 from kilnlm_exporter.models.weights import Shape, Shapes
 from kilnlm_runtime.errors import ModelFileError
-from kilnlm_toolchain.tensors import read_floats
+from kilnlm_toolchain.ir.tensors import read_floats
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"

@@ -30,10 +30,10 @@ from kilnlm_exporter.convert.hub_names import parse_address
 from kilnlm_exporter.convert.requantize import LAYOUTS, requantize
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import SourceModel, read_blueprint
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.manifest import MergedAdapter
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError, UsageError
-from kilnlm_runtime.manifest import MergedAdapter
-from kilnlm_toolchain.tensors import dequantize, quantize
+from kilnlm_toolchain.ir.tensors import dequantize, quantize
 
 _FLOAT_LIMITS = {"F32": 3e38, "BF16": 3e38, "F16": 65504}
 _WIDER_TYPE = "Q8_0"  # for types whose codes are not a plain grid

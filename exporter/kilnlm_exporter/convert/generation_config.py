@@ -8,7 +8,7 @@ import numpy as np
 
 from kilnlm_exporter.convert.checkpoint import read_json
 from kilnlm_exporter.tokenizer.sampling_defaults import GGUF_KEYS
-from kilnlm_runtime.options import OptionError, checked_options
+from kilnlm_runtime.generation.options import OptionError, checked_options
 
 Json = dict[str, Any]
 

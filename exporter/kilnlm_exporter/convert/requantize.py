@@ -11,7 +11,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from kilnlm_toolchain.tensors import dequantize
+from kilnlm_toolchain.ir.tensors import dequantize
 
 
 class _Field(NamedTuple):

@@ -7,7 +7,7 @@ from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
 from kilnlm_exporter.convert import hub
 from kilnlm_exporter.convert.hub_names import parse_address
 from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.errors import ModelFileError
 
 _CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors")

@@ -9,7 +9,7 @@ import msgspec
 
 from kilnlm_exporter.convert.checkpoint import read_json
 from kilnlm_exporter.gguf.header import quoted
-from kilnlm_runtime.encoders import SPACE_MARK
+from kilnlm_runtime.tokenizer.hf_tokenizers import SPACE_MARK
 
 Json = dict[str, Any]
 

@@ -12,8 +12,8 @@ from kilnlm_exporter.convert.generation_config import listed_ids, read_generatio
 from kilnlm_exporter.convert.tokenizer_definition import CheckpointTokenizer, load_tokenizer
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.tokenizer.checkpoint_keys import DEFINITION_KEY, EXTRAS_KEY, Extras
-from kilnlm_runtime.encoders import BYTE_TOKEN, SPACE_MARK, LibraryEncoder
 from kilnlm_runtime.errors import ModelFileError
+from kilnlm_runtime.tokenizer.hf_tokenizers import BYTE_TOKEN, SPACE_MARK, LibraryEncoder
 
 Json = dict[str, Any]
 

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from kilnlm_exporter.gguf.header import quoted
-from kilnlm_runtime.encoders import SPACE_MARK
+from kilnlm_runtime.tokenizer.hf_tokenizers import SPACE_MARK
 
 Json = dict[str, Any]
 

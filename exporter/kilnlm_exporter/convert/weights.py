@@ -18,7 +18,7 @@ from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors, held, stacked
 from kilnlm_exporter.models.problems import refusal, shape_problems
 from kilnlm_exporter.models.weights import Shapes, Survey
 from kilnlm_runtime.errors import UsageError
-from kilnlm_toolchain.tensors import Weight, quantize, row_blocks
+from kilnlm_toolchain.ir.tensors import Weight, quantize, row_blocks
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 # Old checkpoints saved what rope_theta implies. No text passes through the parts that see, hear or draft.

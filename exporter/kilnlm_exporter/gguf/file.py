@@ -10,7 +10,7 @@ import numpy as np
 
 from kilnlm_exporter.gguf.header import Header, TensorEntry, damaged, quoted, read_header, truncated
 from kilnlm_runtime.errors import ModelFileError
-from kilnlm_toolchain.tensors import Weight
+from kilnlm_toolchain.ir.tensors import Weight
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 

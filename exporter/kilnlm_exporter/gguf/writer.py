@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType
 
-from kilnlm_toolchain.atomic import atomic_file
-from kilnlm_toolchain.tensors import WeightSource, row_blocks
+from kilnlm_toolchain.bundles.atomic import atomic_file
+from kilnlm_toolchain.ir.tensors import WeightSource, row_blocks
 
 
 def write_gguf(

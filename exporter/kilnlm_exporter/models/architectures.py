@@ -17,8 +17,8 @@ from kilnlm_exporter.models.problems import refusal, shape_problems, type_proble
 from kilnlm_exporter.models.recorder import Recorder
 from kilnlm_exporter.models.weights import Survey
 from kilnlm_exporter.tokenizer.vocabulary import vocabulary_problems
-from kilnlm_toolchain import step
-from kilnlm_toolchain.tensors import WeightSource
+from kilnlm_toolchain.ir import step
+from kilnlm_toolchain.ir.tensors import WeightSource
 
 POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "cls", 3: "last"}
 # Keys that change the result, with the values at which they do not. A family may read one instead.

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from kilnlm_toolchain.step import Gate, Pairing
+from kilnlm_toolchain.ir.step import Gate, Pairing
 
 Pooling = Literal["mean", "cls", "last"]
 

@@ -7,7 +7,7 @@ from kilnlm_exporter.models.family import Stream
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, width_of
 from kilnlm_exporter.models.weights import Derived
-from kilnlm_toolchain.step import Gate
+from kilnlm_toolchain.ir.step import Gate
 
 if TYPE_CHECKING:
     from torch import Tensor

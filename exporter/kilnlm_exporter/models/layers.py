@@ -15,7 +15,7 @@ from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.rope import Rope
 from kilnlm_exporter.models.weights import Derived, Shapes, Weights
 from kilnlm_runtime.errors import ModelFileError
-from kilnlm_toolchain.step import Activation, Gate, Pairing
+from kilnlm_toolchain.ir.step import Activation, Gate, Pairing
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,13 +1,13 @@
 """The fused ops, in plain torch. They are the oracle for every kernel, and what stock exports compile.
 
-Each works in the type of its inputs. `kilnlm_toolchain.step` has the matching records.
+Each works in the type of its inputs. `kilnlm_toolchain.ir.step` has the matching records.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kilnlm_toolchain.step import CLAMPED_LIMIT, CLAMPED_SLOPE, L2_EPSILON
+from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, L2_EPSILON
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -13,7 +13,7 @@ from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.weights import Shapes
 from kilnlm_runtime.errors import UnsupportedModelError
-from kilnlm_toolchain.tensors import dequantize
+from kilnlm_toolchain.ir.tensors import dequantize
 
 _MOST_NAMES = 8  # in one reason
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kilnlm_toolchain import step
-from kilnlm_toolchain.step import Activation
-from kilnlm_toolchain.tensors import Weight
+from kilnlm_toolchain.ir import step
+from kilnlm_toolchain.ir.step import Activation
+from kilnlm_toolchain.ir.tensors import Weight
 
 
 class Recorder:

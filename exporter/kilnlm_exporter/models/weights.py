@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from kilnlm_toolchain.tensors import Weight, WeightSource, read_floats
+from kilnlm_toolchain.ir.tensors import Weight, WeightSource, read_floats
 
 Shape = tuple[int, ...]  # outermost first
 Shapes = dict[str, Shape]

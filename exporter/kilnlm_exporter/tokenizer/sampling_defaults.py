@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from kilnlm_runtime.options import OptionError, checked_options
+from kilnlm_runtime.generation.options import OptionError, checked_options
 
 GGUF_KEYS = {
     "temperature": "general.sampling.temp",

@@ -5,8 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import msgspec
 
 from kilnlm_exporter.tokenizer.pre_tokenizers import PreTokenizer
-from kilnlm_runtime.added_tokens import AddedToken
-from kilnlm_runtime.encoders import BYTE_ALPHABET, SPACE_MARK, Stage, removal_stages, split_stage
+from kilnlm_runtime.tokenizer.added_tokens import AddedToken
+from kilnlm_runtime.tokenizer.hf_tokenizers import (
+    BYTE_ALPHABET,
+    SPACE_MARK,
+    Stage,
+    removal_stages,
+    split_stage,
+)
 
 
 def byte_level_stages(ids: Mapping[str, int], merges: Iterable[str], rule: PreTokenizer) -> Stage:

@@ -23,10 +23,10 @@ from kilnlm_exporter.tokenizer.tokenizer_json import (
     sentencepiece_stages,
     tokenizer_json,
 )
-from kilnlm_runtime.added_tokens import AddedToken
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
-from kilnlm_runtime.tokenizer import Tokenizer
-from kilnlm_runtime.tokenizer_format import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TokenizerSettings
+from kilnlm_runtime.tokenizer.added_tokens import AddedToken
+from kilnlm_runtime.tokenizer.stored import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TokenizerSettings
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 _SENTENCEPIECE, _BYTE_LEVEL, _GEMMA4 = "llama", "gpt2", "gemma4"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm_exporter.build.precision import stored_source
+from kilnlm_exporter.bundling.precision import stored_source
 from kilnlm_exporter.convert.adapters import find_adapters, with_adapters
 from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
@@ -16,13 +16,13 @@ from kilnlm_exporter.verify import runs, sampling
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.engine import Engine, sequence_rows
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.engine.engine import Engine, sequence_rows
 from kilnlm_runtime.errors import DeviceMemoryError, NumericalError, UsageError
-from kilnlm_runtime.tokenizer import Tokenizer
-from kilnlm_toolchain import llama_cpp_peer
-from kilnlm_toolchain.agreement import compare_logits, perplexity, shortfalls
-from kilnlm_toolchain.stored import spec_of
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
+from kilnlm_toolchain.benchmark import llama_cpp_peer
+from kilnlm_toolchain.benchmark.agreement import compare_logits, perplexity, shortfalls
+from kilnlm_toolchain.bundles.stored import spec_of
 
 PEER = "llama.cpp"
 TEXT = (

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 import msgspec
 import numpy as np
 
-from kilnlm_exporter.build.precision import stored_source
+from kilnlm_exporter.bundling.precision import stored_source
 from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_exporter.verify.rounding import Rounding
-from kilnlm_toolchain.step import CacheType
-from kilnlm_toolchain.tensors import WeightSource
+from kilnlm_toolchain.ir.step import CacheType
+from kilnlm_toolchain.ir.tensors import WeightSource
 
 _LEADERS = 5  # the tokens at each position whose order rounding could plausibly change
 # A near-tie in a router sends a position to other experts, in two implementations that are both right.

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from kilnlm_exporter.verify.inspect_gguf import Memory, TypeUse, type_uses
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.device import runtime_version
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.manifest import MergedAdapter, Plan
+from kilnlm_runtime.devices.module import runtime_version
 from kilnlm_runtime.errors import DeviceError
-from kilnlm_runtime.manifest import MergedAdapter, Plan
-from kilnlm_toolchain.stored import spec_of
+from kilnlm_toolchain.bundles.stored import spec_of
 
 
 class TargetReport(msgspec.Struct):

@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
-from kilnlm_exporter.build.precision import default_cache_type, is_vector, stored_source, stored_type
+from kilnlm_exporter.bundling.precision import default_cache_type, is_vector, stored_source, stored_type
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
 from kilnlm_exporter.models.problems import can_dequantize
-from kilnlm_toolchain.backend import SLOT_CONTEXT
-from kilnlm_toolchain.caches import CPU_PAGING, CUDA_PAGING
-from kilnlm_toolchain.cpu import formats as cpu_formats
-from kilnlm_toolchain.cuda import formats as cuda_formats
-from kilnlm_toolchain.cuda.support import missing_kernels
-from kilnlm_toolchain.tensors import Weight
+from kilnlm_toolchain.backends.cpu import formats as cpu_formats
+from kilnlm_toolchain.backends.cuda import formats as cuda_formats
+from kilnlm_toolchain.backends.cuda.support import missing_kernels
+from kilnlm_toolchain.backends.interface import SLOT_CONTEXT
+from kilnlm_toolchain.ir.paging import CPU_PAGING, CUDA_PAGING
+from kilnlm_toolchain.ir.tensors import Weight
 
 # The backends' NATIVE_TYPES, without the time that importing their kernels takes.
 _NATIVE_TYPES = {"cpu": cpu_formats.FORMATS.keys(), "cuda": cuda_formats.FORMATS.keys()}

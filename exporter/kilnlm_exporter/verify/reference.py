@@ -11,8 +11,8 @@ import torch
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.model import Transformer, new_states
-from kilnlm_toolchain.step import CacheType
-from kilnlm_toolchain.tensors import Weight, WeightSource, dequantize, row_blocks
+from kilnlm_toolchain.ir.step import CacheType
+from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize, row_blocks
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

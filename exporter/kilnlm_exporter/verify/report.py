@@ -3,7 +3,7 @@
 import msgspec
 
 from kilnlm_exporter.verify.expectation import Comparison
-from kilnlm_toolchain.agreement import Agreement
+from kilnlm_toolchain.benchmark.agreement import Agreement
 
 
 class Check(msgspec.Struct, frozen=True):

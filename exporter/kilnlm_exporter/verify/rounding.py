@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kilnlm_runtime.manifest import Module
+from kilnlm_runtime.bundle.manifest import Module
 
 _FLOATS = ("F32", "F16", "BF16")
 _CPU_BLOCK = 32
@@ -15,7 +15,7 @@ _CPU_BLOCK = 32
 class Rounding:
     """`slack` is how many times the rounding reference's error a correct module may have.
 
-    `tests/calibrate_verify.py` measures it, and docs/verify.md has the figures.
+    `tests/support/calibrate_verify.py` measures it, and docs/verify.md has the figures.
     """
 
     inputs: Callable[[torch.Tensor, str], torch.Tensor]  # of a matrix of the given type

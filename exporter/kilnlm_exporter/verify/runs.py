@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from kilnlm_runtime.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
 
 Call = Callable[[list[Row]], np.ndarray]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kilnlm_runtime.abi import SamplingField
-from kilnlm_runtime.engine import Engine, Row
-from kilnlm_runtime.options import Options
-from kilnlm_runtime.sampling import Sampler
+from kilnlm_runtime.bundle.abi import SamplingField
+from kilnlm_runtime.engine.engine import Engine, Row
+from kilnlm_runtime.generation.options import Options
+from kilnlm_runtime.generation.sampling import Sampler
 
 LIMIT = 1e-3  # of the probability, for float32 sums over a whole vocabulary
 _DRAWS = 8  # for each case

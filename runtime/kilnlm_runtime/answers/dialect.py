@@ -9,9 +9,9 @@ from kilnlm_runtime.answers.call_formats import FORMATS, HERMES, CallFormat
 from kilnlm_runtime.answers.reasoning import STYLES
 from kilnlm_runtime.answers.schemas import plain_json
 from kilnlm_runtime.answers.tools import Tools
-from kilnlm_runtime.conversation import Message, for_template, with_parsed_arguments
+from kilnlm_runtime.chat.conversation import Message, for_template, with_parsed_arguments
 from kilnlm_runtime.errors import PromptError
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 _PROBE_NUMBER = 7654321
 _INSTRUCTIONS = """You can call these tools:

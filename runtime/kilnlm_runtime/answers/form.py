@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kilnlm_runtime.abi import mask_words
 from kilnlm_runtime.answers.call_formats import CallFormat
 from kilnlm_runtime.answers.call_grammar import CallGrammar
 from kilnlm_runtime.answers.markers import StopStrings, control_tokens
 from kilnlm_runtime.answers.reasoning import Reasoning
 from kilnlm_runtime.answers.tools import Tools
-from kilnlm_runtime.options import OptionError, Options
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.bundle.abi import mask_words
+from kilnlm_runtime.generation.options import OptionError, Options
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from kilnlm_runtime.answers.grammars import Grammars, Matcher

@@ -10,12 +10,12 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from kilnlm_runtime.abi import mask_words
 from kilnlm_runtime.answers import schemas
 from kilnlm_runtime.answers.markers import control_tokens
+from kilnlm_runtime.bundle.abi import mask_words
 from kilnlm_runtime.errors import PromptError
-from kilnlm_runtime.options import OptionError, Options
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.generation.options import OptionError, Options
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 GAP = r"/[ \n]{0,2}/"  # what a model likes to put before its answer
 _LIMITS = LLParserLimits(verbose_errors=False)

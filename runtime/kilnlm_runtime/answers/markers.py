@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 _SURROGATES = range(0xD800, 0xE000)  # decoded text never holds one
 

@@ -10,8 +10,8 @@ import numpy as np
 from kilnlm_runtime.answers.form import Form
 from kilnlm_runtime.answers.markers import Markers
 from kilnlm_runtime.answers.notations import ObjectEnd
-from kilnlm_runtime.results import Part, PartKind
-from kilnlm_runtime.tokenizer import Decoder
+from kilnlm_runtime.generation.results import Part, PartKind
+from kilnlm_runtime.tokenizer.tokenizer import Decoder
 
 if TYPE_CHECKING:
     from kilnlm_runtime.answers.grammars import Matcher

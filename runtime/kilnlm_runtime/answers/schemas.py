@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kilnlm_runtime.options import OptionError
+from kilnlm_runtime.generation.options import OptionError
 
 MAX_DEPTH = 64
 # One way to space the text, so that the model cannot pad it for ever, and what lies between values is forced.

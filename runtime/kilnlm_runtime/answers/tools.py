@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from kilnlm_runtime.answers import schemas
 from kilnlm_runtime.answers.call_formats import NAME
-from kilnlm_runtime.options import OptionError, checked
+from kilnlm_runtime.generation.options import OptionError, checked
 
 MAX_TOOLS = 512
 

@@ -49,7 +49,7 @@ def chat(
     threads: shared.Threads = None,
 ) -> None:
     """Talk to a model. Each line of input is a turn. Sampling follows the model's file, or else is greedy."""
-    from kilnlm_runtime.options import Options
+    from kilnlm_runtime.generation.options import Options
 
     options = shared.generation_options(locals())
     model = shared.recipe(locals()).load()

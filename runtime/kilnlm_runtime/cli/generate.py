@@ -13,8 +13,8 @@ from kilnlm_runtime.cli.text_input import STDIN, read_document, read_text
 from kilnlm_runtime.errors import PromptError, UsageError
 
 if TYPE_CHECKING:
+    from kilnlm_runtime.generation.options import Options
     from kilnlm_runtime.model import Model
-    from kilnlm_runtime.options import Options
 
 _ID_CHARACTERS = 32  # room for an id and the white space around it
 
@@ -59,7 +59,7 @@ def generate(
     threads: shared.Threads = None,
 ) -> None:
     """Continue a prompt."""
-    from kilnlm_runtime.options import checked_options
+    from kilnlm_runtime.generation.options import checked_options
 
     json_schema, grammar = (read_document(path) if path else None for path in (schema_file, grammar_file))
     options = shared.generation_options(locals())

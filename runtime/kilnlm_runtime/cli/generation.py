@@ -13,8 +13,8 @@ from kilnlm_runtime.errors import BundleError
 from kilnlm_runtime.recipe import Recipe
 
 if TYPE_CHECKING:
+    from kilnlm_runtime.generation.results import Result
     from kilnlm_runtime.model import Stream
-    from kilnlm_runtime.results import Result
 
 Source = Annotated[
     str,
@@ -52,7 +52,7 @@ Stop = Annotated[list[str] | None, typer.Option(help="End before this text. May 
 
 def generation_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a command's parameters that are named as options of `Model`, checked before any slow work."""
-    from kilnlm_runtime.options import Options, checked_options
+    from kilnlm_runtime.generation.options import Options, checked_options
 
     options = {name: value for name, value in parameters.items() if name in Options.__struct_fields__}
     options = {name: value for name, value in options.items() if value is not None}

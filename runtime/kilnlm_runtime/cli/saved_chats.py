@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from kilnlm_runtime.chat.conversation import check_messages
 from kilnlm_runtime.cli.text_input import read_document
-from kilnlm_runtime.conversation import check_messages
 from kilnlm_runtime.errors import PromptError
 
 

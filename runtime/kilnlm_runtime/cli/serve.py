@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kilnlm_runtime.abi import MAX_SLOTS
+from kilnlm_runtime.bundle.abi import MAX_SLOTS
 from kilnlm_runtime.cli import generation as shared
 from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.errors import UsageError

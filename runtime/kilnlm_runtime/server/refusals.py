@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from kilnlm_runtime.errors import ContextFullError, KilnError, PromptError, UsageError
-from kilnlm_runtime.options import OptionError
+from kilnlm_runtime.generation.options import OptionError
 
 _log = logging.getLogger(__name__)
 

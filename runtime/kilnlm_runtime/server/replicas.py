@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from kilnlm_runtime import host
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.devices import host
 from kilnlm_runtime.errors import DeviceError
 from kilnlm_runtime.recipe import Recipe
 from kilnlm_runtime.server.ray_cluster import joined, keep_replica_local

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import Options
 from kilnlm_runtime.server.protocol import ROUTES
 from kilnlm_runtime.server.protocol.replies import Reply, StreamedReply, Tally
 from kilnlm_runtime.server.refusals import queue_full, shutting_down

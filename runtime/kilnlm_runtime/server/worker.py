@@ -6,9 +6,9 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-from kilnlm_runtime.batcher import Batcher
-from kilnlm_runtime.job import Job
-from kilnlm_runtime.results import Part, TokenLogprob
+from kilnlm_runtime.engine.batcher import Batcher
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.results import Part, TokenLogprob
 from kilnlm_runtime.server.refusals import Refusal, shutting_down
 
 _log = logging.getLogger(__name__)

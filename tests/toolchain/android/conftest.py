@@ -1,7 +1,7 @@
 import pytest
 
 import kilnlm
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
 from tests.support.emulation import ANDROID_TARGETS
 from tests.support.model_cases import KERNEL_TYPES
 from tests.support.tiny_models import PROJECTIONS, write_tiny

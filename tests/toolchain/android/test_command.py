@@ -12,7 +12,7 @@ import pytest
 
 from kilnlm.cli.android import android
 from kilnlm_runtime.errors import BundleError, ContextFullError, DeviceError, UsageError
-from kilnlm_runtime.tokenizer import Tokenizer
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 from kilnlm_toolchain.android import runner
 from kilnlm_toolchain.android.adb import Phone
 from kilnlm_toolchain.android.cores import choose_cores

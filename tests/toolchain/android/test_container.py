@@ -1,4 +1,4 @@
-"""What can be checked without building the image. `scripts/test_container.sh` does the rest."""
+"""What can be checked without building the image. `scripts/checks/container.sh` does the rest."""
 
 import os
 import subprocess

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from kilnlm_toolchain.cpu.formats import FORMATS, QuantFormat
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, QuantFormat
 from tests.support.model_cases import KERNEL_TYPES
 from tests.support.needs import require_program
 

@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import kilnlm
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_toolchain.android.generation import needed_memory
 from tests.support.cached_redecode import check_edits, edits
 from tests.support.checkpoints import save_checkpoint

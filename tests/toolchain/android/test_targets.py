@@ -6,9 +6,9 @@ import pytest
 import kilnlm
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.engine import sequence_rows
-from kilnlm_toolchain.agreement import compare_logits, shortfalls
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.engine.engine import sequence_rows
+from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
 from tests.support.emulation import ANDROID_TARGETS, Emulated
 from tests.support.tiny_models import write_tiny

@@ -2,7 +2,7 @@
 
 import re
 
-from kilnlm_runtime import host
+from kilnlm_runtime.devices import host
 from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.android.adb import Phone
 

@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kilnlm_runtime.bundle import Bundle
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.manifest import Module
 from kilnlm_runtime.errors import DeviceError, UsageError
-from kilnlm_runtime.manifest import Module
 from kilnlm_toolchain.android import cores
 from kilnlm_toolchain.android.adb import Phone, disk_full
 from kilnlm_toolchain.android.runner import Contents, loader_name, runner_files
-from kilnlm_toolchain.atomic import atomic_folder
+from kilnlm_toolchain.bundles.atomic import atomic_folder
 
 REMOTE = "/data/local/tmp/kilnlm"
 _CHECKSUMS = "SHA256SUMS"  # pushed last, so that it lists only files that arrived whole

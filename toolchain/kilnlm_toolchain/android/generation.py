@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kilnlm_runtime.bundle.manifest import Module, Plan
 from kilnlm_runtime.errors import DeviceError, DeviceMemoryError, NumericalError
-from kilnlm_runtime.manifest import Module, Plan
 from kilnlm_toolchain.android.adb import Phone
 from kilnlm_toolchain.android.folder import REMOTE
 from kilnlm_toolchain.android.runner import SCRIPT

@@ -11,7 +11,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from kilnlm_runtime import abi, host
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.devices import host
 from kilnlm_runtime.errors import BundleError, DeviceError
 
 Contents = dict[str, Path | bytes]  # a flat folder: each file's bytes, or where they are

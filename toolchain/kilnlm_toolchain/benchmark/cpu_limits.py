@@ -9,20 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm_runtime import abi
-from kilnlm_runtime.device import LoadedModule
-from kilnlm_toolchain.archive import write_archive
-from kilnlm_toolchain.backend import Parameter
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_toolchain.backends.cpu.executable import executable
+from kilnlm_toolchain.backends.cpu.isa import isa_of
+from kilnlm_toolchain.backends.cpu.kernels.streams import LEAD_BYTES, page_head
+from kilnlm_toolchain.backends.cpu.language import LINE, Library, Variable, loop, prefetch, when
+from kilnlm_toolchain.backends.cpu.machine import form_for
+from kilnlm_toolchain.backends.cpu.values import F32, I32, Value, constant, multiply_add, pointer_to
+from kilnlm_toolchain.backends.interface import Parameter
+from kilnlm_toolchain.backends.targets import Target
 from kilnlm_toolchain.benchmark.ceilings import fastest
-from kilnlm_toolchain.compiler import compile_module
-from kilnlm_toolchain.cpu.executable import executable
-from kilnlm_toolchain.cpu.isa import isa_of
-from kilnlm_toolchain.cpu.kernels.streams import LEAD_BYTES, page_head
-from kilnlm_toolchain.cpu.language import LINE, Library, Variable, loop, prefetch, when
-from kilnlm_toolchain.cpu.machine import form_for
-from kilnlm_toolchain.cpu.values import F32, I32, Value, constant, multiply_add, pointer_to
-from kilnlm_toolchain.mlir_text import fill
-from kilnlm_toolchain.targets import Target
+from kilnlm_toolchain.module.compiler import compile_module
+from kilnlm_toolchain.module.mlir_text import fill
+from kilnlm_toolchain.weights.archive import write_archive
 
 _READ_BYTES = 512 << 20  # far more than a CPU's caches
 # Streams, bytes to prefetch ahead, and whether pages are started early, as the kernels do.

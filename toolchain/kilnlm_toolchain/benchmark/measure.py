@@ -10,19 +10,19 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from kilnlm_runtime import cuda, host
-from kilnlm_runtime.bundle import Bundle
-from kilnlm_runtime.engine import sequence_rows
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.state import SequenceState
+from kilnlm_runtime.devices import cuda, host
+from kilnlm_runtime.engine.engine import sequence_rows
 from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.state import SequenceState
 from kilnlm_toolchain.benchmark import ceilings
 from kilnlm_toolchain.benchmark.cold_start import SHORT_PROMPT, cold_start
 from kilnlm_toolchain.benchmark.cpu_limits import CpuLimits
+from kilnlm_toolchain.benchmark.llama_cpp_peer import LlamaCpp
 from kilnlm_toolchain.benchmark.profile import KernelTime, profile_step
 from kilnlm_toolchain.benchmark.runners import KilnRunner, Runner
-from kilnlm_toolchain.llama_cpp_peer import LlamaCpp
-from kilnlm_toolchain.step import Attend, Step, matrices_read, stateful
-from kilnlm_toolchain.stored import spec_of
+from kilnlm_toolchain.bundles.stored import spec_of
+from kilnlm_toolchain.ir.step import Attend, Step, matrices_read, stateful
 
 _SETTLE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 

@@ -3,9 +3,9 @@
 import msgspec
 import numpy as np
 
-from kilnlm_runtime.engine import Engine, Row
+from kilnlm_runtime.engine.engine import Engine, Row
 from kilnlm_toolchain.benchmark.ceilings import seconds
-from kilnlm_toolchain.step import Step, label, matrices_read
+from kilnlm_toolchain.ir.step import Step, label, matrices_read
 
 
 class KernelTime(msgspec.Struct, frozen=True):

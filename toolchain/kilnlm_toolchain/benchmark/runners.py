@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from kilnlm_runtime.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
 
 
 class Runner(Protocol):

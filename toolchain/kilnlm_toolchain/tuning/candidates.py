@@ -7,15 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from kilnlm_runtime import host
-from kilnlm_runtime.bundle import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.manifest import File, FileName, Plan
+from kilnlm_runtime.devices import host
 from kilnlm_runtime.errors import ExportError, ScheduleError, UsageError
-from kilnlm_runtime.manifest import File, FileName, Plan
-from kilnlm_toolchain.backend import ModuleSpec, custom_backend
-from kilnlm_toolchain.compiler import compile_module, compiler_version
-from kilnlm_toolchain.schedule import Overrides, Rows, Rule, Schedule, Shape, shape_of
-from kilnlm_toolchain.step import linears
-from kilnlm_toolchain.stored import spec_of
+from kilnlm_toolchain.backends.interface import ModuleSpec, custom_backend
+from kilnlm_toolchain.bundles.stored import spec_of
+from kilnlm_toolchain.ir.schedule import Overrides, Rows, Rule, Schedule, Shape, shape_of
+from kilnlm_toolchain.ir.step import linears
+from kilnlm_toolchain.module.compiler import compile_module, compiler_version
 
 INDEX_FILE = "candidates.json"
 _MOST_COMPILERS = 8  # each takes some hundred MiB

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm_runtime.bundle import Bundle, describe_file
-from kilnlm_runtime.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.errors import BundleError, KilnError, NumericalError
-from kilnlm_toolchain.agreement import compare_logits
+from kilnlm_toolchain.benchmark.agreement import compare_logits
 from kilnlm_toolchain.benchmark.ceilings import seconds
-from kilnlm_toolchain.schedule import Overrides, Rows, Schedule, Shape, shape_of
-from kilnlm_toolchain.step import Step, linears
-from kilnlm_toolchain.stored import spec_of
+from kilnlm_toolchain.bundles.stored import spec_of
+from kilnlm_toolchain.ir.schedule import Overrides, Rows, Schedule, Shape, shape_of
+from kilnlm_toolchain.ir.step import Step, linears
 from kilnlm_toolchain.tuning.candidates import Candidate, read_index, rule_for, with_rules
 
 SHAPE_GAIN = 1.05

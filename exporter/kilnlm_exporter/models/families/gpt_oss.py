@@ -12,7 +12,7 @@ from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, read_rotated, read_windows
 from kilnlm_exporter.models.rope import DEFAULT_BASE, Rope, read_rope
-from kilnlm_toolchain.step import CLAMPED_LIMIT, CLAMPED_SLOPE
+from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE
 
 if TYPE_CHECKING:
     from torch import Tensor

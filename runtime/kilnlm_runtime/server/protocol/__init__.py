@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.prompts import Check
 from kilnlm_runtime.server.protocol import chat, completions, embeddings, responses, tokens
 from kilnlm_runtime.server.protocol.replies import Reply
 

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from kilnlm_runtime.answers.schemas import plain_json
-from kilnlm_runtime.job import Job
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.options import Alternatives, ChatOptions, Effort, OptionError, checked_options
+from kilnlm_runtime.generation.prompts import Check
+from kilnlm_runtime.generation.results import Part, TokenLogprob
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import Alternatives, ChatOptions, Effort, OptionError, checked_options
-from kilnlm_runtime.prompts import Check
-from kilnlm_runtime.results import Part, TokenLogprob
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
 from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json

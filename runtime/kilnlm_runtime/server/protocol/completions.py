@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from kilnlm_runtime.job import Job
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.options import Alternatives, OptionError, checked_options
+from kilnlm_runtime.generation.prompt_rows import Scores
+from kilnlm_runtime.generation.prompts import Check, Prompt
+from kilnlm_runtime.generation.results import TokenLogprob
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import Alternatives, OptionError, checked_options
-from kilnlm_runtime.prompt_rows import Scores
-from kilnlm_runtime.prompts import Check, Prompt
-from kilnlm_runtime.results import TokenLogprob
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
 from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json, Prompts
 from kilnlm_runtime.server.worker import Progress
-from kilnlm_runtime.tokenizer import Decoder
+from kilnlm_runtime.tokenizer.tokenizer import Decoder
 
 
 class _Body(ChoicesBody, kw_only=True):

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from kilnlm_runtime.job import Job
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.options import OptionError, checked
+from kilnlm_runtime.generation.prompt_rows import Embedding
+from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import OptionError, checked
-from kilnlm_runtime.prompt_rows import Embedding
-from kilnlm_runtime.prompts import Check
 from kilnlm_runtime.server.protocol.replies import Reply
 from kilnlm_runtime.server.protocol.requests import Body, Json, Prompts, given_fields, prompt_list
 

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import msgspec
 
-from kilnlm_runtime.job import Job
+from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json
 from kilnlm_runtime.server.worker import Progress

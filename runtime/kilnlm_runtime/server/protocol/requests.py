@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.options import OptionError, Options, checked
+from kilnlm_runtime.generation.options import OptionError, Options, checked
 
 Json = dict[str, Any]
 MAX_JOBS = 2048  # of one request: its prompts times its `n`, or its texts to embed

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from kilnlm_runtime.job import Job
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.results import Part
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.results import Part
 from kilnlm_runtime.server.protocol.replies import StreamedReply, event
 from kilnlm_runtime.server.protocol.requests import Json
 from kilnlm_runtime.server.worker import Progress

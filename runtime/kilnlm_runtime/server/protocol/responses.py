@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from kilnlm_runtime.generation.options import ChatOptions, Effort, OptionError, checked_options
+from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import ChatOptions, Effort, OptionError, checked_options
-from kilnlm_runtime.prompts import Check
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.replies import Reply
 from kilnlm_runtime.server.protocol.requests import GenerationBody, Json, ResponseFormat

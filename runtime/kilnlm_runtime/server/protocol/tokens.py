@@ -1,8 +1,8 @@
 """POST /tokenize and /detokenize, in llama.cpp's words and in vLLM's."""
 
+from kilnlm_runtime.generation.options import OptionError, checked
+from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.options import OptionError, checked
-from kilnlm_runtime.prompts import Check
 from kilnlm_runtime.server.protocol.replies import Reply
 from kilnlm_runtime.server.protocol.requests import Body, Json, given_fields
 

@@ -1,0 +1,207 @@
+"""From a model to a bundle."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+import numpy as np
+
+from kilnlm_exporter.bundling.modules import ModuleMaker, backend_for
+from kilnlm_exporter.bundling.precision import WIDENED_TYPE, default_cache_type, stored_source
+from kilnlm_exporter.bundling.progress import Stages
+from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
+from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
+from kilnlm_exporter.convert.sources import resolve_model
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    File,
+    Graph,
+    Manifest,
+    ModelSummary,
+    Source,
+    encode_manifest,
+)
+from kilnlm_runtime.errors import BundleError, UsageError
+from kilnlm_toolchain.backends.cuda.support import require_kernels
+from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.targets import resolve_target
+from kilnlm_toolchain.bundles.atomic import atomic_bundle
+from kilnlm_toolchain.ir.schedule import EMPTY, read_schedule
+from kilnlm_toolchain.ir.step import CacheType
+from kilnlm_toolchain.module.compiler import compiler_version
+from kilnlm_toolchain.weights.archive import write_archive
+
+DEFAULT_SEQ = 64
+MAX_SEQ = 8192
+StrPath = str | os.PathLike[str]
+
+
+def export(
+    model: StrPath,
+    bundle: StrPath,
+    targets: Iterable[str] = ("cpu",),
+    *,
+    graphs: Iterable[str] = ("redecode", "kv"),
+    seq: int = DEFAULT_SEQ,
+    context: int | None = None,
+    weights: str = "native",
+    kernels: str = "custom",
+    schedule: StrPath | None = None,
+    cache: bool = True,
+    cache_type: str | None = None,
+    progress: bool = False,
+    lora: Iterable[StrPath | tuple[StrPath, float]] = (),
+) -> Path:
+    chosen_targets = [resolve_target(name) for name in _names("target", targets)]
+    chosen_graphs = tuple(sorted(_choice("graph", name, get_args(Graph)) for name in _names("graph", graphs)))
+    chosen_weights = _choice("weights", weights, ("native", "bf16"))
+    chosen_kernels = _choice("kernels", kernels, ("custom", "stock"))
+    chosen_cache_type = cache_type and _choice("cache-type", cache_type, get_args(CacheType))
+    _check_length("seq", seq, MAX_SEQ)
+    if context is not None:
+        _check_length("context", context, MAX_CONTEXT)
+    if schedule is not None and kernels == "stock":
+        raise UsageError("A schedule tunes the custom kernels. Drop --schedule or --kernels stock.")
+    rules = EMPTY if schedule is None else read_schedule(Path(schedule))
+    if cache_type == "q8_0" and (kernels == "stock" or any(each.device != "cpu" for each in chosen_targets)):
+        raise UsageError(
+            "Only the custom CPU kernels read a q8_0 cache. Drop --cache-type for other targets."
+        )
+    version, stages = compiler_version(), Stages(progress)
+
+    with atomic_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:
+        adapters, path = resolve_adapters(lora), resolve_model(os.fspath(model), progress)
+        with stages("Reading"):
+            opened = with_adapters(open_model(path, context), adapters, context, exact=weights == "bf16")
+            source_hash = background.submit(opened.file.sha256)
+            tokenizer = tokenizer_from_gguf(opened.file)
+            for name, text in tokenizer.files().items():
+                (folder / name).write_bytes(text.encode())
+        if kernels == "custom" and any(target.device == "cuda" for target in chosen_targets):
+            require_kernels(opened.ops)
+        config = opened.config
+        longest = max(context or 0, min(config.context, MAX_CONTEXT))
+        if longest > config.context:
+            warnings.warn(
+                f"The model was trained on {config.context} positions, not {context}.", stacklevel=2
+            )
+
+        maker = ModuleMaker(chosen_kernels, cache, stages)
+        modules, contents = {}, {}
+        for target in chosen_targets:
+            backend = backend_for(target, kernels)
+            source = stored_source(opened.source, backend.NATIVE_TYPES, weights)
+            if backend.ARCHIVE not in contents:
+                _tell_of_widening(source.widened, target.device if kernels == "custom" else kernels)
+                stored_as = chosen_cache_type or default_cache_type(source.tensors)
+                step = maker.trace(config, source.tensors, longest, stored_as)
+                contents[backend.ARCHIVE] = step, backend.parameters(step, source)
+            spec = ModuleSpec(contents[backend.ARCHIVE][0], target, chosen_graphs, seq, rules, context)
+            modules[target.name] = maker.compile(spec, folder)
+
+        archives = {}
+        for name, (_, parameters) in contents.items():
+            with stages(f"Packing {name}", sum(parameter.size for parameter in parameters)) as advance:
+                parameters = [*parameters, _end_tokens(tokenizer.end_tokens)]
+                archives[name] = write_archive(folder / name, parameters, advance)
+
+        count = sum(tensor.rows * tensor.columns for tensor in opened.file.tensors.values())
+        summary = ModelSummary(
+            opened.name,
+            config.architecture,
+            config.vocab,
+            spec.slot_context,
+            count,
+            msgspec.to_builtins(config),
+            max_context=longest,
+            fixed_context=context is not None,
+            pooling=config.pooling or "last",
+        )
+        manifest = Manifest(
+            FORMAT_VERSION,
+            version,
+            Source(
+                opened.file.paths[0].name,
+                source_hash.result(),
+                tuple(adapter.record() for adapter in adapters),
+            ),
+            summary,
+            chosen_graphs,
+            seq,
+            chosen_weights,
+            chosen_kernels,
+            msgspec.to_builtins(rules),
+            tokenizer.settings(),
+            modules,
+            files={},
+        )
+        write_manifest(folder, manifest, archives)
+    return Path(bundle)
+
+
+def write_manifest(folder: Path, manifest: Manifest, known: Mapping[str, File]) -> None:
+    """List every file in the folder. Those in `known` are not read again."""
+    files = {path.name: known.get(path.name) or describe_file(path) for path in sorted(folder.iterdir())}
+    (folder / MANIFEST_FILE).write_bytes(encode_manifest(msgspec.structs.replace(manifest, files=files)))
+
+
+def cached_bundle(model: StrPath, progress: bool = False, target: str | None = None) -> Path:
+    """A default export of `model` in the user's cache, made on first use."""
+    path, target = resolve_model(os.fspath(model), progress), target or "cpu"
+    shards = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in GGUFFile(path).paths]
+    # One folder for each model, so that an upgrade or a changed file replaces the old bundle.
+    name = cache_key(shards[0][0], target, code=False)
+    bundle, key = cache_folder() / "bundles" / name, cache_key(shards, resolve_target(target))
+    stamp = bundle.with_suffix(".key")
+    try:
+        if stamp.read_text() == key:
+            mark_used(Bundle(bundle).path)
+            return bundle
+    except (OSError, BundleError):
+        pass
+    export(path, bundle, [target], progress=progress)
+    stamp.write_text(key)
+    mark_used(bundle, new=True)
+    return bundle
+
+
+def _end_tokens(tokens: Iterable[int]) -> Parameter:
+    stop = np.array(abi.stop_list(tokens), np.int32)
+    return Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])
+
+
+def _tell_of_widening(widened: Mapping[str, int], kernels: str) -> None:
+    if widened:
+        types = ", ".join(f"{count} {type}" for type, count in widened.items())
+        message = (
+            f"The {kernels} kernels do not read every type, so {types} matrices widen to {WIDENED_TYPE}."
+        )
+        warnings.warn(message, stacklevel=3)
+
+
+def _names(option: str, names: Iterable[str]) -> list[str]:
+    unique = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    if not unique:
+        raise UsageError(f"No {option} was named. Give at least one.")
+    return unique
+
+
+def _choice(option: str, value: str, choices: tuple[str, ...]) -> Any:
+    if value not in choices:
+        raise UsageError(f"--{option} cannot be {value!r}. Choose from: {', '.join(choices)}.")
+    return value
+
+
+def _check_length(option: str, value: int, most: int) -> None:
+    if not isinstance(value, int) or not 2 <= value <= most:
+        raise UsageError(f"--{option} cannot be {value!r}. Give a whole number from 2 to {most}.")

@@ -1,0 +1,78 @@
+"""From shapes to compiled modules, through the cache. No weight is read here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import msgspec
+
+from kilnlm_exporter.bundling.progress import Stages
+from kilnlm_exporter.cache import Files, cache_key, cached
+from kilnlm_exporter.models.config import ModelConfig
+from kilnlm_runtime.bundle.manifest import Module, Plan
+from kilnlm_toolchain.backends.interface import Backend, ModuleSpec, custom_backend
+from kilnlm_toolchain.backends.targets import Target
+from kilnlm_toolchain.ir.step import CacheType, Step
+from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.module.compiler import compile_module
+
+
+def backend_for(target: Target, kernels: str) -> Backend:
+    return (
+        custom_backend(target)
+        if kernels == "custom"
+        else import_module("kilnlm_exporter.bundling.stock.backend")
+    )
+
+
+def step_file(archive: str) -> str:
+    """Targets that share an archive share its step."""
+    return Path(archive).stem + ".step.json"
+
+
+@dataclass(frozen=True)
+class ModuleMaker:
+    kernels: str
+    use_cache: bool
+    stages: Stages
+
+    def trace(
+        self, config: ModelConfig, tensors: Mapping[str, Weight], context: int, cache_type: CacheType
+    ) -> Step:
+        def make() -> Files:
+            with self.stages("Tracing"):
+                from kilnlm_exporter.bundling.trace import trace_step  # torch takes seconds to import
+
+                return {"step": msgspec.json.encode(trace_step(config, tensors, context, cache_type))}
+
+        key = cache_key(config, sorted(tensors.items()), context, cache_type)
+        return msgspec.json.decode(self._files("steps", key, make)["step"], type=Step)
+
+    def compile(self, spec: ModuleSpec, folder: Path) -> Module:
+        """Write the spec's MLIR, module and step into a bundle's folder."""
+        target, backend = spec.target, backend_for(spec.target, self.kernels)
+        mlir, vmfb = folder / f"{target.name}.mlir", folder / f"{target.name}.vmfb"
+
+        def make() -> Files:
+            emitted = backend.emit(spec)
+            text = f"// iree-compile {' '.join(emitted.flags)}\n{emitted.mlir}"
+            compile_module(text, emitted.flags, vmfb)
+            return {
+                "mlir": text.encode(),
+                "vmfb": vmfb.read_bytes(),
+                "plan": msgspec.json.encode(emitted.plan),
+            }
+
+        with self.stages(f"Compiling for {target.name}"):
+            files = self._files("modules", cache_key(spec, self.kernels), make)
+        mlir.write_bytes(files["mlir"])
+        vmfb.write_bytes(files["vmfb"])
+        step = step_file(backend.ARCHIVE)
+        (folder / step).write_bytes(msgspec.json.encode(spec.step))
+        plan = msgspec.json.decode(files["plan"], type=Plan)
+        names = mlir.name, vmfb.name, backend.ARCHIVE, step
+        return Module(target.architecture, target.features, *names, plan, backend.LAYOUT.version)
+
+    def _files(self, kind: str, key: str, make: Callable[[], Files]) -> Files:
+        return cached(kind, key, make) if self.use_cache else make()

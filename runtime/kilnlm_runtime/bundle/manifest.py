@@ -1,0 +1,157 @@
+"""`manifest.json`: the only contract between the exporter and the runtime."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from kilnlm_runtime.bundle.state import Positive, SequenceState
+from kilnlm_runtime.bundle.versions import Versioned
+from kilnlm_runtime.errors import BundleError
+
+MANIFEST_FILE = "manifest.json"
+REMEDY = "Copy the bundle again, or export the model again."
+
+Processor = Literal["x86_64", "aarch64", "cuda"]
+Graph = Literal["redecode", "kv"]
+Json = dict[str, Any]
+Bytes = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
+# A bare name, so that no path in a manifest leads out of the bundle.
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}\Z")]
+
+
+class Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A field that is not understood may change what the others mean, so it is refused."""
+
+
+class File(Strict, frozen=True):
+    size: Bytes
+    sha256: str
+
+
+class MergedAdapter(Strict, frozen=True):
+    name: str  # of its file or folder
+    sha256: str
+    scale: float
+
+
+class Source(Strict, frozen=True):
+    name: str  # of the GGUF file, without its folder
+    sha256: str  # of its shards, joined in order
+    adapters: tuple[MergedAdapter, ...] = ()
+
+
+class ModelSummary(Strict, frozen=True):
+    name: str
+    architecture: str
+    vocab: Positive
+    context: Positive  # of a slot from `new_state`
+    parameters: Bytes
+    config: dict[str, Any]  # the exporter's whole record, for display
+    max_context: Positive  # the most that the modules allow
+    fixed_context: bool  # whether the export chose `context`, which is then the default at load too
+    pooling: Literal["mean", "cls", "last"] = "last"  # which positions make a text's embedding
+
+    @property
+    def default_context(self) -> int:
+        return self.context if self.fixed_context else self.max_context
+
+
+class Plan(Strict, frozen=True):
+    """What a backend decided for a module."""
+
+    entry_points: tuple[str, ...]
+    chunk: Positive  # the most rows in one call
+    scratch_bytes: Bytes  # all of a state but its pool, with one thread
+    slot_bytes: Bytes  # of a slot from `new_state`
+    dispatches_per_step: int  # of one-row decoding
+    tasks_per_step: int
+    choices: dict[str, dict[str, int | str]]  # the settings for each projection shape
+    options: dict[str, int | str] = {}  # what only this backend's loader reads
+    convention: int = 1  # see `abi`
+    batch: Positive = 8  # the most rows whose token one call chooses
+    state: SequenceState = SequenceState(1, ())
+
+    def scratch_with(self, threads: int) -> int:
+        return self.scratch_bytes + (threads - 1) * int(self.options.get("scratch_bytes_per_thread", 0))
+
+
+class Module(Strict, frozen=True):
+    """One target's files."""
+
+    architecture: Processor
+    features: tuple[str, ...]
+    mlir: FileName
+    vmfb: FileName
+    archive: FileName
+    step: FileName  # the traced step, from which the module can be compiled again
+    plan: Plan
+    layout: Positive = 1  # the version of the archive's packed layout
+
+
+class Manifest(Strict, frozen=True):
+    format_version: int
+    iree_version: str
+    source: Source
+    model: ModelSummary
+    graphs: tuple[Graph, ...]
+    seq: Positive
+    weights: Literal["native", "bf16"]
+    kernels: Literal["custom", "stock"]
+    schedule: dict[str, Any]
+    tokenizer: dict[str, Any]  # what tokenizer.json cannot hold; `Tokenizer.load` reads it
+    targets: dict[FileName, Module]
+    files: dict[FileName, File]
+
+
+def _add_pages(document: Json) -> Json:
+    """Format 1 has one context, and modules whose slot is as one page of that length."""
+    context = document["model"]["context"]
+    document["model"] |= {"max_context": context, "fixed_context": True}
+    for module in document["targets"].values():
+        cache = {"window": 0, "layers": [[0, module["plan"]["slot_bytes"] // context]]}
+        state = {"page_positions": context, "caches": [cache]}
+        module["plan"] |= {"convention": 1, "batch": 8, "state": state}
+    return document
+
+
+_DAMAGE = (
+    msgspec.MsgspecError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
+FORMAT = Versioned("format", (_add_pages,))
+FORMAT_VERSION = FORMAT.version
+
+
+def parse_manifest(data: bytes, where: object) -> Manifest:
+    """In today's format. Its `format_version` stays the one that was stored."""
+    try:
+        document = msgspec.json.decode(data, type=Json)
+        version = msgspec.convert(document["format_version"], int)
+        intact = version == 1 or document.pop("checksum", None) == _checksum(document)
+        manifest = msgspec.convert(FORMAT.upgrade(document, version, f"The bundle {where}"), Manifest)
+        if not intact:
+            raise ValueError("it does not match its checksum")
+        named = {name for m in manifest.targets.values() for name in (m.mlir, m.vmfb, m.archive, m.step)}
+        if not manifest.targets or not named <= manifest.files.keys():
+            raise ValueError("it does not list every target's files")
+    except _DAMAGE as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise BundleError(f"The manifest of {where} is damaged: {cause}. {REMEDY}") from None
+    return manifest
+
+
+def encode_manifest(manifest: Manifest | Json) -> bytes:
+    document = msgspec.to_builtins(manifest)
+    document.pop("checksum", None)
+    return msgspec.json.format(msgspec.json.encode(document | {"checksum": _checksum(document)})) + b"\n"
+
+
+def _checksum(document: Json) -> str:
+    """Of the values, so that line ends and indentation may change."""
+    return hashlib.sha256(msgspec.json.encode(document, order="sorted")).hexdigest()

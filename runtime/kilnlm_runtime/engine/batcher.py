@@ -1,0 +1,290 @@
+"""The one decode loop. Single prompts, streams, batches and the server all run their jobs through it."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.engine.choosing import Choice, Chosen, choose, choose_on_host
+from kilnlm_runtime.engine.engine import Engine, Row, not_finite, sequence_rows
+from kilnlm_runtime.engine.prefixes import Prefixes, Slot
+from kilnlm_runtime.engine.speculation.costs import StepCosts
+from kilnlm_runtime.engine.speculation.speculator import Speculator
+from kilnlm_runtime.errors import DeviceMemoryError, KilnError
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.results import TokenLogprob
+
+# A call has a fixed cost, so decoding takes several steps in each: about this many seconds' worth.
+SHORT_RUN = 0.025  # when somebody reads the text as it comes
+LONG_RUN = 0.25  # otherwise; still soon enough to notice Ctrl-C
+_LEAST_PROMPT_ROWS = 8  # fewer would take no less time
+_PAUSE_STEPS = 5.5  # how long a step with prompts in it may take, in plain steps, while others are read
+
+
+class _Part(NamedTuple):
+    """One job's rows in a call."""
+
+    slot: Slot
+    job: Job
+    rows: list[Row]
+    completes: bool  # whether the last of them gives the job's next token
+    draft: list[int]
+
+    def asking_rows(self) -> list[Row]:
+        """Those whose tokens are chosen: the last, if it completes the job's text, and the draft's."""
+        _, slot, position = last = self.rows[-1]
+        return [last, *sequence_rows(self.draft, slot, position + 1)] if self.completes else []
+
+
+class Batcher:
+    """Jobs join and leave between steps. Any thread may add a job, cancel one or take a step."""
+
+    def __init__(self, engine: Engine, draft_engine: Engine | None = None) -> None:
+        self._engine, self._prefixes = engine, Prefixes(engine)
+        self._lock = threading.RLock()
+        self._waiting: deque[Job] = deque()
+        self._costs = StepCosts()
+        self._speculator = Speculator(engine, self._costs, draft_engine)
+        self._prompt_rows = _LEAST_PROMPT_ROWS  # that fit a pause
+
+    def reserve(self, count: int) -> None:
+        """Let `count` jobs run at once, or as many as the module takes."""
+        with self._lock:
+            self._prefixes.reserve(count)
+
+    def set_aside(self) -> None:
+        """For a server: moving the pages to a larger pool would hold up every stream."""
+        with self._lock:
+            self._engine.slots.set_aside()
+
+    def add(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def withdraw(self, job: Job) -> None:
+        """Let go of a cancelled job now, if it is still waiting, and not when its turn comes."""
+        with self._lock, suppress(ValueError):
+            self._waiting.remove(job)
+
+    def step(self, seconds: float = SHORT_RUN) -> None:
+        """Advance the running jobs: by a run of tokens, or by one beside some of the new prompts' rows."""
+        with self._lock:
+            running = self._admit()
+            ready = [(slot, job) for slot, job in running if job.tokens and slot.missing(job) == 1]
+            # Short prompts go first, and do not wait for the whole of a long one.
+            behind = sorted((pair for pair in running if pair not in ready), key=lambda p: p[0].missing(p[1]))
+            batch = self._engine.plan.batch
+            paced = bool(ready) and seconds <= SHORT_RUN
+            plain_seconds = self._costs.plain(min(len(ready), batch))
+            if paced and plain_seconds is None:
+                behind = []  # a pause is measured in plain steps, so one is timed first
+            if not behind and len(ready) <= batch:
+                return self._decode(ready, seconds)
+            while len(ready) >= (batch if behind else 1):  # the rest share a call with the prompts
+                self._call(self._parts(ready[:batch], batch))
+                del ready[:batch]
+            if behind:
+                self._step_with_prompts(
+                    ready, behind, _PAUSE_STEPS * plain_seconds if paced and plain_seconds else None
+                )
+
+    def redecode(self, job: Job) -> None:
+        """Advance a job by one token with the stateless graph, which needs no slot."""
+        with self._lock, _failing([job]), _timed([job]):
+            _take(job, int(self._engine.redecode(job.prompt + job.tokens)[-1]))
+
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        with self._lock:
+            self.reserve(1)
+            # If every slot is busy, the job whose slot this takes prefills again.
+            slot = min(self._prefixes.slots, key=lambda s: (bool(s.job and not s.job.done), s.last_used))
+            self._prefixes.cut(slot, 0)
+            return self._engine.logits(sequence_rows(tokens, slot.index))
+
+    def _admit(self) -> list[tuple[Slot, Job]]:
+        """Returns the jobs that can go on."""
+        self.reserve(1)
+        while self._prefixes.free_slots() and self._waiting:
+            if not (job := self._waiting.popleft()).done:
+                self._prefixes.seat(job)
+        seated = [(slot, slot.job) for slot in self._prefixes.slots if slot.job]
+        for slot, _ in seated:  # the last call may have gone further than the job did
+            self._prefixes.cut(slot, len(slot.cached))
+        return [pair for pair in seated if not self._prefixes.is_waiting(*pair)]
+
+    def _decode(self, ready: list[tuple[Slot, Job]], seconds: float) -> None:
+        jobs = [job for _, job in ready]
+        with _failing(jobs), _timed(jobs):
+            drafts = self._speculator.drafts(ready)
+        if ready := [(slot, job) for slot, job in ready if not job.done]:
+            steps = 1 if any(drafts) else self._run_length(jobs, seconds)
+            self._call(self._parts(ready, len(ready), steps, dict(zip(jobs, drafts, strict=True))), steps)
+
+    def _step_with_prompts(
+        self, ready: list[tuple[Slot, Job]], behind: list[tuple[Slot, Job]], pause: float | None
+    ) -> None:
+        """`pause` is how many seconds it should take."""
+        started, room = time.perf_counter(), self._engine.chunk - len(ready)
+        allowed = min(room, self._prompt_rows) if pause else room
+        slot, job = behind[0]
+        if job.reads and not job.tokens:
+            self._call(self._parts(ready, len(ready)))
+            taken = self._read(slot, job, allowed)
+        else:
+            plain = [pair for pair in behind if pair[1].tokens or not pair[1].reads]
+            parts = self._parts([*ready, *plain][: self._engine.plan.batch], len(ready) + allowed)
+            self._call(parts)
+            taken = sum(len(part.rows) for part in parts) - len(ready)
+        if pause:
+            # Erring short at first, as the call's fixed cost is counted against the rows.
+            fitting = int(taken * pause / (time.perf_counter() - started))
+            if fitting > 2 * _LEAST_PROMPT_ROWS:  # kernels work in tiles, and one more row may cost a tile
+                fitting -= fitting % _LEAST_PROMPT_ROWS
+            if taken >= allowed or fitting < taken:
+                self._prompt_rows = max(fitting, _LEAST_PROMPT_ROWS)
+
+    def _parts(
+        self, jobs: list[tuple[Slot, Job]], room: int, steps: int = 1, drafts: Mapping[Job, list[int]] = {}
+    ) -> list[_Part]:
+        """The next rows of each job in turn, up to `room` in all. A job with no memory for them fails."""
+        parts = []
+        for slot, job in jobs:
+            known, count = (
+                len(slot.cached),
+                self._prefixes.room_before_mark(slot, min(slot.missing(job), room)),
+            )
+            if count:
+                with _failing([job]):
+                    draft = drafts.get(job, [])
+                    if steps > 1 or draft:  # the call may go further than the job does
+                        self._engine.slots.mark(slot.index, "call")
+                    self._make_room(slot, known, known + count + len(draft) + steps - 1)
+                    rows = sequence_rows(_tokens_from(job, known, count), slot.index, known)
+                    parts.append(_Part(slot, job, rows, count == slot.missing(job), draft))
+                    room -= count
+        return parts
+
+    def _make_room(self, slot: Slot, start: int, end: int) -> None:
+        while True:
+            try:
+                return self._engine.slots.prepare(slot.index, start, end)
+            except DeviceMemoryError:
+                if not self._prefixes.forget_one():
+                    raise
+
+    def _call(self, parts: list[_Part], steps: int = 1) -> None:
+        jobs, started = [part.job for part in parts], time.perf_counter()
+        decoding = all(part.job.tokens and part.completes and len(part.rows) == 1 for part in parts)
+        with _failing(jobs), _timed(jobs):
+            choices = [_choices(part) for part in parts]
+            rows = [row for part in parts for row in part.rows[: len(part.rows) - part.completes]]
+            rows += [row for part in parts for row in part.asking_rows()]
+            runs = []
+            if any(choices):
+                stop = next((job.end_tokens for job in jobs if job.end_tokens), ())
+                runs = choose(self._engine, rows, [choice for own in choices for choice in own], steps, stop)
+            elif rows:
+                self._engine.prefill(rows)
+            if decoding and runs:
+                seconds = (time.perf_counter() - started) / len(runs[0])
+                self._costs.record(len(parts), len(rows) - len(parts), seconds)
+            for part, own in zip(parts, choices, strict=True):
+                with _failing([part.job]):
+                    _accept(part, [chosen for run in runs[: len(own)] for chosen in run], own)
+                del runs[: len(own)]
+
+    def _read(self, slot: Slot, job: Job, room: int) -> int:
+        """Hand the job some rows of its prompt, and return their count."""
+        parts = self._parts([(slot, job)], room)
+        for part in parts:
+            with _failing([job]), _timed([job]):
+                values = (self._engine.logits if job.reads == "logits" else self._engine.hidden)(part.rows)
+                job.read(part.rows[0].position, values)
+                choices = [] if job.done else _choices(part)
+                _accept(part, [choose_on_host(values[-1], choice) for choice in choices], choices)
+        return sum(len(part.rows) for part in parts)
+
+    def _run_length(self, jobs: list[Job], seconds: float) -> int:
+        if any(job.mask() is not None for job in jobs):
+            return 1
+        if any(job.options.stop for job in jobs):  # the steps after a stop string are wasted
+            seconds = min(seconds, SHORT_RUN)
+        most = [int(seconds / (self._costs.plain(len(jobs)) or LONG_RUN)), *(job.remaining for job in jobs)]
+        if any(map(self._speculator.applies, jobs)):
+            most.append(self._speculator.patience(len(jobs)))
+        return max(1, min(most))
+
+
+def _choices(part: _Part) -> list[Choice]:
+    """One for each of its asking rows. The draft is cut to what the job's grammar allows."""
+    job, draft = part.job, part.draft
+    if not part.completes:
+        return []
+    masks = [job.mask(), *[None] * len(draft)]
+    if draft and masks[0] is not None:
+        masks[1:] = job.masks_after(draft)
+        del draft[len(masks) - 1 :]
+    job.timings.drafted_tokens += len(draft)
+    return [Choice(job.sampler, mask, job.options.logprobs, draft[:at]) for at, mask in enumerate(masks)]
+
+
+def _tokens_from(job: Job, start: int, count: int) -> list[int]:
+    """Of its prompt and its answer, joined."""
+    first = max(start - len(job.prompt), 0)
+    return (job.prompt[start : start + count] + job.tokens[first : first + count])[:count]
+
+
+def _accept(part: _Part, run: list[Chosen], choices: list[Choice]) -> None:
+    """`run` is of several steps, or of a draft's rows. A token counts if its row had the one before it."""
+    slot, job, given = part.slot, part.job, [row.token for row in part.rows]
+    if not run:
+        slot.cached += given
+    for index, (token, logprob) in enumerate(run):
+        if job.done:
+            return
+        if index:
+            unmasked = not part.draft or choices[index].mask is None
+            guessed = not part.draft or given == part.draft[index - 1 : index]
+            if not guessed or slot.missing(job) > 1 or (unmasked and job.mask() is not None):
+                return
+            job.timings.accepted_tokens += bool(part.draft)
+        if token == abi.NOT_FINITE:
+            raise not_finite()
+        # A job takes its token before the slot records the input, so an interrupt in between loses nothing.
+        _take(job, token, logprob)
+        slot.cached += given
+        given = [token]
+
+
+def _take(job: Job, token: int, logprob: TokenLogprob | None = None) -> None:
+    before = len(job.tokens)
+    job.accept(token, logprob)
+    if before:  # forced tokens count, and so does an end token, which the job does not keep
+        job.timings.decode_tokens += max(len(job.tokens) - before, 1)
+
+
+@contextmanager
+def _timed(jobs: list[Job]) -> Iterator[None]:
+    """Prefill gives a job's first token."""
+    started, counts = time.perf_counter(), [len(job.tokens) for job in jobs]
+    yield
+    elapsed = time.perf_counter() - started
+    for job, before in zip(jobs, counts, strict=True):
+        if before:
+            job.timings.decode_seconds += elapsed
+        else:
+            job.timings.prefill_seconds += elapsed
+
+
+@contextmanager
+def _failing(jobs: list[Job]) -> Iterator[None]:
+    """A failed call ends the jobs that were in it, and no others."""
+    try:
+        yield
+    except KilnError as error:
+        for job in jobs:
+            job.error = error

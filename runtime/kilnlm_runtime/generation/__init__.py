@@ -1,0 +1,1 @@
+"""One generation: its options, its job and its result."""

@@ -1,0 +1,206 @@
+"""Turns a prompt, a conversation or a text to embed into jobs, or says why the bundle cannot run them."""
+
+import operator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from kilnlm_runtime.answers.dialect import Dialect
+from kilnlm_runtime.answers.form import Form, Forms
+from kilnlm_runtime.answers.reader import Reader
+from kilnlm_runtime.answers.tools import checked_tools
+from kilnlm_runtime.bundle.manifest import Graph, Manifest
+from kilnlm_runtime.chat.conversation import Message, for_template
+from kilnlm_runtime.errors import ContextFullError, PromptError, UsageError
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options
+from kilnlm_runtime.generation.prompt_rows import Embedding, Scores
+from kilnlm_runtime.generation.results import Part
+from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
+
+Prompt = str | Iterable[int]
+Check = Callable[[], None]  # called every few milliseconds of slow work, which it cancels by raising
+
+_PROMPT_TAIL = 16  # tokens, in which a template may open the reasoning, or open and close it
+
+
+class JobMaker:
+    """`copies` asks for that many jobs for each prompt, with seeds that count up."""
+
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, context: int | None = None) -> None:
+        self._manifest, self._tokenizer = manifest, tokenizer
+        self.context = context or manifest.model.default_context
+        self._forms = Forms(tokenizer, manifest.model.vocab)
+        self._dialect: Dialect | None = None
+
+    def for_prompt(self, prompt: Prompt, options: Options) -> Job:
+        return self.for_prompts([prompt], options)[0]
+
+    def for_chat(self, messages: Sequence[Message], options: Options, variables: Any = None) -> Job:
+        return self.for_turn(messages, options, ChatOptions(template_variables=variables))[0]
+
+    def for_prompts(
+        self, prompts: Iterable[Prompt], options: Options, copies: int = 1, check: Check = lambda: None
+    ) -> list[Job]:
+        started = time.perf_counter()
+        self._check_options(options)
+        form, jobs = self._forms.form(options), []
+        # Scoring a text needs no room after it.
+        scoring = options.prompt_logprobs is not None and options.max_tokens == 0
+        limit = self._positions(options) - (not scoring)
+        for prompt in prompts:
+            tokens = self._prompt_tokens(prompt, options, limit, check)
+            # A continuation keeps its first space, so that it can be joined to the prompt.
+            jobs += self._jobs(tokens, options, form, tokens == [self._tokenizer.bos], started, copies)
+        return jobs
+
+    def for_turn(
+        self,
+        messages: Sequence[Message],
+        options: Options,
+        chat: ChatOptions,
+        copies: int = 1,
+        check: Check = lambda: None,
+    ) -> list[Job]:
+        started = time.perf_counter()
+        self._check_options(options)
+        tools = checked_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        if tools and self.mode(options) == "redecode":
+            raise _greedy_only()
+        dialect, variables = self._current_dialect(), chat.variables()
+        if "tools" not in variables:  # else the caller deals with the template itself
+            messages, shown = dialect.adapt(messages, tools)
+            variables |= shown
+        limit, continued = self._positions(options) - 1, chat.continue_final_message
+        with self._fitting(options):
+            tokens = self._tokenizer.encode_chat(
+                messages, variables, continue_final_message=continued, limit=limit, check=check
+            )
+        if continued:
+            tail = for_template(messages[-1:])[0]["content"]
+        else:
+            tail = self._tokenizer.decode(tokens[-_PROMPT_TAIL:], special=True)
+        reasoning = dialect.reasoning and dialect.reasoning.after(tail, continued)
+        if reasoning and reasoning.begun and chat.reasoning_effort == "none":  # the template has no switch
+            tokens += self._tokenizer.encode(reasoning.closing + "\n\n", add_bos=False)
+            reasoning = None
+        self._check_tokens(tokens, options, limit)
+        form = self._forms.form(options, reasoning, (tools, dialect.call_format) if tools else None)
+        return self._jobs(tokens, options, form, not continued, started, copies)
+
+    def for_embeddings(self, texts: Iterable[Prompt], check: Check = lambda: None) -> list[Job]:
+        started, options, jobs = time.perf_counter(), Options(max_tokens=0, mode="kv"), []
+        new_reader = self._reader_maker(self._forms.form(options), at_start=False)
+        for text in texts:
+            suffix = self._tokenizer.suffix if isinstance(text, str) else ()
+            tokens = [*self._prompt_tokens(text, options, self.context - len(suffix), check), *suffix]
+            rows = Embedding(len(tokens), self._manifest.model.pooling)
+            jobs.append(Job(tokens, options, new_reader, (), 0, started, rows))
+        return jobs
+
+    def mode(self, options: Options) -> Graph:
+        graphs = self._manifest.graphs
+        mode: Graph = options.mode or ("kv" if "kv" in graphs else "redecode")
+        if mode not in graphs:
+            raise UsageError(f"This bundle has no {mode} graph. Export it again with --graph {mode}.")
+        if mode == "redecode" and options.needs_logits:
+            raise _greedy_only()
+        return mode
+
+    def most_characters(self, options: Options, in_a_token: int | None = None) -> int:
+        """No longer text can fit, however it is cut into tokens."""
+        return self._positions(options) * (in_a_token or self._tokenizer.longest_token)
+
+    def more_room(self, options: Options) -> str:
+        """What would give a longer text room, or nothing."""
+        most = self._manifest.model.max_context
+        if self.mode(options) == "redecode":
+            return "use the kv mode, or export with a larger --seq"
+        if self.context < most:
+            return f"load the model with a larger --context, up to {most}"
+        return ""
+
+    def too_long(self, options: Options, tokens: int | None = None) -> ContextFullError:
+        size, remedy = f": it has {tokens} tokens" if tokens else "", self.more_room(options)
+        return ContextFullError(
+            f"The prompt is too long{size}. This model's maximum context length is "
+            f"{self._positions(options)} tokens, for the prompt and the answer together. "
+            f"Shorten it{remedy and f', or {remedy}'}."
+        )
+
+    def _prompt_tokens(self, prompt: Prompt, options: Options, limit: int, check: Check) -> list[int]:
+        check()
+        if not isinstance(prompt, str):
+            return self._check_tokens(token_ids(prompt), options, limit)
+        if not prompt:
+            raise PromptError("The prompt is empty. Give some text, or token ids.")
+        with self._fitting(options):
+            tokens = self._tokenizer.encode(prompt, limit=limit + 1, check=check)
+        if tokens[:2] == [self._tokenizer.bos] * 2:  # the text is a rendered chat, which has its own
+            del tokens[0]
+        return self._check_tokens(tokens, options, limit)
+
+    def _jobs(
+        self, tokens: list[int], options: Options, form: Form, at_start: bool, started: float, copies: int
+    ) -> list[Job]:
+        new_reader, room = self._reader_maker(form, at_start), self._positions(options) - len(tokens)
+        jobs = []
+        for copy in range(copies):
+            own = options if options.seed is None else replace(options, seed=options.seed + copy)
+            rows = None if options.prompt_logprobs is None else Scores(tokens, options.prompt_logprobs)
+            jobs.append(Job(tokens, own, new_reader, self._tokenizer.end_tokens, room, started, rows))
+        return jobs
+
+    def _reader_maker(self, form: Form, at_start: bool) -> Callable[[list[Part]], Reader]:
+        return lambda parts: Reader(form, self._tokenizer.decoder(at_start and not form.verbatim), parts)
+
+    def _current_dialect(self) -> Dialect:
+        if self._dialect is None or self._dialect.template != self._tokenizer.chat_template:
+            self._dialect = Dialect(self._tokenizer)
+        return self._dialect
+
+    def _positions(self, options: Options) -> int:
+        return self.context if self.mode(options) == "kv" else self._manifest.seq
+
+    def _check_options(self, options: Options) -> None:
+        vocab = self._manifest.model.vocab
+        for name in ("logit_bias", "stop_token_ids"):
+            if max(getattr(options, name), default=0) >= vocab:
+                raise OptionError(f"`{name}` takes token ids from 0 to {vocab - 1}.", name)
+
+    def _check_tokens(self, tokens: list[int], options: Options, limit: int) -> list[int]:
+        vocab = self._manifest.model.vocab
+        if not tokens:
+            raise PromptError("The prompt is empty. Give at least one token.")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < vocab:
+                raise PromptError(f"Token id {token} is out of range. Use ids from 0 to {vocab - 1}.")
+        if len(tokens) > limit:
+            raise self.too_long(options, len(tokens))
+        return tokens
+
+    @contextmanager
+    def _fitting(self, options: Options) -> Iterator[None]:
+        try:
+            yield
+        except ContextFullError:
+            raise self.too_long(options) from None
+
+
+def token_ids(tokens: Iterable[int]) -> list[int]:
+    try:
+        if not isinstance(tokens, bytes | bytearray):
+            return [operator.index(token) for token in tokens]
+    except TypeError:
+        pass
+    raise PromptError("Token ids must be a flat list of integers. `tokenizer.encode(text)` makes one.")
+
+
+def _greedy_only() -> UsageError:
+    return UsageError(
+        "The redecode graph gives greedy tokens only. For sampling, penalties, log-probabilities, grammars "
+        "or tools, use the kv mode, from a bundle exported with --graph kv."
+    )

@@ -1,0 +1,224 @@
+"""What a release wrote must open in every later one.
+
+`kilnlm recompile` puts new kernels over an old archive, so a changed layout would silently go wrong.
+If a test here fails, keep its data, raise the format version, and add a migration.
+
+version_1/release.tar.xz has a tiny Gemma 3 and its bundle, exported by commit 6a0a54d with `EXPORT`.
+version_2/release.tar.xz has the same for `write_tiny_hybrid` in F16, exported by the commit that added it.
+"""
+
+import hashlib
+import inspect
+import json
+import operator
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pytest
+
+import kilnlm
+from kilnlm_exporter.verify.checks import verify
+from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.manifest import encode_manifest, parse_manifest
+from kilnlm_runtime.bundle.versions import Versioned
+from kilnlm_runtime.devices.module import runtime_version
+from kilnlm_toolchain.backends.cpu import backend as cpu
+from kilnlm_toolchain.backends.cuda import backend as cuda
+from kilnlm_toolchain.backends.cuda.program import Program
+from kilnlm_toolchain.backends.interface import ModuleSpec
+from kilnlm_toolchain.backends.targets import resolve_target
+from kilnlm_toolchain.ir.schedule import Schedule
+from kilnlm_toolchain.ir.step import decode_step
+from tests.support.float64 import Builder
+from tests.support.needs import require
+
+VERSION_1, VERSION_2 = RELEASES = [Path(__file__).with_name(f"version_{n}") for n in (1, 2)]
+EXPORT = {"targets": ["x86-64-v3"], "seq": 32, "context": 128, "schedule": VERSION_1 / "schedule.json"}
+FLOATS_AND_COMMON = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K")
+FIRST_ON_CPU = ("Q4_1", "Q5_1", "Q5_K", "IQ4_NL")
+PACKED_IN_2 = (
+    "Q2_K",
+    "Q3_K",
+    "IQ4_XS",
+    "MXFP4",
+    "IQ1_S",
+    "IQ1_M",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ3_XXS",
+    "IQ3_S",
+)
+
+
+def fixed_bytes(step):
+    tensors = {tensor.name: tensor for tensor in step.tensors}
+
+    def read(name, start, stop):
+        raw = hashlib.shake_128(name.encode()).digest(tensors[name].size)
+        return np.frombuffer(raw, np.uint8).reshape(tensors[name].rows, -1)[start:stop]
+
+    return SimpleNamespace(tensors=tensors, read=read)
+
+
+@pytest.mark.parametrize(
+    ("backend", "types", "expected"),
+    [
+        (cpu, (*FLOATS_AND_COMMON, *FIRST_ON_CPU), "f99d996e13a73b42"),
+        (cuda, FLOATS_AND_COMMON, "635eef086197da41"),
+        (cpu, PACKED_IN_2, "be5182f43458a85c"),
+        (cuda, (*FIRST_ON_CPU, *PACKED_IN_2), "8ecbcf9d76e2bc6f"),
+    ],
+    ids=["cpu", "cuda", "cpu-2", "cuda-2"],
+)
+def test_weights_are_laid_out_as_released(backend, types, expected):
+    builder = Builder(70, 512)
+    for type in types:
+        builder.project(builder.stream, [(45, type)], norm=True, bias=True)
+    builder.project(builder.stream, [(1100, "Q8_0"), (1100, "Q4_K")], gate="silu")
+    step = builder.finish(context=8)
+    (parameter,) = backend.parameters(step, fixed_bytes(step))
+    packed = b"".join(block.tobytes() for block in parameter.blocks)
+    assert hashlib.sha256(packed).hexdigest()[:16] == expected
+
+
+def test_a_manifest_step_and_schedule_of_version_1_still_compile():
+    manifest = parse_manifest((VERSION_1 / "manifest.json").read_bytes(), VERSION_1)
+    step = decode_step((VERSION_1 / "model.step.json").read_bytes(), VERSION_1)
+    schedule = msgspec.convert(manifest.schedule, Schedule)
+
+    def spec(target):
+        return ModuleSpec(step, resolve_target(target), manifest.graphs, manifest.seq, schedule)
+
+    plan = cpu.emit(spec("x86-64-v3")).plan
+    assert set(plan.entry_points) >= set(manifest.targets["x86-64-v3"].plan.entry_points)
+    assert all(choice["tile"] == 64 for choice in plan.choices.values())
+    assert not Program(spec("cuda-sm_80")).persistent
+
+
+@pytest.fixture
+def version():
+    return VERSION_1
+
+
+@pytest.fixture
+def release(version, tmp_path):
+    require(resolve_target("x86-64-v3").runs_here(), "a CPU with AVX2")
+    with tarfile.open(version / "release.tar.xz") as files:
+        files.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.fixture
+def untouched(release):
+    if runtime_version() != Bundle(release / "bundle").manifest.iree_version:
+        pytest.skip("the stored module needs the IREE release that compiled it")
+    return release
+
+
+each_release = pytest.mark.parametrize("version", RELEASES, ids=operator.attrgetter("name"))
+
+
+def check_the_released_program(version, folder):
+    printed = subprocess.run([sys.executable, version / "program.py", folder], capture_output=True, text=True)
+    assert printed.returncode == 0, printed.stderr
+    assert json.loads(printed.stdout) == json.loads((version / "expected.json").read_text())
+
+
+@each_release
+def test_a_released_bundle_runs_as_it_did(version, untouched):
+    check_the_released_program(version, untouched)
+    assert verify(untouched / "bundle", untouched / "tiny.gguf").passed
+
+
+def test_a_bundle_of_format_1_keeps_its_context(untouched):
+    with pytest.raises(kilnlm.UsageError, match=r"at most 128.*kilnlm recompile"):
+        kilnlm.load(untouched / "bundle", context=200)
+
+
+@each_release
+def test_a_released_bundle_recompiles_over_its_archive(version, release):
+    archive = describe_file(release / "bundle/model.irpa")
+    kilnlm.recompile(release / "bundle")
+    check_the_released_program(version, release)
+    assert verify(release / "bundle", release / "tiny.gguf").passed
+    assert describe_file(release / "bundle/model.irpa") == archive
+    assert (
+        len(kilnlm.load(release / "bundle", context=200).generate([1] * 190, None, ignore_eos=True).tokens)
+        == 10
+    )
+
+
+def test_the_released_export_options_give_the_same_results(release):
+    shutil.rmtree(release / "bundle")
+    kilnlm.export(release / "tiny.gguf", release / "bundle", **EXPORT)
+    check_the_released_program(VERSION_1, release)
+
+
+@each_release
+def test_released_names_keep_their_places(version):
+    released = json.loads((version / "interface.json").read_text())
+    for name, parameters in released["python"].items():
+        value = operator.attrgetter(name)(kilnlm)
+        assert not parameters or list(inspect.signature(value).parameters)[: len(parameters)] == parameters
+    for command, flags in released["flags"].items():
+        page = subprocess.run(
+            [sys.executable, "-m", "kilnlm", command, "--help"], capture_output=True, text=True
+        )
+        assert set(re.findall(r"--?[a-z-]+", page.stdout)) >= set(flags), command
+
+
+def test_a_released_manifest_with_another_context_is_damaged(untouched):
+    manifest = untouched / "bundle/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"context": 128', '"context": 328'))
+    with pytest.raises(kilnlm.BundleError, match="for a context of 128, not 328"):
+        kilnlm.load(untouched / "bundle")
+
+
+def changed(bundle, folder, module={}, plan={}, step={}):  # noqa: B006
+    bundle = shutil.copytree(bundle, folder / "bundle")
+    manifest, traced = (
+        json.loads((bundle / name).read_text()) for name in ("manifest.json", "model.step.json")
+    )
+    (bundle / "model.step.json").write_text(json.dumps(traced | step))
+    manifest["files"]["model.step.json"] = msgspec.to_builtins(describe_file(bundle / "model.step.json"))
+    manifest["targets"]["cpu"] |= module
+    manifest["targets"]["cpu"]["plan"] |= plan
+    (bundle / "manifest.json").write_bytes(encode_manifest(manifest))
+    return bundle
+
+
+@pytest.mark.parametrize(
+    ("change", "use", "message"),
+    [
+        ({"plan": {"convention": 99}}, kilnlm.load, "calling convention 99.*Upgrade kilnlm"),
+        ({"module": {"layout": 99}}, kilnlm.recompile, "CPU weight layout version 99.*Upgrade kilnlm"),
+        ({"step": {"version": 99}}, kilnlm.recompile, "step version 99.*Upgrade kilnlm"),
+        ({"step": {"soft_cap": 30}}, kilnlm.recompile, "unknown field `soft_cap`"),
+        ({"plan": {"warp": 2}}, kilnlm.load, "unknown field `warp`"),
+    ],
+)
+def test_what_a_later_release_wrote_is_refused_by_name(tiny_bundle, tmp_path, change, use, message):
+    with pytest.raises(kilnlm.BundleError, match=message):
+        use(changed(tiny_bundle, tmp_path, **change))
+
+
+def test_recompiling_migrates_an_earlier_layout(tiny_bundle, tmp_path, monkeypatch):
+    def pad(archive):
+        data = archive.read_bytes()
+        archive.unlink()
+        archive.write_bytes(data + bytes(4096))
+        return archive
+
+    monkeypatch.setattr(cpu, "LAYOUT", Versioned("CPU weight layout", (*cpu.LAYOUT.migrations, pad)))
+    bundle = Bundle(kilnlm.recompile(changed(tiny_bundle, tmp_path)))
+    bundle.check_hashes()
+    assert bundle.module("cpu").layout == cpu.LAYOUT.version
+    assert bundle.manifest.files["model.irpa"].size == (tiny_bundle / "model.irpa").stat().st_size + 4096

@@ -1,0 +1,42 @@
+"""Compile a bare step for a GPU on one machine, and run it with seeded weights on another."""
+
+import tempfile
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_runtime.engine.engine import Engine
+from kilnlm_toolchain.backends.cuda import backend as custom
+from kilnlm_toolchain.backends.interface import Backend, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.targets import resolve_target
+from kilnlm_toolchain.ir.schedule import EMPTY, Schedule
+from kilnlm_toolchain.ir.step import Step
+from kilnlm_toolchain.module.compiler import compile_module
+from kilnlm_toolchain.weights.archive import write_archive
+from tests.support.seeded import SeededSource
+
+_SEQ = 64
+
+
+def compile_step(
+    folder: Path, name: str, step: Step, target: str, schedule: Schedule = EMPTY, backend: Backend = custom
+) -> None:
+    emitted = backend.emit(ModuleSpec(step, resolve_target(target), ("kv",), _SEQ, schedule))
+    folder.mkdir(parents=True, exist_ok=True)
+    compile_module(emitted.mlir, emitted.flags, folder / f"{name}.vmfb")
+    (folder / f"{name}.json").write_bytes(msgspec.json.encode((step, emitted.plan)))
+
+
+def load_seeded(folder: Path, name: str, backend: Backend = custom) -> tuple[Step, Engine]:
+    step, plan = msgspec.json.decode((folder / f"{name}.json").read_bytes(), type=tuple[Step, Plan])
+    stop = np.array(abi.stop_list([]), np.int32)
+    parameters = backend.parameters(step, SeededSource(step.tensors))
+    with tempfile.TemporaryDirectory() as temporary:
+        archive = Path(temporary) / "weights.irpa"
+        write_archive(archive, [*parameters, Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])])
+        module = LoadedModule(folder / f"{name}.vmfb", archive, "cuda")
+    return step, Engine(module, plan, step.vocab, step.context, _SEQ)

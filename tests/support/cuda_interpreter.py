@@ -1,0 +1,131 @@
+"""Run the CUDA task table on the CPU, reading weights and activations only through its offsets."""
+
+import gguf
+import ml_dtypes
+import msgspec
+import numpy as np
+import torch
+
+from kilnlm_toolchain.backends.cuda.formats import FORMATS, SPAN, TILE, packed_size, spans, tiles
+from kilnlm_toolchain.backends.cuda.table import activation_bytes
+from kilnlm_toolchain.backends.cuda.weights import matrices_of
+from kilnlm_toolchain.ir.step import Activation, Convolve, Experts, Head, Norm, Rotation, outputs, parts
+from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.weights.codebooks import CODEBOOKS
+from tests.support.plain_steps import PlainSteps
+
+# Where each element of a span is held, in the letters of formats.cuh; e is its place in its pair.
+R, G, H, T, F, J, E = np.indices((2, 8, 2, 4, 2, 2, 2)).reshape(7, TILE, SPAN)
+LANE, PAIR, BYTE = 4 * G + T, 8 * H + 4 * F + 2 * J + R, J + 2 * E
+LEVELS = {
+    **dict.fromkeys(["IQ4_NL", "IQ4_XS"], gguf.quants.IQ4_NL.kvalues),
+    "MXFP4": gguf.quants.MXFP4.kvalues,
+    **{book.name: (np.array(book.table) - book.zero) * book.unit for book in CODEBOOKS},
+}
+
+
+def lane_word(index):
+    return (index // 4 * 32 + LANE) * 4 + index % 4
+
+
+def unpack_spans(data, type):
+    """[span, bytes] to [span, TILE, SPAN], as formats.cuh describes it."""
+    if type == "F32":
+        return data.view(np.float32)[:, lane_word(2 * PAIR + E)]
+    if type in ("F16", "BF16"):
+        return data.view(np.float16 if type == "F16" else ml_dtypes.bfloat16)[:, 2 * lane_word(PAIR) + E]
+    bits = 4 if type in LEVELS else int(type[1])
+    codes, scales = unpack_codes(data, type, bits).astype(np.float32), data[:, 128 * bits :]
+    halves, record, sixteenth = scales.copy().view(np.float16).astype(np.float32), 2 * G + R, T // 2 + 2 * H
+    if type in ("Q4_1", "Q5_1"):
+        return codes * halves[:, 4 * record + 2 * H] + halves[:, 4 * record + 2 * H + 1]
+    if type in ("Q2_K", "Q4_K", "Q5_K"):
+        steps = [scales[:, 8 * record + 4 + 2 * n + H] for n in (0, 1)]
+        if type == "Q2_K":
+            steps = [scales[:, 8 * record + 4 + sixteenth] >> shift & 15 for shift in (0, 4)]
+        return codes * (halves[:, 4 * record] * steps[0]) + halves[:, 4 * record + 1] * steps[1]
+    codes -= 0 if type in LEVELS else 2 ** (bits - 1)
+    if type == "MXFP4":
+        return codes * scales.copy().view(ml_dtypes.bfloat16).astype(np.float32)[:, 2 * record + H]
+    if type == "IQ4_XS":
+        return codes * ((scales[:, 4 * record + 2 + H].astype(np.float32) - 128) * halves[:, 2 * record])
+    if type in ("Q8_0", "Q4_0", "Q5_0", "IQ4_NL"):
+        return codes * halves[:, 2 * record + H]
+    return codes * ((scales[:, 4 * record + sixteenth].astype(np.float32) - 128) * halves[:, 32 + record])
+
+
+def unpack_codes(data, type, bits):
+    def fields(start, width):
+        field = (4 * H + 2 * F + R) * width
+        return data[:, start + 4 * (LANE * width + field // 8) + BYTE] >> field % 8 & 2**width - 1
+
+    if type in LEVELS:
+        return np.take(
+            LEVELS[type], data[:, 4 * lane_word(2 * F + R) + 2 * H + BYTE // 2] >> BYTE % 2 * 4 & 15
+        )
+    if bits == 8:
+        return data[:, 4 * lane_word(4 * H + 2 * F + R) + BYTE]
+    if bits < 4:
+        return fields(0, 2) + 4 * fields(256, bits - 2)
+    return (data[:, 4 * lane_word(2 * F + R) + BYTE] >> 4 * H & 15) + 16 * fields(512, bits - 4)
+
+
+def unpack(data, matrix):
+    with np.errstate(invalid="ignore"):  # bytes that are no halves are read as such too, and not used
+        values = unpack_spans(data.reshape(-1, FORMATS[matrix.type].span_bytes), matrix.type)
+    whole = values.reshape(tiles(matrix.rows), -1, TILE, SPAN).transpose(0, 2, 1, 3)
+    return whole.reshape(-1, spans(matrix.columns) * SPAN)[: matrix.rows, : matrix.columns].astype(np.float64)
+
+
+class Interpreter:
+    def __init__(self, step, table, weights, slots):
+        self._table, self._weights, self._plain = table, weights, PlainSteps(step, slots)
+        self._memory = np.full(table.activation_bytes // 4, np.nan, np.float32)
+
+    def logits(self, rows):
+        """Ops between two waits may run in any order, so this takes them backwards."""
+        phases = [[]]
+        for record in self._table.records:
+            phases += [[]] * record.waits
+            phases[-1].insert(0, record)
+        return [self._run(record, rows) for phase in phases for record in phase][-1].numpy()
+
+    def _run(self, record, rows):
+        op = record.op
+        residual = getattr(op, "residual", None)
+        # A residual's own field comes last, and its value may be an operand too.
+        operands = [value for value in parts(op, Activation) if value not in outputs(op)][
+            : -1 if residual else None
+        ]
+        places = dict(zip(operands, [at for at in record.reads if at is not None], strict=True))
+        places |= {residual: record.writes[0]} if residual else {}
+        results = self._plain.run(
+            op, rows, lambda value: self._view(places[value], value, len(rows)), self._weights_of(record).get
+        )
+        if not isinstance(op, Head):
+            for at, value, result in zip(record.writes, outputs(op), results, strict=True):
+                self._view(at, value, len(rows))[:] = result.numpy()
+        return results[0]
+
+    def _view(self, at, value, rows):
+        return self._memory[at // 4 :][: activation_bytes(value, rows) // 4].reshape(rows, -1)[
+            :, : value.width
+        ]
+
+    def _weights_of(self, record):
+        op = record.op
+        count, found = op.count if isinstance(op, Experts) else 1, {}
+        for matrix, at in zip(matrices_of(op), record.matrices, strict=True):
+            one = msgspec.structs.replace(matrix, rows=matrix.rows // count)
+            packed = self._weights[at:][: count * packed_size(one)].reshape(count, -1)
+            found[matrix] = np.concatenate([unpack(each, one) for each in packed])
+        norms = (
+            [*parts(op, Weight)]
+            if isinstance(op, Rotation | Convolve)
+            else [each.weight for each in parts(op, Norm)]
+        )
+        others = [each for each in parts(op, Weight) if each not in (*found, *norms)]
+        places = [at for at in record.vectors + record.biases if at is not None]
+        for vector, at in zip(norms + others, places, strict=True):
+            found[vector] = self._weights[at:][: vector.size].view(np.float32)
+        return {tensor: torch.tensor(values, dtype=torch.float64) for tensor, values in found.items()}

@@ -1,0 +1,151 @@
+"""What can be checked of the kernels without a GPU."""
+
+import itertools
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import kilnlm
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_toolchain.backends.cuda import backend, nvrtc, source
+from kilnlm_toolchain.backends.cuda.program import Program
+from kilnlm_toolchain.backends.interface import ModuleSpec
+from kilnlm_toolchain.backends.targets import CUDA_LEVELS, resolve_target
+from kilnlm_toolchain.ir.schedule import EMPTY, ROWS, Rule, Schedule, read_schedule, shape_of
+from kilnlm_toolchain.ir.step import Activation, Embed, Head, Linear, Norm, Step
+from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.module.compiler import compile_module
+from tests.support import deep_step
+from tests.support.tiny_models import write_tiny
+
+# A whole model takes seconds for each level, so only one of each generation of kernels gets one.
+WHOLE_MODELS = {70: "wide_heads", 80: "hybrid_sm_80", 90: "wide"}
+# The other levels get a head, each in another format.
+HEAD_TYPES = dict(zip(CUDA_LEVELS, itertools.cycle(["Q2_K", "IQ4_XS", "IQ2_S", "MXFP4", "Q3_K", "Q5_1"])))
+# Up to 252 were measured. The faults that docs/cuda.md lists spill 500 to 5,000.
+MAX_SPILL_BYTES = 320
+
+
+def spec(step, level, schedule=EMPTY):
+    return ModuleSpec(step, resolve_target(f"cuda-sm_{level}"), ("kv", "redecode"), 16, schedule)
+
+
+def with_settings(**settings):
+    return Schedule(1, cuda=(Rule(use=settings),))
+
+
+def only_a_head(n=200, k=64, context=32, type="Q4_0"):
+    x, table = Activation(0, k), Weight("table", n, k, type)
+    norm = Norm(Weight("norm", 1, k, "F32"), 1e-5)
+    return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), context, "f16")
+
+
+def assemble(ptx, gpu, folder):
+    """The bytes that each kernel spills."""
+    ptxas = next(file for file in metadata.files("nvidia-cuda-nvcc-cu12") if file.name == "ptxas").locate()
+    (folder / "kernels.ptx").write_text(ptx)
+    command = [ptxas, "-v", f"-arch=sm_{gpu.architecture}", "kernels.ptx"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Performance Loss" not in result.stderr  # as when wgmma's products cannot overlap
+    return {
+        name: int(size)
+        for name, size in re.findall(r"for (\w+)\n.*, (\d+) bytes spill stores", result.stderr)
+    }
+
+
+@pytest.mark.parametrize("level", CUDA_LEVELS)
+def test_every_target_compiles_and_assembles(traced, level, tmp_path):
+    step = (
+        traced(WHOLE_MODELS[level], "f16")[2]
+        if level in WHOLE_MODELS
+        else only_a_head(k=256, type=HEAD_TYPES[level])
+    )
+    program = Program(spec(step, level))
+    ptx = backend.compile_kernels(program)
+    assert f".target sm_{program.gpu.architecture}\n" in ptx
+    spills = assemble(ptx, program.gpu, tmp_path)
+    assert spills["step_one"] == 0
+    assert max(spills[name] for name in source.STEP_KERNELS.values()) <= MAX_SPILL_BYTES, spills
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setattr(backend, "compile_kernels", lambda program: "// PTX")
+
+
+def test_a_deep_table_leaves_constant_memory():
+    assert "__constant__ Record" in source.main_source(Program(spec(only_a_head(), 90)))
+    assert "__constant__" not in source.main_source(Program(spec(deep_step.step(), 90)))
+
+
+@pytest.mark.parametrize("launch", ["persistent", "per_op"])
+def test_no_step_copies_the_state(launch, tmp_path, no_kernels):
+    emitted = backend.emit(spec(only_a_head(), 80, with_settings(launch=launch)))
+    assert emitted.plan.dispatches_per_step == (1 if launch == "persistent" else 3)
+    compile_module(emitted.mlir, [*emitted.flags, "--compile-to=stream"], tmp_path / "stream.mlir")
+    functions = re.findall(r"func \w+ @(\w+)(.*?)\n  }\n", (tmp_path / "stream.mlir").read_text(), re.DOTALL)
+    steps = {"choose", "prefill", "logits", "decode", "hidden", *["one_round"] * (launch == "per_op")}
+    assert steps <= dict(functions).keys()
+    for body in (body for name, body in functions if name in steps):
+        state_sizes = set(re.findall(r"tensor<\?xi8>\{(%\w+)\}", body))
+        assert state_sizes and not state_sizes & set(re.findall(r"stream.cmd.copy .*?, (%\w+) :", body))
+
+
+def test_export_needs_no_gpu_and_widens_with_a_notice(tmp_path):
+    model = write_tiny(tmp_path / "model.gguf", type="TQ2_0", width=256, ffn_width=256, depth=1)
+    with pytest.warns(UserWarning, match="TQ2_0 matrices widen"):
+        kilnlm.export(model, tmp_path / "bundle", ["cuda-sm_80"])
+    module = Bundle(tmp_path / "bundle").manifest.targets["cuda-sm_80"]
+    assert (module.archive, module.plan.dispatches_per_step) == ("model-cuda.irpa", 1)
+    assert module.plan.tasks_per_step == 1 + 1 + 32 + 4 + 16 + 16 + 16 + 19  # tiles of 16 rows, and 4 heads
+
+
+def test_missing_nvrtc_names_the_extra(monkeypatch):
+    monkeypatch.setattr(nvrtc, "_DISTRIBUTION", "no-such-distribution")
+    with pytest.raises(kilnlm.ExportError, match=r"\.\[cuda\]"):
+        nvrtc._library.__wrapped__()
+
+
+def test_schedule_sets_the_tile():
+    tasks = [Program(spec(only_a_head(), 90, with_settings(tile=n))).kind(1, "1").tasks for n in (16, 128)]
+    assert tasks == [13, 2]
+    preset = read_schedule(Path(__file__).parents[4] / "schedules" / "tile-128.json")
+    assert Program(spec(only_a_head(), 90, preset)).kind(1, "1").tasks == 2
+    with pytest.raises(kilnlm.ScheduleError, match="tile"):
+        Program(spec(only_a_head(), 90, with_settings(tile=100)))
+
+
+def test_candidates_are_valid_and_vary():
+    step = only_a_head()
+    for m in ROWS:
+        candidates = backend.candidates(shape_of(step.head, m))
+        knobs = {Program(spec(step, 90, with_settings(**each))).kind(1, m).knobs for each in candidates}
+        assert len(knobs) == len(candidates) > 1
+
+
+@pytest.mark.parametrize(("n", "k", "gemm"), [(48, 64, "direct"), (256, 8192, "direct"), (2048, 8192, "64")])
+def test_old_gpus_use_the_direct_kernel_for_narrow_shapes(n, k, gemm):
+    knobs = Program(spec(only_a_head(n, k), 75)).kind(1, "9+").knobs
+    assert (knobs.arithmetic, knobs.gemm) == ("f32", gemm)
+
+
+@pytest.mark.parametrize(("k", "stage"), [(28672, "FloatGemm"), (53248, "Gemv")])
+def test_the_sgemm_takes_at_most_64_mib_of_scratch(k, stage):
+    program = Program(spec(only_a_head(2048, k, context=512), 75))
+    assert program.kind(1, "9+").stages[-1] == stage
+    assert program.state.end - program.state.places["gemm_splits"] <= 64 << 20
+
+
+@pytest.mark.parametrize(("n", "k", "team"), [(4096, 4096, 256), (4096, 14336, 128), (8192, 28672, 64)])
+def test_a_deep_batch_in_f32_is_staged_once(n, k, team):
+    assert Program(spec(only_a_head(n, k), 75)).kind(1, "2-8").knobs.team == team
+
+
+@pytest.mark.parametrize(("n", "tiles", "tasks"), [(4608, 3, 96), (10240, 5, 128), (57344, 14, 256)])
+def test_streamed_tasks_fill_whole_waves(n, tiles, tasks):
+    kind = Program(spec(only_a_head(n, 4096), 90)).kind(1, "2-8")
+    assert (kind.stages, kind.constants["TASK_TILES"], kind.tasks) == (("StreamedGemv",), tiles, tasks)

@@ -1,0 +1,43 @@
+"""Each instruction set, by its target name: under qemu where that has it, and else on this CPU."""
+
+import numpy as np
+import pytest
+
+import kilnlm
+from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.expectation import Expectation
+from kilnlm_exporter.verify.rounding import rounding_of
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.devices import host
+from kilnlm_toolchain.backends.targets import CPU_TIERS, resolve_target
+from tests.support.emulation import Emulated, way_to_run
+from tests.support.tiny_models import write_tiny
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 37).tolist()
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    """Weights of 8, 4 and 16 bits, whose products differ the most between the tiers."""
+    types = {"ffn_up": "Q4_0", "ffn_gate": "Q4_0", "ffn_down": "BF16"}
+    return write_tiny(tmp_path_factory.mktemp("tiers") / "a.gguf", depth=1, type="Q8_0", types=types)
+
+
+@pytest.mark.parametrize(("makers_own", "last"), [("sse4a", "avx512bf16"), ("amx_tile", "avx512vnni")])
+def test_only_amd_gets_bf16_products_unasked(monkeypatch, makers_own, last):
+    monkeypatch.setattr(host, "architecture", lambda: "x86_64")
+    monkeypatch.setattr(host, "cpu_features", lambda: frozenset([*CPU_TIERS[0].features, makers_own]))
+    assert resolve_target("cpu").features[-1] == last
+
+
+@pytest.mark.parametrize("tier", CPU_TIERS, ids=lambda tier: tier.name)
+def test_a_tier_gives_the_references_logits(gguf, tmp_path, tier):
+    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", [tier.name], graphs=["kv"]))
+    assert bundle.module(tier.name).features == tier.features
+    if not way_to_run(tier):
+        pytest.skip(f"{tier.name} compiles, but neither this CPU nor qemu can run it")
+    emulated, model = Emulated(bundle, tier.name, tmp_path / "folder"), open_model(gguf)
+    rounding = rounding_of("custom", bundle.module(tier.name))
+    expected = Expectation(model, model.source, "f16", rounding, TOKENS, range(len(TOKENS)))
+    for count in (1, 5, 37):  # a GEMV, a few rows, and a GEMM with an odd row
+        assert expected.compare(range(count), emulated.logits(TOKENS[:count])).share <= 1

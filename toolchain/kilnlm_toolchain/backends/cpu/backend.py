@@ -1,0 +1,80 @@
+"""The CPU backend: every call is one dispatch, whose workers go through the whole step together."""
+
+from pathlib import Path
+
+import msgspec
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.bundle.versions import Versioned
+from kilnlm_toolchain.backends.cpu.executable import executable
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
+from kilnlm_toolchain.backends.cpu.isa import isa_of
+from kilnlm_toolchain.backends.cpu.kernels.forward import BINDINGS, CONSTANTS, Forward, projection_of
+from kilnlm_toolchain.backends.cpu.kernels.tasks import COUNTER_BYTES
+from kilnlm_toolchain.backends.cpu.language import Library
+from kilnlm_toolchain.backends.cpu.machine import BATCH, Machine
+from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
+from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
+from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.ir.schedule import ROWS, shape_of
+from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Step, linears
+from kilnlm_toolchain.ir.tensors import WeightSource
+from kilnlm_toolchain.module.entry_points import STOP, entry_functions
+from kilnlm_toolchain.module.mlir_text import fill
+
+__all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
+
+ARCHIVE = "model.irpa"
+LAYOUT = Versioned[Path]("CPU weight layout")
+NATIVE_TYPES = frozenset(FORMATS)
+_WRITTEN = ("counters", "state", "out", "taken")
+
+
+def parameters(step: Step, source: WeightSource) -> list[Parameter]:
+    return [WeightLayout(step).parameter(source)]
+
+
+def emit(spec: ModuleSpec) -> Emitted:
+    step, rules = spec.step, spec.schedule.cpu
+    weights = WeightLayout(step)
+    machine = Machine(step, isa_of(spec.target), spec.seq)
+    run = Forward(step, weights.offsets, rules).run
+    kernels = executable(Library(machine), run, BINDINGS, _WRITTEN, CONSTANTS)
+    public, entry_points = entry_functions(spec, machine.state, machine.chunk, BATCH)
+    module = fill(
+        Path(__file__).with_name("module.mlir"),
+        scope=abi.PARAMETER_SCOPE,
+        parameter=PARAMETER,
+        weights=f"tensor<{weights.size}xi8>",
+        counters=f"tensor<{COUNTER_BYTES // 4}xi32>",
+        stop=STOP,
+        shared_end=machine.scratch_start + machine.shared_bytes,
+        private_bytes=machine.private_bytes,
+    )
+    shapes = dict.fromkeys(shape_of(op, rows) for op in step.ops if linears(op) for rows in ROWS)
+    plan = Plan(
+        entry_points,
+        machine.chunk,
+        scratch_bytes=machine.scratch_start + machine.shared_bytes + machine.private_bytes,
+        slot_bytes=machine.state.bytes(spec.slot_context, rows=spec.slot_context),
+        dispatches_per_step=1,
+        tasks_per_step=1 + sum(_decoding_tasks(op, spec) for op in step.ops),
+        choices={
+            str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes
+        },
+        options={"scratch_bytes_per_thread": machine.private_bytes},
+        convention=abi.CONVENTION,
+        batch=BATCH,
+        state=machine.state,
+    )
+    return Emitted("\n".join([kernels, module, public]), spec.target.flags, plan)
+
+
+def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
+    if isinstance(op, Project | Head):
+        projection = projection_of(op, isa_of(spec.target), spec.schedule.cpu)
+        return -(-projection.panels * PANEL // projection.knobs[0].tile)
+    if isinstance(op, DeltaRule):
+        return op.decays.width
+    return op.kv_heads if isinstance(op, Attend) else 1

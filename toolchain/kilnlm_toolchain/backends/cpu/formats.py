@@ -1,0 +1,354 @@
+"""Each weight format, described once: its fields, and how a kernel unpacks 32 columns of it.
+
+Layout. A matrix is cut into panels of 32 rows, a panel into two strips of 16, and a strip into the format's
+blocks of columns. `weights.py` says where the strips lie.
+
+    strip: [block][field][unit of the field][row of the strip][2 or 4 bytes]
+
+That is GGML's own bytes, transposed so that one vector load takes the same unit from neighbouring rows.
+Quants of 3, 5 and 6 bits are also regrouped, as odd_bits.py describes.
+It loses nothing, adds nothing but padding, and is the same for every CPU and schedule.
+Only the types in codebooks.py are first rewritten as larger blocks.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kilnlm_toolchain.backends.cpu import odd_bits
+from kilnlm_toolchain.backends.cpu.isa import Isa
+from kilnlm_toolchain.backends.cpu.values import F32, I8, I16, I32, Value, constant, select
+from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.weights.codebooks import CODEBOOKS, Codebook
+
+PANEL, STRIP = 32, 16  # rows
+SLICE = 32  # columns that share a scale of the activations
+WORDS = SLICE // 4
+
+_LOW_1, _LOW_2, _LOW_4 = 0x01010101, 0x03030303, 0x0F0F0F0F
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    size: int  # bytes in each row's block
+    unit: int = 4
+    repack: Callable[[np.ndarray], list[np.ndarray]] | None = None  # from GGML's units to those stored
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A slice's weights are `scale * (quant - zero) + offset`. Of two scales or offsets, each covers half."""
+
+    scales: Sequence[Value]
+    offsets: Sequence[Value] = ()
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    columns: int  # in a block
+    fields: tuple[Field, ...]  # in GGML's order
+
+    @property
+    def block_bytes(self) -> int:
+        """Of a whole strip."""
+        return STRIP * sum(field.size for field in self.fields)
+
+    def blocks(self, columns: int) -> int:
+        return -(-columns // self.columns)
+
+    def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
+        """GGML's rows as uint8 [panel, strip, bytes]. Rows and columns are padded with zeros."""
+        strips, blocks = 2 * -(-len(raw) // PANEL), self.blocks(columns)
+        padded = (strips * STRIP, blocks * self.block_bytes // STRIP)
+        if raw.shape != padded:
+            raw = np.pad(raw, [(0, padded[0] - raw.shape[0]), (0, padded[1] - raw.shape[1])])
+        rows = raw.reshape(strips, STRIP, blocks, -1)
+        packed = np.empty((strips, blocks, self.block_bytes), np.uint8)
+        start = 0
+        for field in self.fields:
+            units = rows[..., start : start + field.size].view(f"<u{field.unit}")
+            place = packed[..., STRIP * start : STRIP * (start + field.size)].view(units.dtype)
+            place = place.reshape(strips, blocks, -1, STRIP, copy=False).transpose(2, 0, 1, 3)
+            units = units.transpose(3, 0, 2, 1)
+            if field.repack:
+                np.stack(field.repack(np.ascontiguousarray(units)), out=place)
+            else:
+                place[...] = units
+            start += field.size
+        return packed.reshape(strips // 2, 2, -1)
+
+
+@dataclass(frozen=True)
+class Strips:
+    """The same place in both strips of a panel."""
+
+    first: Value
+    gap: Value  # from there to the second
+
+    def __add__(self, size: Value | int) -> "Strips":
+        return Strips(self.first + size, self.gap)
+
+    def of_row(self, row: Value | int) -> Value:
+        return self.first + self.gap * (row // STRIP)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Reads one block of a panel: a vector's worth of its rows, from `row` on."""
+
+    format: Format
+    isa: Isa
+    place: Strips
+    row: Value | int
+
+    def _unit(self, name: str, index: Value | int) -> Value:
+        fields = self.format.fields
+        at = next(i for i, field in enumerate(fields) if field.name == name)
+        start = STRIP * sum(field.size for field in fields[:at])
+        return self.place.of_row(self.row) + (start + (index * STRIP + self.row % STRIP) * fields[at].unit)
+
+    def word(self, name: str, index: Value | int = 0) -> Value:
+        return self._unit(name, index).load(I32[self.isa.lanes])
+
+    def small(self, name: str) -> Value:
+        """A field of one or two bytes, unsigned."""
+        (unit,) = (field.unit for field in self.format.fields if field.name == name)
+        return self._unit(name, 0).load((I8 if unit == 1 else I16)[self.isa.lanes]).to(I32, signed=False)
+
+    def half(self, name: str, index: Value | int = 0) -> Value:
+        return self.isa.widen_halves(self._unit(name, index).load(I16[self.isa.lanes]))
+
+
+@dataclass(frozen=True)
+class FloatFormat(Format):
+    # The weights of one unit of the block: one column's, or two neighbours'.
+    unpack: Callable[[Block, Value], list[Value]]
+
+    @property
+    def columns_per_unit(self) -> int:
+        return SLICE * self.fields[0].unit // self.fields[0].size
+
+
+@dataclass(frozen=True)
+class QuantFormat(Format):
+    """Its functions take a slice's index within the block."""
+
+    bits: int
+    zero: int
+    word: Callable[[Block, Value, int], Value]  # the quants of four of the slice's columns, a byte each
+    factors: Callable[[Block, Value], Factors]
+    scales: int = 1  # in a slice
+    rewrite: Callable[[np.ndarray], np.ndarray] | None = None  # from GGML's rows to rows of these fields
+
+    def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
+        return super().pack(self.rewrite(raw) if self.rewrite else raw, columns)
+
+    @property
+    def slices(self) -> int:
+        return self.columns // SLICE
+
+    def words(self, block: Block, index: Value) -> list[Value]:
+        return [self.word(block, index, word) for word in range(WORDS)]
+
+
+def _bf16(block: Block, unit: Value) -> list[Value]:
+    pair = block.word("values", unit)
+    return [(pair << 16).bits_as(F32), (pair & 0xFFFF0000).bits_as(F32)]
+
+
+def _nibbles(block: Block, index: Value, word: int) -> Value:
+    """Byte j of a slice holds its columns j and j + 16."""
+    return block.word("low", index * 4 + word % 4) >> word // 4 * 4 & _LOW_4
+
+
+def _odd_word(bits: int) -> Callable[[Block, Value, int], Value]:
+    def unpack(block: Block, index: Value, word: int) -> Value:
+        return odd_bits.unpack(bits, lambda at: block.word("quants", index * bits + at), word)
+
+    return unpack
+
+
+def _q8_0(block: Block, _: Value, word: int) -> Value:
+    return block.word("values", word) ^ _LOW_1 << 7
+
+
+def _looked_up(levels: Sequence[int], zero: int = 0) -> Callable[[Block, Value, int], Value]:
+    table = [level + zero for level in levels]
+    return lambda block, index, word: block.isa.look_up(table, _nibbles(block, index, word))
+
+
+def _q2_k(block: Block, index: Value, word: int) -> Value:
+    """Each 32 bytes hold four slices, from the low bits up."""
+    return block.word("quants", index // 4 * WORDS + word) >> (index % 4 * 2).to(I32) & _LOW_2
+
+
+def _q3_k(block: Block, index: Value, word: int) -> Value:
+    return odd_bits.unpack_threes(lambda at: block.word("quants", index * 3 + at), word)
+
+
+def _q4_k(block: Block, index: Value, word: int) -> Value:
+    """Each 32 bytes hold two slices: one in the low nibbles, and the next in the high."""
+    both, shift = block.word("low", index // 2 * WORDS + word), (index % 2 * 4).to(I32)
+    # VNNI multiplies whole bytes, so the high nibbles stay where they are, under a smaller scale.
+    return both & constant(_LOW_4, I32) << shift if block.isa.vnni else both >> shift & _LOW_4
+
+
+def _scale(block: Block, _: Value) -> Factors:
+    return Factors([block.half("scale")])
+
+
+def _scale_and_minimum(block: Block, _: Value) -> Factors:
+    return Factors([block.half("scale")], [block.half("minimum")])
+
+
+def _k_factors(block: Block, index: Value) -> Factors:
+    """Three words hold a 6-bit scale and minimum for each of eight slices."""
+    scales, minimums, rest = (block.word("scales", word) for word in range(3))
+
+    def six_bits(first: Value, low_of_last: Value) -> Value:
+        four = select(index < 4, first, low_of_last & _LOW_4 | first >> 2 & _LOW_2 << 4)
+        return (four >> (index % 4 * 8).to(I32) & 63).to(F32)
+
+    offset = block.half("minimum") * -1 * six_bits(minimums, rest >> 4)
+    return Factors([block.half("scale") * six_bits(scales, rest)], [offset])
+
+
+def _q4_k_factors(block: Block, index: Value) -> Factors:
+    factors = _k_factors(block, index)
+    if not block.isa.vnni:
+        return factors
+    return Factors(
+        [factors.scales[0] * select((index % 2).equals(0), constant(1, F32), 1 / 16)], factors.offsets
+    )
+
+
+def _q6_k_factors(block: Block, index: Value) -> Factors:
+    packed, scale = block.word("scales", index // 2), block.half("scale")
+    signed = [(packed << (24 - 8 * i - index % 2 * 16).to(I32)).signed_shift(24) for i in range(2)]
+    return Factors([scale * byte.to(F32) for byte in signed])
+
+
+def _q2_k_factors(block: Block, index: Value) -> Factors:
+    """A byte for each half of a slice: the scale in its low nibble, and the minimum in its high."""
+    packed = block.word("scales", index // 2) >> (index % 2 * 16).to(I32)
+    scale, minimum = block.half("scale"), block.half("minimum") * -1
+    nibbles = [(packed >> shift & 15).to(F32) for shift in range(0, 16, 4)]
+    return Factors([scale * each for each in nibbles[::2]], [minimum * each for each in nibbles[1::2]])
+
+
+def _q3_k_factors(block: Block, index: Value) -> Factors:
+    """Sixteen 6-bit scales: their low nibbles in two words, and their top bits in a third."""
+    low = block.word("scales", index // 2 % 2) >> (index // 4 * 4).to(I32) & _LOW_4
+    four = low | (block.word("scales", 2) >> (index // 2 * 2).to(I32) & _LOW_2) << 4
+    pair = (four >> (index % 2 * 16 + shift).to(I32) & 63 for shift in (0, 8))
+    return Factors([block.half("scale") * (each - 32).to(F32) for each in pair])
+
+
+def _iq4_xs_factors(block: Block, index: Value) -> Factors:
+    low = block.word("low_scales") >> (index * 4).to(I32) & 15
+    high = block.small("high_scales") >> (index * 2).to(I32) & 3
+    return Factors([block.half("scale") * ((low | high << 4) - 32).to(F32)])
+
+
+def _power_of_two(block: Block, _: Value) -> Factors:
+    """Halved, as the levels are doubled."""
+    return Factors([(block.small("exponent") << 23).bits_as(F32) * 0.5])
+
+
+def _codebook_format(book: Codebook) -> QuantFormat:
+    def factors(block: Block, index: Value) -> Factors:
+        steps, scale = (
+            block.word("steps", index // 4) >> (index % 4 * 8).to(I32),
+            block.half("scale") * book.unit,
+        )
+        return Factors([scale * ((steps >> 4 * half & 15) * 2 + 1).to(F32) for half in range(book.scales)])
+
+    fields, bits = (_SCALE, Field("steps", 8), Field("low", 128)), (2 * book.zero).bit_length()
+    return QuantFormat(
+        book.name, 256, fields, bits, book.zero, _looked_up(book.table), factors, book.scales, book.widen
+    )
+
+
+def _pack_q3_k(units: np.ndarray) -> list[np.ndarray]:
+    """32 bytes with bit s for slice s, then pairs of bits as in Q2_K."""
+    high, low = units[:WORDS], units[WORDS:].reshape(2, WORDS, *units.shape[1:])
+    slices = (low[index // 4] >> index % 4 * 2 & _LOW_2 | (high >> index & _LOW_1) << 2 for index in range(8))
+    return [word for words in slices for word in odd_bits.pack_threes(list(words))]
+
+
+def _pack_q5(units: np.ndarray) -> list[np.ndarray]:
+    """A word with bit c for column c, then nibbles as in Q4_0."""
+
+    def word(index: int) -> np.ndarray:
+        fifths = (units[0] >> 4 * index & 15) * 0x00204081 & _LOW_1  # moves bit b to byte b
+        return units[1 + index % 4] >> index // 4 * 4 & _LOW_4 | fifths << 4
+
+    return odd_bits.pack(5, [word(index) for index in range(WORDS)])
+
+
+def _pack_q5_k(units: np.ndarray) -> list[np.ndarray]:
+    """32 bytes with bit s for slice s, then nibbles as in Q4_K."""
+    high, low = units[:WORDS], units[WORDS:].reshape(4, WORDS, *units.shape[1:])
+    slices = (low[index // 2] >> index % 2 * 4 & _LOW_4 | (high >> index & _LOW_1) << 4 for index in range(8))
+    return [word for words in slices for word in odd_bits.pack(5, list(words))]
+
+
+def _pack_q6_k(units: np.ndarray) -> list[np.ndarray]:
+    """For each half of the block, 64 bytes of nibbles; then for each half, 32 bytes of bit pairs."""
+    runs, stored = units.reshape(6, WORDS, *units.shape[1:]), []
+    for half, quarter in itertools.product(range(2), range(4)):
+        low = runs[2 * half + quarter % 2] >> quarter // 2 * 4 & _LOW_4
+        stored += odd_bits.pack(6, list(low | (runs[4 + half] >> 2 * quarter & _LOW_2) << 4))
+    return stored
+
+
+_SCALE, _MINIMUM = Field("scale", 2, unit=2), Field("minimum", 2, unit=2)
+_LOW, _FIVES = Field("low", 16), Field("quants", 20, repack=_pack_q5)
+_K_HEAD = (_SCALE, _MINIMUM, Field("scales", 12))
+_Q5_K_FIELDS = (*_K_HEAD, Field("quants", 160, repack=_pack_q5_k))
+_Q6_K_FIELDS = (Field("quants", 192, repack=_pack_q6_k), Field("scales", 16), _SCALE)
+_Q2_K_FIELDS = (Field("scales", 16), Field("quants", 64), _SCALE, _MINIMUM)
+_Q3_K_FIELDS = (Field("quants", 96, repack=_pack_q3_k), Field("scales", 12), _SCALE)
+_IQ4_XS_FIELDS = (_SCALE, Field("high_scales", 2, unit=2), Field("low_scales", 4), Field("low", 128))
+_iq4, _fp4 = _looked_up(_IQ4_LEVELS, 128), _looked_up(_FP4_LEVELS, 16)
+
+_ALL: tuple[FloatFormat | QuantFormat, ...] = (
+    FloatFormat("F32", 32, (Field("values", 128),), lambda b, unit: [b.word("values", unit).bits_as(F32)]),
+    FloatFormat("F16", 32, (Field("values", 64, unit=2),), lambda b, unit: [b.half("values", unit)]),
+    FloatFormat("BF16", 32, (Field("values", 64),), _bf16),
+    QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
+    QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4, _scale),
+    QuantFormat("IQ4_XS", 256, _IQ4_XS_FIELDS, 8, 128, _iq4, _iq4_xs_factors),
+    QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 16, _fp4, _power_of_two),
+    QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
+    QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
+    QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),
+    QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
+    QuantFormat("Q2_K", 256, _Q2_K_FIELDS, 2, 0, _q2_k, _q2_k_factors, scales=2),
+    QuantFormat("Q3_K", 256, _Q3_K_FIELDS, 3, 4, _q3_k, _q3_k_factors, scales=2),
+    QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _q4_k_factors),
+    QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
+    QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
+    *map(_codebook_format, CODEBOOKS),
+)
+FORMATS = {format.name: format for format in _ALL}
+
+
+def panel_count(matrix: Weight) -> int:
+    return -(-matrix.rows // PANEL)
+
+
+def strip_bytes(matrix: Weight) -> int:
+    format = FORMATS[matrix.type]
+    return format.blocks(matrix.columns) * format.block_bytes
+
+
+def packed_bytes(tensor: Weight) -> int:
+    """Without the rows that fill its last panel."""
+    return tensor.rows * strip_bytes(tensor) // STRIP

@@ -1,0 +1,118 @@
+"""Float32 arithmetic on vectors. NaN passes through all of it, so that a bad weight reaches the logits."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from kilnlm_toolchain.backends.cpu.formats import SLICE
+from kilnlm_toolchain.backends.cpu.language import Variable, loop
+from kilnlm_toolchain.backends.cpu.values import (
+    F32,
+    I32,
+    Value,
+    constant,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate
+
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+NO_SCORE = -3e38
+FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
+
+
+def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine a power of two of lanes, in halves."""
+    while (lanes := vector.type.lanes) > 2:
+        vector = combine(vector.shuffle(range(lanes // 2)), vector.shuffle(range(lanes // 2, lanes)))
+    return combine(vector.lane(0), vector.lane(1))
+
+
+def total(vector: Value) -> Value:
+    return reduce(vector, lambda a, b: a + b)
+
+
+def lane_indices(start: Value, lanes: int = SLICE) -> Value:
+    return constant(range(lanes), I32[lanes]) + start.to(I32)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    result = constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    """Good to about 2e-7. The argument is held within 87 of zero."""
+    x = minimum(maximum(x, -87), 87)
+    shifted = multiply_add(x, 1 / math.log(2), ROUNDER + 127)
+    power = shifted - (ROUNDER + 127)
+    log_2_high = 0.693359375  # few enough bits that its product with `power` is exact
+    rest = multiply_add(power, log_2_high - math.log(2), multiply_add(power, -log_2_high, x))
+    return polynomial(rest, [1 / math.factorial(n) for n in range(7)]) * (shifted.bits_as(I32) << 23).bits_as(
+        F32
+    )
+
+
+def exp2(x: Value, factor: float) -> Value:
+    """`factor * 2**x` for an `x` of at most 0, good to about 6e-5."""
+    x = maximum(x, -100)
+    shifted = x + (ROUNDER + 127)
+    terms = [factor * math.log(2) ** n / math.factorial(n) for n in range(5)]
+    return polynomial(x - (shifted - (ROUNDER + 127)), terms) * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
+def log(x: Value) -> Value:
+    """Of a scalar of at least 1. Its bits give a first guess, which Newton's method refines."""
+    guess = (x.bits_as(I32).to(F32) * 2.0**-23 - 127) * math.log(2)
+    for _ in range(3):
+        guess += x * exp(guess * -1) - 1
+    return guess
+
+
+def softplus(x: Value) -> Value:
+    small = exp(minimum(x, x * -1))
+    # Adding 1 would lose most of a small number's digits.
+    return maximum(x, 0) + select(
+        small < 1 / 32, small * polynomial(small, [1, -1 / 2, 1 / 3, -1 / 4, 1 / 5]), log(1 + small)
+    )
+
+
+def capped(x: Value, cap: float) -> Value:
+    """`cap * tanh(x / cap)`, or `x` if `cap` is 0. An infinity becomes NaN, so that it stays an error."""
+    return cap - 2 * cap / (1 + exp(x * (2 / cap))) + x * 0 if cap else x
+
+
+def open_gate(gate: Gate, x: Value) -> Value:
+    if gate == "identity":
+        return x
+    if gate == "gelu":
+        scale = -2 * math.sqrt(2 / math.pi)
+        return x / (1 + exp(x * multiply_add(x * x, 0.044715 * scale, scale)))
+    if gate == "clamped":
+        x = minimum(x, CLAMPED_LIMIT)
+    return (1 if gate == "sigmoid" else x) / (1 + exp(x * (-CLAMPED_SLOPE if gate == "clamped" else -1)))
+
+
+def gated(gate: Gate, x: Value, up: Value) -> Value:
+    if gate == "clamped":
+        up = minimum(maximum(up, -CLAMPED_LIMIT), CLAMPED_LIMIT) + 1
+    return open_gate(gate, x) * up
+
+
+def load_slice(row: Value, column: Value, width: int, padding: float = 0) -> Value:
+    """32 values from `column` on, with `padding` past the row's width."""
+    values = (row + 4 * column).load(F32[SLICE])
+    return select(lane_indices(column) < width, values, padding) if width % SLICE else values
+
+
+def inverse_rms(row: Value, width: int, epsilon: float) -> Value:
+    squares = Variable(constant(0, F32[SLICE]))
+    for column in loop(0, width, SLICE):
+        values = load_slice(row, column, width)
+        squares.value = multiply_add(values, values, squares.value)
+    return 1 / intrinsic("sqrt", F32, total(squares.value) * (1 / width) + epsilon)

@@ -1,0 +1,119 @@
+"""Normalise a tile of rows into a worker's private scratch, in the form that a weight format multiplies.
+
+    floats:      [slice of 32 columns][row][32 x f32]
+    pairs:       [slice of 32 columns][row][32 x bf16]
+    bytes:       [slice of 32 columns][row][32 x i8, scale f32, sum f32, correction i32, that of the first 16]
+    short_sums:  as bytes, then a short correction for the whole slice and for each half
+    nibbles:     as bytes, but each as `16 * high + low`: the lows in their place, and the highs at the end
+
+A slice's scale maps its largest magnitude to 127. `sum` is of the values that the bytes stand for.
+A correction is -128 times the bytes' sum: what a dot product starts from, for weights whose zero is 128.
+A short one is 2 x i16, for each pair of bytes in a word. It is for a zero of 16, and a half's for one of 32.
+"""
+
+from dataclasses import dataclass
+
+from kilnlm_toolchain.backends.cpu.formats import SLICE, WORDS
+from kilnlm_toolchain.backends.cpu.isa import SHORT_ZEROS, Bytes
+from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
+from kilnlm_toolchain.backends.cpu.language import kernel, loop
+from kilnlm_toolchain.backends.cpu.machine import SLICE_BYTES, Form, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.values import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Value,
+    constant,
+    maximum,
+    multiply_add,
+    select,
+)
+
+FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]
+_SCALE, _SUM, _CORRECTION, _FIRST_CORRECTION, _HIGH = range(SLICE, SLICE + 20, 4)
+_SHORT_WHOLE, _SHORT_HALVES = _HIGH, _HIGH + 4
+
+
+def quantize(values: Value) -> tuple[Value, Value]:
+    """A slice as integers up to 127, and their scale."""
+    # As integers, magnitudes keep their order and NaN is the largest.
+    largest = reduce(values.bits_as(I32) & 0x7FFFFFFF, maximum).bits_as(F32)
+    rounder = constant(ROUNDER, F32)
+    rounded = multiply_add(values, 127 / maximum(largest, 1e-30), rounder)
+    return rounded.bits_as(I32) - rounder.bits_as(I32), largest * (1 / 127)
+
+
+@dataclass(frozen=True)
+class QuantizedSlice:
+    place: Value
+
+    @property
+    def scale(self) -> Value:
+        return (self.place + _SCALE).load(F32)
+
+    def sums(self, count: int) -> list[Value]:
+        """Of the values, in so many parts: none, one or two."""
+        if count < 2:
+            return [(self.place + _SUM).load(F32) for _ in range(count)]
+        first = (self.place + _FIRST_CORRECTION).load(I32).signed_shift(7).to(F32) * self.scale * -1
+        return [first, (self.place + _SUM).load(F32) - first]
+
+    def parts(self, count: int) -> list[Bytes]:
+        """The bytes whole, or in two halves."""
+        whole, first = (
+            machine().isa.spread((self.place + at).load(I32)) for at in (_CORRECTION, _FIRST_CORRECTION)
+        )
+        sums = {0: whole} if count == 1 else {0: first, SLICE // 2: whole - first}
+        shorts = [_SHORT_WHOLE] if count == 1 else [_SHORT_HALVES, _SHORT_HALVES + 4]
+        return [
+            Bytes(self.place + at, sum, self.place + (_HIGH + at), self.place + short, WORDS // count)
+            for (at, sum), short in zip(sums.items(), shorts, strict=True)
+        ]
+
+    def write(self, values: Value, form: Form) -> None:
+        quants, scale = quantize(values)
+        first, second = (total(quants.shuffle(range(at, at + SLICE // 2))) for at in (0, SLICE // 2))
+        narrow = quants.to(I8)
+        if form == "nibbles":  # both from -8 to 8
+            high = (quants + 8).signed_shift(4).to(I8)
+            (self.place + _HIGH).store(high)
+            narrow -= high * 16
+        if form == "short_sums":
+            sums = quants.to(I16)
+            for step in (1, 2, 2):  # the two bytes of a pair, then the words of each half
+                lanes = [at for at in range(sums.type.lanes) if not at & step]
+                sums = sums.shuffle(lanes) + sums.shuffle([at + step for at in lanes])
+            (self.place + _SHORT_HALVES).store(sums * (-2 * SHORT_ZEROS // WORDS))
+            whole = sums.shuffle([0, 1]) + sums.shuffle([2, 3])
+            (self.place + _SHORT_WHOLE).store(whole * (-SHORT_ZEROS // WORDS))
+        self.place.store(narrow)
+        (self.place + _SCALE).store(scale)
+        (self.place + _SUM).store((first + second).to(F32) * scale)
+        (self.place + _CORRECTION).store((first + second) * -128)
+        (self.place + _FIRST_CORRECTION).store(first * -128)
+
+
+@kernel
+def prepare(
+    x: Value, rows: Value, norm: Value | None, out: Value, width: int, epsilon: float, form: Form
+) -> None:
+    for row in loop(0, rows):
+        source = x + row * row_bytes(width)
+        factor = None if norm is None else inverse_rms(source, width, epsilon)
+        for column in loop(0, width, SLICE):
+            values = load_slice(source, column, width)
+            if norm is not None and factor is not None:
+                values = values * factor * (norm + 4 * column).load(F32[SLICE])
+            write_slice(out + (column // SLICE * rows + row) * SLICE_BYTES[form], values, form)
+
+
+def write_slice(place: Value, values: Value, form: Form) -> None:
+    if form == "floats":
+        place.store(values)
+    elif form == "pairs":
+        bits = values.bits_as(I32)
+        nearest = select(values.equals(values), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        place.store((nearest >> 16).to(I16))
+    else:
+        QuantizedSlice(place).write(values, form)

@@ -1,0 +1,124 @@
+"""The small ops, which give each row a task of its own."""
+
+import math
+
+from kilnlm_toolchain.backends.cpu.formats import (
+    FORMATS,
+    PANEL,
+    SLICE,
+    WORDS,
+    Block,
+    FloatFormat,
+    QuantFormat,
+)
+from kilnlm_toolchain.backends.cpu.kernels.argmax import forget_best
+from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
+from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER, inverse_rms, open_gate, polynomial
+from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.backends.cpu.language import kernel, loop
+from kilnlm_toolchain.backends.cpu.machine import machine, row_bytes
+from kilnlm_toolchain.backends.cpu.values import F32, I8, I32, Value, constant, multiply_add
+from kilnlm_toolchain.backends.cpu.weights import locate_panel
+from kilnlm_toolchain.ir.step import Gate
+
+# They sum to 2 pi. The first two have so few bits that whole turns come off a large angle exactly.
+_TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
+
+
+@kernel
+def embed(place: Value, table: Value, out: Value, type: str, width: int, scale: float) -> None:
+    frame, format = Frame(place), FORMATS[type]
+    blocks = format.blocks(width)
+    for row in tasks(frame, frame.rows):
+        forget_best(frame, row)
+        token, factor = frame.token(row), constant(scale, F32)
+        panels = -(-machine().vocab // PANEL)
+        panel = locate_panel(frame.weights + table, token // PANEL, panels, blocks * format.block_bytes)
+        for index in loop(0, blocks):
+            at = panel + index * format.block_bytes
+            block = Block(format, machine().isa, at, token % PANEL)  # the token's row is in lane 0
+            target = frame.shared + out + row * row_bytes(width) + index * (4 * format.columns)
+            if isinstance(format, QuantFormat):
+                _expand_quantized(format, block, target, factor)
+            else:
+                _expand_floats(format, block, target, factor)
+
+
+def _expand_floats(format: FloatFormat, block: Block, target: Value, factor: Value) -> None:
+    for unit in loop(0, SLICE // format.columns_per_unit):
+        for index, column in enumerate(format.unpack(block, unit)):
+            (target + 4 * (unit * format.columns_per_unit + index)).store(column.lane(0) * factor)
+
+
+def _expand_quantized(format: QuantFormat, block: Block, target: Value, factor: Value) -> None:
+    for part in loop(0, format.slices):
+        factors = format.factors(block, part)
+        offsets = [offset.lane(0) for offset in factors.offsets] or [constant(0, F32)]
+        for index, word in enumerate(format.words(block, part)):
+            quants = word.bits_as(I8).shuffle(range(4)).to(I32, signed=False) - format.zero
+            scale = factors.scales[index * format.scales // WORDS].lane(0)
+            offset = offsets[index * len(offsets) // WORDS]
+            (target + 4 * (part * SLICE + 4 * index)).store(
+                multiply_add(quants.to(F32), scale, offset) * factor
+            )
+
+
+@kernel
+def rotation(place: Value, frequencies: Value, out: Value, pairs: int, magnitude: float) -> None:
+    frame = Frame(place)
+    lanes = math.gcd(pairs, 8)
+    for row in tasks(frame, frame.rows):
+        for pair in loop(0, pairs, lanes):
+            frequency = (frame.weights + frequencies + 4 * pair).load(F32[lanes])
+            angle = frequency * frame.position(row).to(F32)
+            turns = multiply_add(angle, 0.5 / math.pi, ROUNDER) - ROUNDER
+            for piece in _TURN_PIECES:
+                angle = multiply_add(turns, -piece, angle)
+            cos, sin = (
+                polynomial(
+                    angle * angle, [(-1) ** n * magnitude / math.factorial(2 * n + odd) for n in range(11)]
+                )
+                for odd in range(2)
+            )
+            target = frame.shared + out + row * row_bytes(2 * pairs) + 4 * pair
+            target.store(cos)
+            (target + 4 * pairs).store(sin * angle)
+
+
+@kernel
+def add_norm(
+    place: Value,
+    first: Value,
+    x: Value,
+    norm: Value,
+    scale: Value | None,
+    out: Value,
+    width: int,
+    size: int,
+    epsilon: float,
+    adding: bool,
+) -> None:
+    frame, vector = Frame(place), F32[SLICE if size == width else math.gcd(size, SLICE)]
+    for task in tasks(frame, frame.rows - first):
+        for run in loop(0, 4 * width, 4 * size):
+            source, target = (frame.shared + at + (first + task) * row_bytes(width) + run for at in (x, out))
+            factor = inverse_rms(source, size, epsilon)
+            for at in loop(0, 4 * size, vector.size):
+                values, weights = ((p + at).load(vector) for p in (source, frame.weights + norm))
+                sum = multiply_add(values * factor, weights, (target + at).load(vector) if adding else 0)
+                (target + at).store(sum if scale is None else sum * (frame.weights + scale).load(F32))
+
+
+@kernel
+def multiply(
+    place: Value, first: Value, x: Value, by: Value, out: Value, widths: tuple[int, int, int], gate: Gate
+) -> None:
+    frame = Frame(place)
+    for task in tasks(frame, frame.rows - first):
+        source, factors, target = (
+            frame.shared + at + (first + task) * row_bytes(width)
+            for at, width in zip((x, by, out), widths, strict=True)
+        )
+        for at in loop(0, 4 * widths[2], 4 * SLICE):
+            factor = factors.load(F32) if widths[1] == 1 else (factors + at).load(F32[SLICE])
+            (target + at).store((source + at).load(F32[SLICE]) * open_gate(gate, factor))

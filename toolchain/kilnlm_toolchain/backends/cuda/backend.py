@@ -1,0 +1,69 @@
+"""The CUDA backend, as `kilnlm_toolchain.backends.interface.Backend`."""
+
+from pathlib import Path
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.bundle.versions import Versioned
+from kilnlm_toolchain.backends.cuda import memory, module, nvrtc, source, support
+from kilnlm_toolchain.backends.cuda.formats import FORMATS
+from kilnlm_toolchain.backends.cuda.program import Program
+from kilnlm_toolchain.backends.cuda.settings import candidates
+from kilnlm_toolchain.backends.cuda.weights import WeightLayout
+from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.ir.schedule import ROWS, shape_of
+from kilnlm_toolchain.ir.step import Step
+from kilnlm_toolchain.ir.tensors import WeightSource
+from kilnlm_toolchain.module.entry_points import entry_functions
+
+__all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
+
+ARCHIVE = "model-cuda.irpa"
+LAYOUT = Versioned[Path]("CUDA weight layout")
+NATIVE_TYPES = frozenset(FORMATS)
+
+
+def parameters(step: Step, source: WeightSource) -> list[Parameter]:
+    return [WeightLayout(step).parameter(source)]
+
+
+def emit(spec: ModuleSpec) -> Emitted:
+    support.require_kernels(spec.step.ops)
+    program = Program(spec)
+    public, names = entry_functions(
+        spec, program.state.sequence, program.table.chunk, memory.BATCH, lean=True
+    )
+    executable = module.executable(compile_kernels(program), source.kernels(program))
+    mlir = "\n".join([public, module.functions(program), executable])
+    return Emitted(mlir, spec.target.flags, _plan(program, names))
+
+
+def compile_kernels(program: Program) -> str:
+    headers = {"constants.h": source.constants_header(program)}
+    return nvrtc.compile_to_ptx(source.main_source(program), headers, program.gpu)
+
+
+def _plan(program: Program, names: tuple[str, ...]) -> Plan:
+    step, state, gpu = program.spec.step, program.state, program.gpu
+    return Plan(
+        entry_points=names,
+        chunk=program.table.chunk,
+        scratch_bytes=state.end,
+        slot_bytes=state.sequence.bytes(program.spec.slot_context, rows=program.spec.slot_context),
+        dispatches_per_step=1 if program.persistent else len(step.ops) + 1,
+        tasks_per_step=sum(program.kind(index, "1").tasks for index in range(len(step.ops))),
+        choices={
+            str(shape_of(op, m)): knobs.shown(m)
+            for m in ROWS
+            for index, op in enumerate(step.ops)
+            if (knobs := program.kind(index, m).knobs)
+        },
+        options={
+            "shared_bytes": gpu.shared_bytes,
+            "driver_version": gpu.driver_version,
+            **({"only_level": gpu.level} if gpu.warpgroups else {}),
+        },
+        convention=abi.CONVENTION,
+        batch=memory.BATCH,
+        state=state.sequence,
+    )

@@ -1,0 +1,125 @@
+// What every kernel shares: the table's records, and the state buffer. `memory.py` lays out the scratch,
+// which lies between the page table and the pool:
+//
+//     Control | rows[3][CHUNK] | segments | clocks[OPS + 1] | winners[CHUNK] | attention's splits | activations
+//     | Groups | experts' hidden values | float[rows whose token is chosen][logits, weights][PADDED_VOCAB]
+//     | experts' outputs | the GEMMs' scratch
+//
+// A lean state ends after the logits of FEW_ROWS rows.
+// An activation is float[CHUNK][its width, padded to whole spans]. The padding holds rubbish.
+#pragma once
+#include "constants.h"
+#include "formats.cuh"
+
+constexpr int THREADS = 32 * WARPS;  // that compute; a step kernel may have more, to fetch for them
+constexpr u32 ABSENT = ~0u;
+
+// One op of the step. Offsets count ALIGNMENT bytes: into the state for `in` and `out`, else the weights.
+struct Record {
+  u32 kind;        // its place in the list Kinds
+  u32 waits;       // whether all earlier ops must be complete
+  u32 first_task;  // spreads the tasks of small ops over different blocks
+  u32 in[4], out[3], matrix[3], bias[3], norm[2];
+  u32 cache;
+  u32 window;  // of attention, or where a Multiply's first input starts
+  u32 page_units, page_offset;  // the last is where this layer starts in a page, in bytes
+};
+static_assert(sizeof(Record) == RECORD_BYTES);
+
+// As in `kilnlm_runtime.bundle.state`.
+struct alignas(16) Header { u32 slots, pages, pool_start, pool_end; };
+
+// Rows of a call that follow each other in one slot.
+struct alignas(16) Segment { int first_row, rows, slot, position; };
+
+struct Control {
+  int blocks;  // the GPU's multiprocessors: so many blocks are sure to be resident together
+  int lean;
+  // The current call:
+  int result;  // an `entry_points.Output`
+  int rows, skip, steps, ops, segments;
+  int record_words, masked, alternatives;  // 0, 0 and -1 for a plain greedy choice
+  int stop[STOP_TOKENS];
+  alignas(128) int step_limit;  // `steps`, until a row gives a token that ends the call
+  int fault;                    // 0, TIMED_OUT or BAD_ROW
+  alignas(128) u32 arrivals;
+  alignas(128) u32 finished_splits[MAX_BLOCKS];
+  u32 seen_multiprocessors[MAX_MULTIPROCESSOR_ID];
+
+  INLINE bool gives_tokens() const { return result == TOKENS || result == SAMPLES; }
+  INLINE bool is_plain() const { return !record_words && !masked && alternatives < 0; }
+  INLINE int token_words() const { return alternatives < 0 ? 1 : 2 + 2 * alternatives; }
+  // A lean state takes its rows through the step a few at a time.
+  INLINE int turns() const { return lean ? ceil_div(rows, FEW_ROWS) : 1; }
+};
+static_assert(CONTROL_AT + sizeof(Control) <= ROWS_AT);
+
+// The barrier's count may wrap in a long call. It starts just short of that, so that every call tries it.
+constexpr u32 FIRST_ARRIVAL = -8u;
+
+struct Memory {
+  const u8* weights;
+  u8* state;
+
+  INLINE Header header() const { return *(const Header*)state; }
+  INLINE Control& control() const { return *(Control*)(state + CONTROL_AT); }
+  INLINE int* tokens() const { return (int*)(state + ROWS_AT); }
+  INLINE int* slots() const { return tokens() + CHUNK; }
+  INLINE int* positions() const { return tokens() + 2 * CHUNK; }
+  INLINE Segment* segments() const { return (Segment*)(state + SEGMENTS_AT); }
+  INLINE u64* clocks() const { return (u64*)(state + CLOCKS_AT); }
+  INLINE u64* winners() const { return (u64*)(state + WINNERS_AT); }
+  INLINE float* logits(int nth_row) const { return (float*)(state + LOGITS_AT) + nth_row * 2 * PADDED_VOCAB; }
+  INLINE const u8* matrix(u32 offset) const { return weights + (u64)offset * ALIGNMENT; }
+  INLINE const float* vector(u32 offset) const { return (const float*)matrix(offset); }
+  INLINE float* activation(u32 offset, int width, int row) const {
+    return (float*)(state + (u64)offset * ALIGNMENT) + row * round_up(width, SPAN);
+  }
+
+  // A slot's line of the page table.
+  INLINE const u32* pages(const Header& header, int cache, int slot) const {
+    return (const u32*)(state + HEADER_BYTES) + (cache * header.slots + slot) * header.pages;
+  }
+
+  // Notes when the last block of an op ended.
+  INLINE void stamp(int op) const { atomicMax(clocks() + op + 1, nanoseconds()); }
+};
+
+// A float as an integer that compares as it does.
+INLINE u32 in_order(float x) {
+  u32 bits = __float_as_uint(x + 0.0f);  // -0 ties with 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+INLINE float from_order(u32 key) { return __uint_as_float(key >> 31 ? key ^ 0x80000000 : ~key); }
+
+// A logit and its token as one number, whose maximum is the greedy choice.
+INLINE u64 rank_key(float logit, int token) { return (u64)in_order(logit) << 32 | ~(u32)token; }
+
+INLINE bool is_finite(float x) { return (__float_as_uint(x) & 0x7f800000) != 0x7f800000; }
+
+// The same, but what is not finite beats all.
+INLINE u64 winner_key(float logit, int token) { return is_finite(logit) ? rank_key(logit, token) : ~0ull; }
+
+INLINE int winner_token(u64 key) { return key == ~0ull ? NOT_FINITE : ~(u32)key; }
+
+INLINE u64 larger(u64 a, u64 b) { return a > b ? a : b; }
+
+// The greatest key of the lanes that differ only in the bits from FROM up to, but without, TO.
+template <int FROM, int TO> INLINE u64 lanes_winner(u64 key) {
+  UNROLL for (int step = FROM; step < TO; step *= 2) key = larger(key, __shfl_xor_sync(ALL_LANES, key, step));
+  return key;
+}
+
+INLINE void sync_workers() { sync_threads(1, THREADS); }
+
+// The sum of one value from each of THREADS threads. `room` has a float for each warp.
+INLINE float block_sum(float x, float* room) {
+  x = lanes_sum<32>(x);
+  sync_workers();
+  if (lane() == 0) room[warp()] = x;
+  sync_workers();
+  x = room[0];
+  UNROLL for (int w = 1; w < WARPS; w++) x += room[w];
+  return x;
+}

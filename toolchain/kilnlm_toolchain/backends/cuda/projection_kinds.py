@@ -1,0 +1,141 @@
+"""The kinds of the ops that multiply by matrices: projections, and mixtures of experts."""
+
+from dataclasses import replace
+
+import msgspec
+
+from kilnlm_runtime.errors import UnsupportedModelError
+from kilnlm_toolchain.backends.cuda import formats, memory
+from kilnlm_toolchain.backends.cuda.gpu import KIB, THREADS, TYPICAL_BLOCKS, WARPS, Gpu
+from kilnlm_toolchain.backends.cuda.kind import Constants, Kind
+from kilnlm_toolchain.backends.cuda.settings import Knobs, choose, sides
+from kilnlm_toolchain.backends.cuda.support import REMEDY
+from kilnlm_toolchain.ir.schedule import FEW_ROWS, Rows, Schedule
+from kilnlm_toolchain.ir.step import Activation, Experts, Head, Linear, Project, Step, linears
+
+GEMV_ROWS: dict[Rows, int] = {"1": 1, "2-8": FEW_ROWS}
+_MOST_SPLIT_TILES = 8
+_TASK_START_TILES = 0.5  # starting a streamed task takes about as long as so many tiles of weights
+
+
+def projection_kinds(
+    op: Project | Head, step: Step, chunk: int, gpu: Gpu, schedule: Schedule
+) -> dict[Rows, Kind]:
+    few = {m: _gemv(op, choose(op, m, gpu, schedule), rows, step, gpu) for m, rows in GEMV_ROWS.items()}
+    # The sums of splits have room for one group of rows.
+    direct = _gemv(
+        op, msgspec.structs.replace(choose(op, "2-8", gpu, schedule), splits=1), FEW_ROWS, step, gpu
+    )
+    direct = replace(direct, constants=direct.constants | {"MANY": True})
+    return few | {"9+": _gemm(op, choose(op, "9+", gpu, schedule), direct, chunk, gpu)}
+
+
+def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
+    gate, up, down = map(Linear, op.matrices(), (linear.bias for linear in op.linears))
+    hidden = Activation(-1, gate.matrix.rows)
+    halves = {
+        "Opening": Project((hidden,), op.x, op.norm, (gate, up), op.gate),
+        "Closing": Project((op.out,), hidden, None, (down,)),
+    }
+    constants: Constants = {}
+    grouped, row_bytes = ["GroupRows.Opening"], {}
+    for name, half in halves.items():
+        knobs = choose(half, "9+", gpu, schedule)
+        constants[name] = own = _projection(half, knobs, gpu)
+        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual))
+        grouped += [f"Prepare.{name}", f"Grouped{'Float' * (knobs.arithmetic == 'f32')}Gemm.{name}"]
+        row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
+    # The rest of shared memory is for a piece of weights, the sums and the scales.
+    if (
+        max(row_bytes["Opening"], row_bytes["Closing"] * op.used)
+        > gpu.shared_bytes - 44 * KIB * gpu.tensor_cores - 4 * KIB
+    ):
+        raise UnsupportedModelError(
+            f"This model's experts are too wide for the shared memory of sm_{gpu.level}. {REMEDY}"
+        )
+    few = Kind(("RowExperts.Opening", "RowExperts.Closing"), constants, TYPICAL_BLOCKS)
+    input_bytes = memory.grouped_rows(step, chunk) * max(row_bytes.values())
+    return {
+        "1": few,
+        "2-8": few,
+        "9+": Kind((*grouped, "MixCopies.Closing"), constants, input_bytes=input_bytes),
+    }
+
+
+def _outputs(op: Project | Head) -> list[int]:
+    return [op.linear.matrix.rows] if isinstance(op, Head) else [out.width for out in op.outs]
+
+
+def _tasks(op: Project | Head, tiles: int) -> int:
+    return sum(-(-formats.tiles(rows) // tiles) for rows in _outputs(op))
+
+
+def _projection(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Constants:
+    types = [linear.matrix.type for linear in linears(op)]
+    gate, residual = (None, None) if isinstance(op, Head) else (op.gate, op.residual)
+    return {
+        **{f"Format{index}": type for index, type in enumerate((types + types[:1] * 2)[:3])},
+        "Pair": "Float2" if knobs.arithmetic == "f32" else formats.FORMATS[types[0]].pair,
+        **{f"N{index}": rows for index, rows in enumerate([*_outputs(op), 0, 0][:3])},
+        "K": op.x.width,
+        "NORM": bool(op.norm),
+        "EPSILON": float(op.norm.epsilon if op.norm else 0),
+        "BIAS": any(linear.bias for linear in linears(op)),
+        "GATE": (gate or "ungated").upper(),
+        "RESIDUAL": bool(residual),
+        "HEAD": isinstance(op, Head),
+        "CAP": float(op.cap if isinstance(op, Head) else 0),
+        "ROUTING": "DENSE",
+        "USED": 1,
+        "WARP_PIECE_BYTES": (36 if gpu.roomy else 20) * KIB // WARPS,
+        "PREFETCH": knobs.prefetch,
+    }
+
+
+def _gemv(op: Project | Head, knobs: Knobs, rows: int, step: Step, gpu: Gpu) -> Kind:
+    if knobs.inputs == "streamed":
+        return _streamed_gemv(op, knobs, gpu)
+    constants = _projection(op, knobs, gpu)
+    span_bytes = rows * formats.SPAN * (2 if constants["Pair"] == "Half2" else 4)
+    # A panel that is too short is staged again for every tile. That is costly only for the matrices that
+    # read the residual stream, which have many tiles; but the ring gets only what the panel leaves.
+    stream_bytes = formats.spans(step.width) * span_bytes
+    panel_bytes = min(max(stream_bytes, 64 * KIB), 128 * KIB) if gpu.roomy else 32 * KIB
+    spans, tiles = formats.spans(op.x.width), knobs.tile // formats.TILE
+    panels = -(-spans * span_bytes // panel_bytes)
+    panel = spans if panels == 1 else -(-spans // (panels * WARPS)) * WARPS
+    constants |= {"ROWS": rows, "TEAM": knobs.team // 32, "TASK_TILES": tiles, "PANEL": panel, "MANY": False}
+    return Kind(("Gemv",), constants, _tasks(op, tiles), knobs)
+
+
+def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
+    def cost(tiles: int) -> float:
+        return -(-_tasks(op, tiles) * splits // TYPICAL_BLOCKS) * (tiles + _TASK_START_TILES)
+
+    depth, most_tiles = (3, 14) if gpu.roomy else (2, 8)  # their sums take the inputs' place
+    splits: int = 1 if op.norm or sides(op) > 1 else knobs.splits
+    while splits > 1 and (
+        _tasks(op, _MOST_SPLIT_TILES) * splits > TYPICAL_BLOCKS or formats.spans(op.x.width) < splits * WARPS
+    ):
+        splits //= 2
+    tiles = min(range(1, (most_tiles // sides(op) if splits == 1 else _MOST_SPLIT_TILES) + 1), key=cost)
+    constants = _projection(op, knobs, gpu) | {"TASK_TILES": tiles, "DEPTH": depth, "SPLITS": splits}
+    return Kind(
+        ("StreamedGemv",),
+        constants,
+        _tasks(op, tiles) * splits,
+        msgspec.structs.replace(knobs, splits=splits),
+    )
+
+
+def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, chunk: int, gpu: Gpu) -> Kind:
+    exact = knobs.arithmetic == "f32"
+    input_bytes = chunk * formats.spans(op.x.width) * formats.SPAN * (4 if exact else 2)
+    if knobs.gemm == "direct" or (exact and input_bytes >= memory.MAX_SGEMM_SCRATCH_BYTES):
+        return replace(direct, knobs=msgspec.structs.replace(knobs, gemm="direct"))
+    constants, rows = _projection(op, knobs, gpu), int(knobs.gemm)
+    if exact:
+        return Kind(("Prepare", "FloatGemm"), constants, knobs=knobs, input_bytes=input_bytes)
+    constants |= {"GEMM_ROWS": rows, "STRIPS": knobs.strips}
+    split_bytes = THREADS * knobs.strips * rows // 2 * 4
+    return Kind(("Prepare", "Gemm"), constants, knobs=knobs, input_bytes=input_bytes, split_bytes=split_bytes)

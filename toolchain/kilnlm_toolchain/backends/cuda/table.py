@@ -1,0 +1,163 @@
+"""Lower a step to the table that the step kernel runs: where each op's values lie, and where it must wait."""
+
+from dataclasses import dataclass, replace
+
+from kilnlm_runtime.errors import ExportError
+from kilnlm_toolchain.backends.cuda import formats
+from kilnlm_toolchain.backends.cuda.weights import WeightLayout, matrices_of
+from kilnlm_toolchain.ir.activations import place_activations
+from kilnlm_toolchain.ir.step import (
+    Activation,
+    AddNorm,
+    Attend,
+    Convolve,
+    DeltaRule,
+    Embed,
+    Experts,
+    Multiply,
+    Op,
+    Project,
+    Rotation,
+    Route,
+    Step,
+    inputs,
+    linears,
+    outputs,
+    residual_of,
+)
+from kilnlm_toolchain.ir.tensors import Weight
+
+
+@dataclass(frozen=True)
+class Record:
+    """One op, as in kernels/state.cuh. Offsets are in bytes: into the activations, or into the weights."""
+
+    op: Op
+    waits: bool  # for all earlier ops to be complete; without it, it runs beside those since the last wait
+    reads: tuple[int | None, ...]
+    writes: tuple[int, ...]  # an op with a residual adds to what is there
+    matrices: tuple[int | None, ...]
+    biases: tuple[int | None, ...]  # or any other vectors
+    vectors: tuple[int | None, ...]  # the weights of norms, or a rotation's frequencies
+
+
+@dataclass(frozen=True)
+class Table:
+    records: tuple[Record, ...]
+    chunk: int  # rows in each activation
+    activation_bytes: int
+
+
+def activation_bytes(value: Activation, chunk: int) -> int:
+    return chunk * formats.spans(value.width) * formats.SPAN * 4
+
+
+def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
+    def offsets(tensors: list[Weight | None]) -> tuple[int | None, ...]:
+        return tuple(weights.offsets[tensor] if tensor else None for tensor in tensors)
+
+    places, size = place_activations(step, lambda value: activation_bytes(value, chunk))
+    records: list[Record] = []
+    running: list[Record] = []
+    for op in step.ops:
+        record = Record(
+            op,
+            waits=False,
+            reads=tuple(places[value] if value else None for value in _operands(op)),
+            writes=tuple(places[value] for value in outputs(op)),
+            matrices=offsets([*matrices_of(op)]),
+            biases=offsets(_biases(op)),
+            vectors=offsets(_vectors(op)),
+        )
+        if any(_conflict(other, record, chunk) for other in running):
+            record, running = replace(record, waits=True), []
+        running.append(record)
+        records.append(record)
+    return Table(tuple(records), chunk, size)
+
+
+def validate(table: Table) -> None:
+    """Check that every op finds its inputs intact, and that no two race. Waits only look back: no cycles."""
+    holds: dict[range, Activation] = {}
+    running: list[Record] = []
+    for index, record in enumerate(table.records):
+        if record.waits:
+            running = []
+        read, written = _regions(record, table.chunk)
+        expected = read | dict.fromkeys(written, residual) if (residual := residual_of(record.op)) else read
+        if any(region.start < 0 or region.stop > table.activation_bytes for region in read | written):
+            raise _invalid(index, "reaches outside the scratch memory")
+        if any(holds.get(region) != value for region, value in expected.items()):
+            raise _invalid(index, "reads a value that is not there")
+        if any(_conflict(other, record, table.chunk) for other in running):
+            raise _invalid(index, "does not wait for an op that it depends on")
+        if isinstance(record.op, Experts):  # it has read x before the barrier between its halves
+            read = {region: value for region, value in read.items() if value != residual}
+        if len(written) < len(record.writes) or any(
+            _overlap(region, other) for region in written for other in [*read, *written.keys() - {region}]
+        ):
+            raise _invalid(index, "overwrites its own operand")
+        holds = {r: value for r, value in holds.items() if not any(_overlap(r, w) for w in written)} | written
+        running.append(record)
+
+
+def _invalid(index: int, problem: str) -> ExportError:
+    return ExportError(
+        f"The CUDA task table is invalid: op {index} {problem}. "
+        "Report this with the output of `kilnlm inspect`, and export with --kernels stock meanwhile."
+    )
+
+
+def _operands(op: Op) -> list[Activation | None]:
+    if isinstance(op, Attend):
+        return [op.q, op.k, op.v, op.rotation]
+    if isinstance(op, Experts):
+        return [op.x, op.routes]
+    return [op.x] if isinstance(op, Project | AddNorm) else [*inputs(op)]
+
+
+def _biases(op: Op) -> list[Weight | None]:
+    match op:
+        case Attend():
+            return [op.sinks]
+        case AddNorm():
+            return [op.scale]
+        case Route():
+            return [op.scales]
+        case DeltaRule():
+            return [op.rates, op.biases]
+    return [each.bias for each in (op.linears if isinstance(op, Experts) else linears(op))]
+
+
+def _vectors(op: Op) -> list[Weight | None]:
+    if isinstance(op, Embed | Multiply | Route):
+        return []
+    if isinstance(op, Rotation | Convolve):
+        return [op.frequencies if isinstance(op, Rotation) else op.weights]
+    norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
+    return [norm.weight if norm else None for norm in norms]
+
+
+def _regions(record: Record, chunk: int) -> tuple[dict[range, Activation], dict[range, Activation]]:
+    """The bytes that an op reads and writes, with the values that they stand for."""
+    read, written = (
+        {
+            range(offset, offset + activation_bytes(value, chunk)): value
+            for offset, value in zip(offsets, values, strict=True)
+            if value and offset is not None
+        }
+        for offsets, values in ((record.reads, _operands(record.op)), (record.writes, outputs(record.op)))
+    )
+    return read, written
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
+
+
+def _conflict(first: Record, second: Record, chunk: int) -> bool:
+    """Whether one writes what the other reads or writes."""
+    (read, written), (other_read, other_written) = _regions(first, chunk), _regions(second, chunk)
+    return any(_overlap(a, b) for a in written for b in other_read | other_written) or any(
+        _overlap(a, b) for a in read for b in other_written
+    )

@@ -1,0 +1,1 @@
+"""Writing bundles, and reading back what they were compiled from."""

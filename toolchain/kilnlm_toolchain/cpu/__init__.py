@@ -1,1 +1,0 @@
-"""Kernels for x86-64 and Arm, written in MLIR. `docs/kernels.md` is the guide."""

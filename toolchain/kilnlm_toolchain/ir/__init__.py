@@ -1,0 +1,1 @@
+"""What a backend compiles: steps, their weights, and schedules."""

@@ -1,0 +1,323 @@
+"""A traced forward pass: the fused ops that backends implement, in order.
+
+`kilnlm_exporter.models.ops` holds the torch definition of each. Every op works on a number of rows that is
+known only at run time, and each row has a token, a cache slot and a position. Vectors (norm weights,
+biases, RoPE frequencies) are always F32. A step is plain data, so it can be stored as JSON.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+from kilnlm_runtime.bundle.manifest import Json, Strict
+from kilnlm_runtime.bundle.versions import Versioned
+from kilnlm_toolchain.ir.tensors import Weight
+
+# gelu is the tanh approximation.
+# "clamped" is `g * sigmoid(1.702 g) * (up + 1)`, with g below 7 and up within 7.
+Gate = Literal["silu", "gelu", "sigmoid", "identity", "clamped"]
+CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
+L2_EPSILON = 1e-6  # of the delta rule's queries and keys
+Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
+CacheType = Literal["f16", "f32", "q8_0"]
+STEP_FORMAT = Versioned[Json](
+    "step", (lambda step: step,)
+)  # version 2 only adds ops, and fields with defaults
+
+
+class Activation(Strict, frozen=True):
+    """A float32 [rows, width] value, written by exactly one op."""
+
+    id: int
+    width: int
+
+
+class Norm(Strict, frozen=True):
+    """RMS normalisation."""
+
+    weight: Weight
+    epsilon: float
+
+
+class Linear(Strict, frozen=True):
+    matrix: Weight
+    bias: Weight | None = None
+
+
+class Embed(Strict, frozen=True, tag=True):
+    """`table[token] * scale`. The first starts the residual stream."""
+
+    out: Activation
+    table: Weight
+    scale: float
+
+
+class Rotation(Strict, frozen=True, tag=True):
+    """`magnitude * [cos | sin](position * frequencies)`."""
+
+    out: Activation
+    frequencies: Weight
+    magnitude: float
+
+
+class Project(Strict, frozen=True, tag=True):
+    """Up to three matrices, of any mix of types, applied to `norm(x)`.
+
+    Plainly, each gives one output. With `gate` there are two, and one output: `gate(first) * second`.
+    With `residual` there is one, and its output is the next value of the residual stream.
+    """
+
+    outs: tuple[Activation, ...]
+    x: Activation
+    norm: Norm | None
+    linears: tuple[Linear, ...]
+    gate: Gate | None = None
+    residual: Activation | None = None
+
+
+class Attend(Strict, frozen=True, tag=True):
+    """Normalise and rotate each head of Q and K, store K and V in the cache, and attend causally."""
+
+    out: Activation
+    q: Activation
+    k: Activation
+    v: Activation
+    rotation: Activation | None  # turns the first `rotation.width` elements of each head
+    pairing: Pairing
+    q_norm: Norm | None
+    k_norm: Norm | None
+    layer: int  # the number of its part of a sequence's state
+    head_size: int
+    scale: float
+    window: int  # positions that a row sees, its own included; 0 for all
+    cap: float = 0.0  # unless 0, a score becomes `cap * tanh(score / cap)`
+    sinks: Weight | None = None  # for each head, the score of a further position whose value is zero
+    v_epsilon: float | None = None  # of a norm without weights on each head of V
+    shared: bool = False  # an earlier op has stored these keys and values, under the same `layer`
+
+    @property
+    def heads(self) -> int:
+        return self.q.width // self.head_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.width // self.head_size
+
+
+class AddNorm(Strict, frozen=True, tag=True):
+    """`(residual + norm(x)) * scale`, in `residual`'s place. A short norm applies to each run of its size."""
+
+    out: Activation
+    x: Activation
+    norm: Norm
+    residual: Activation | None
+    scale: Weight | None = None  # one number
+
+
+class Multiply(Strict, frozen=True, tag=True):
+    """`x[start : start + out.width] * gate(by)`. A `by` of width 1 applies to the whole row."""
+
+    out: Activation
+    x: Activation
+    start: int
+    by: Activation
+    gate: Gate
+
+
+class Route(Strict, frozen=True, tag=True):
+    """The experts with the highest scores, best first, as [their numbers | their shares of a softmax]."""
+
+    out: Activation
+    scores: Activation
+    normalise: bool  # whether the softmax is over the chosen alone
+    scales: Weight | None = None  # a further factor for each expert
+
+    @property
+    def used(self) -> int:
+        return self.out.width // 2
+
+
+class Experts(Strict, frozen=True, tag=True):
+    """`residual` plus the weighted sum of a row's experts, each a gated feed-forward layer on `norm(x)`.
+
+    Each matrix holds the rows of one expert after those of another, and so does each bias.
+    """
+
+    out: Activation
+    x: Activation
+    norm: Norm
+    routes: Activation
+    linears: tuple[Linear, Linear, Linear]  # gate, up, down
+    gate: Gate
+    residual: Activation | None
+
+    @property
+    def count(self) -> int:
+        return self.linears[2].matrix.rows // self.out.width
+
+    @property
+    def used(self) -> int:
+        return self.routes.width // 2
+
+    def matrices(self, experts: int = 1) -> list[Weight]:
+        """The shapes of so many experts."""
+        whole = (linear.matrix for linear in self.linears)
+        return [msgspec.structs.replace(each, rows=each.rows // self.count * experts) for each in whole]
+
+
+class Convolve(Strict, frozen=True, tag=True):
+    """`gate` of each channel's weighted sum over the last positions. `weights` is [oldest first][channel]."""
+
+    out: Activation
+    x: Activation
+    weights: Weight
+    gate: Gate
+    layer: int
+
+    @property
+    def taps(self) -> int:
+        return self.weights.columns // self.x.width
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.taps - 1, self.x.width
+
+
+class DeltaRule(Strict, frozen=True, tag=True):
+    """Linear attention. Each head's matrix S fades, learns to map the row's key to its value, and is queried:
+
+        S *= exp(rate * softplus(decay + bias));  S += k (v - S'k)' * sigmoid(strength)
+        out = norm(S'q / sqrt(size)) * silu(gate)
+
+    Q and K are first scaled to unit length. Head h has those of key head `h % key_heads`.
+    """
+
+    out: Activation
+    qkv: Activation
+    decays: Activation
+    strengths: Activation
+    gates: Activation
+    rates: Weight
+    biases: Weight
+    norm: Norm
+    layer: int
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.decays.width, self.norm.weight.columns, self.norm.weight.columns
+
+    @property
+    def key_heads(self) -> int:
+        return (self.qkv.width - self.out.width) // (2 * self.norm.weight.columns)
+
+
+class Head(Strict, frozen=True, tag=True):
+    """The last op: logits from `norm(x)`, or their argmax, where the lowest index wins a tie."""
+
+    x: Activation
+    norm: Norm
+    linear: Linear
+    cap: float = 0.0  # as in `Attend`
+
+
+Recurrent = Convolve | DeltaRule
+Op = Embed | Rotation | Project | Attend | AddNorm | Multiply | Route | Experts | Convolve | DeltaRule | Head
+
+
+class Step(Strict, frozen=True):
+    """Nothing reads a value of the residual stream after the next is made, so it can be updated in place."""
+
+    ops: tuple[Op, ...]
+    context: int  # the most positions of a sequence
+    cache_type: CacheType
+    version: int = STEP_FORMAT.version
+
+    @property
+    def head(self) -> Head:
+        head = self.ops[-1]
+        assert isinstance(head, Head)
+        return head
+
+    @property
+    def vocab(self) -> int:
+        return self.head.linear.matrix.rows
+
+    @property
+    def width(self) -> int:
+        return self.head.x.width
+
+    @property
+    def attentions(self) -> list[Attend]:
+        return [op for op in self.ops if isinstance(op, Attend)]
+
+    @property
+    def stream(self) -> list[int]:
+        """The index of each op that gives a new value of the residual stream."""
+        indices, value = [], self.head.x
+        for index, op in reversed(list(enumerate(self.ops))):
+            if value in outputs(op):
+                indices.append(index)
+                value = residual_of(op) or value
+        return indices[::-1]
+
+    @property
+    def tensors(self) -> list[Weight]:
+        """Every weight once, in order of first use."""
+        return list(dict.fromkeys(tensor for op in self.ops for tensor in parts(op, Weight)))
+
+
+def decode_step(data: bytes, where: object) -> Step:
+    document = msgspec.json.decode(data, type=Json)
+    version = msgspec.convert(document.pop("version", 1), int)  # the first release wrote none
+    return msgspec.convert(STEP_FORMAT.upgrade(document, version, where), Step)
+
+
+def parts(value: object, kind: type) -> Iterator:
+    """Everything of type `kind` inside an op, in the order of its fields."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, msgspec.Struct | tuple):
+        for field in value if isinstance(value, tuple) else msgspec.structs.astuple(value):
+            yield from parts(field, kind)
+
+
+def outputs(op: Op) -> tuple[Activation, ...]:
+    if isinstance(op, Project):
+        return op.outs
+    return () if isinstance(op, Head) else (op.out,)
+
+
+def inputs(op: Op) -> list[Activation]:
+    return [value for value in parts(op, Activation) if value not in outputs(op)]
+
+
+def residual_of(op: Op) -> Activation | None:
+    """The value that the op updates in place."""
+    return op.residual if isinstance(op, Project | AddNorm | Experts) else None
+
+
+def linears(op: Op) -> tuple[Linear, ...]:
+    """Those of a projection, which a schedule can tune."""
+    if isinstance(op, Project):
+        return op.linears
+    return (op.linear,) if isinstance(op, Head) else ()
+
+
+def matrices_read(op: Op) -> list[Weight]:
+    """The matrices that one row passes through. Of experts, that is only a part."""
+    return op.matrices(op.used) if isinstance(op, Experts) else [linear.matrix for linear in linears(op)]
+
+
+def stateful(ops: Iterable[Op]) -> list[Attend | Recurrent]:
+    """The ops that keep a part of a sequence's state, in the order of their `layer`."""
+    return [op for op in ops if isinstance(op, Recurrent) or (isinstance(op, Attend) and not op.shared)]
+
+
+def label(op: Op) -> str:
+    """A name that the same op of every layer shares, for profiles."""
+    name = type(op).__name__.lower()
+    if not (matrices := matrices_read(op)):
+        return name
+    types = "+".join(dict.fromkeys(matrix.type for matrix in matrices))
+    return f"{name} {sum(matrix.rows for matrix in matrices)}x{matrices[0].columns} {types}"

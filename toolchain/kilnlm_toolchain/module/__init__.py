@@ -1,0 +1,1 @@
+"""The MLIR that every backend's module shares, and the compiler."""

@@ -1,0 +1,1 @@
+"""GGML's blocks, and the archives that hold packed weights."""
