@@ -85,6 +85,11 @@ class Tokenizer:
         """The ids that end an answer, the model's declared ones first."""
         return self._settings.end_tokens
 
+    @functools.cached_property
+    def control_tokens(self) -> frozenset[int]:
+        """The ids that print as nothing, such as those that delimit messages."""
+        return frozenset(token.id for token in self._added.values() if token.special)
+
     @property
     def suffix(self) -> tuple[int, ...]:
         """The ids that the model expects after a text to embed, and that `encode` leaves out."""

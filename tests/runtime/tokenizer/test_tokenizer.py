@@ -23,6 +23,7 @@ def test_control_tokens_are_read_and_printed_only_on_request(tokenizer):
     assert tokenizer.encode("a</s>", special=False) == list(b"a</s>")
     assert tokenizer.decode([97, EOS]) == "a"
     assert tokenizer.decode([97, EOS], special=True) == "a</s>"
+    assert tokenizer.control_tokens == {BOS, EOS}
 
 
 @pytest.mark.parametrize("special", [True, False])
