@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -44,7 +45,7 @@ class ServerProcess:
     def send(self, body, cut=0):
         """Starts a completion request on a bare socket, less its last `cut` bytes, and returns the socket."""
         data = json.dumps(body)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.key}\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.key}\r\n"
         request = f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode()
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=30)
         connection.sendall(request[: len(request) - cut])
@@ -66,7 +67,7 @@ class ServerProcess:
 
 @contextlib.contextmanager
 def serving(bundle, folder, *options, key=None, slowed=False):
-    """On leaving, checks that SIGTERM ends the server well, and that it never logged a traceback."""
+    """On leaving, checks that SIGTERM ends the server well, and that it never logged a traceback or a leak."""
     start = ["-c", _SLOWED] if slowed else ["-m", "kilnlm"]
     options = ["--port", "0", "--threads", "1", *options, *(["--api-key", key] if key else [])]
     log = folder / "server.log"
@@ -83,7 +84,7 @@ def serving(bundle, folder, *options, key=None, slowed=False):
             yield server
         process.terminate()
         assert process.wait(60) == 0
-        assert "Traceback" not in log.read_text(), log.read_text()
+        assert not re.search("Traceback|leaked", log.read_text()), log.read_text()
     finally:
         process.terminate()  # lets it end any processes of its own
         with contextlib.suppress(subprocess.TimeoutExpired):

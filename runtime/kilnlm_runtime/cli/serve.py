@@ -1,6 +1,5 @@
 import contextlib
 import importlib.util
-import ipaddress
 import re
 from typing import Annotated
 
@@ -44,6 +43,7 @@ def serve(
         raise UsageError("The API key is empty. Give a key, or leave --api-key out.")
     origins = list(map(_origin, cors or ()))
 
+    from kilnlm_runtime.server.callers import Access, is_loopback
     from kilnlm_runtime.server.process import Server, bind
     from kilnlm_runtime.server.replicas import replicated
     from kilnlm_runtime.server.service import LocalService
@@ -56,10 +56,11 @@ def serve(
             )
         else:
             service = LocalService(recipe.load(), slots, queue, speculate)
-        server = Server(service, max_body, api_key, origins)
-        listener.listen()
         address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        access = Access(api_key, origins, host.lower() if is_loopback(address) else None)
+        server = Server(service, access, max_body)
+        listener.listen()
+        if api_key is None and not access.loopback_name:
             notice("Anyone who can reach this address can use the model. Consider --api-key.", "yellow")
         notice(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         server.run([listener])

@@ -1,26 +1,28 @@
 """The HTTP routes."""
 
 import asyncio
-import hmac
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kilnlm_runtime.errors import KilnError
+from kilnlm_runtime.server.callers import Access, credential
 from kilnlm_runtime.server.monitor import CLIENT_GONE, Monitor
 from kilnlm_runtime.server.protocol import ROUTES
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Tally, event
-from kilnlm_runtime.server.protocol.requests import Json
-from kilnlm_runtime.server.refusals import Refusal, as_refusal
-from kilnlm_runtime.server.service import LastEvents, Output, Service, Whole
+from kilnlm_runtime.server.refusals import Refusal, as_refusal, too_large
+from kilnlm_runtime.server.service import LastEvents, Output, Query, Service, Whole
+from kilnlm_runtime.server.stored import STORING_ROUTES, Store
 
 BODY_SECONDS = 60  # a client that stalls while sending is dropped after this long
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -28,8 +30,9 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 class Api:
-    def __init__(self, service: Service, api_key: str | None, max_body: int, origins: Sequence[str]) -> None:
-        self._service, self._api_key, self._max_body, self._origins = service, api_key, max_body, origins
+    def __init__(self, service: Service, access: Access, max_body: int) -> None:
+        self._service, self._access, self._max_body = service, access, max_body
+        self._store = Store(service, max_body)
         self._card = {
             "id": service.name,
             "object": "model",
@@ -48,22 +51,29 @@ class Api:
             guarded.get("/models/{name:path}")(self._model)
             for route in ROUTES:
                 guarded.post(route)(self._answerer(route))
+            for route in STORING_ROUTES:
+                guarded.api_route(f"{route}/{{id}}", methods=["GET", "DELETE"])(self._recaller(route))
             app.include_router(guarded)
         for kind in (KilnError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
-        shared = CORSMiddleware(app, self._origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
-        return self.monitor.watch(shared if self._origins else app)
+        origins = self._access.origins
+        shared = CORSMiddleware(
+            app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"]
+        )
+        return self.monitor.watch(self._screened(shared if origins else app))
+
+    def _screened(self, app: ASGIApp) -> ASGIApp:
+        async def screened(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                self._access.check_source(Headers(scope=scope))
+            except Refusal as refusal:
+                return await _json(refusal.content(), refusal.status)(scope, receive, send)
+            await app(scope, receive, send)
+
+        return screened
 
     async def _authorise(self, request: Request) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            key.encode("latin-1"), self._api_key.encode()
-        ):
-            raise Refusal(
-                401, "invalid_api_key", "The API key is missing or wrong. Send it as a Bearer token."
-            )
+        self._access.check_key(request.headers)
 
     async def _health(self) -> Response:
         return _json({"status": "ok", **(await self._service.load())._asdict()})
@@ -81,22 +91,31 @@ class Api:
 
     def _answerer(self, route: str) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
-            return _Relay(self._service.answer(route, await self._body(request)))
+            query = Query(route, await self._body(request), credential(request.headers))
+            return _Relay(self._store.answer(query))
 
         return answer
 
+    def _recaller(self, route: str) -> Callable[[Request, str], Awaitable[Response]]:
+        async def recall(request: Request, id: str) -> Response:
+            key = credential(request.headers), route, id
+            if request.method == "DELETE":
+                return _json(self._store.delete(*key))
+            return Response(self._store.get(*key), media_type="application/json")
+
+        return recall
+
     async def _body(self, request: Request) -> bytes:
         limit = self._max_body
-        too_large = f"The body is larger than the server's limit of {limit} bytes. Send less."
         if int(request.headers.get("content-length", 0)) > limit:
-            raise Refusal(413, "request_too_large", too_large)
+            raise too_large(limit)
         body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for piece in request.stream():
                     body += piece
                     if len(body) > limit:
-                        raise Refusal(413, "request_too_large", too_large)
+                        raise too_large(limit)
         except TimeoutError:
             raise Refusal(408, "request_timeout", "The body did not arrive in time. Send it again.") from None
         return bytes(body)
@@ -127,7 +146,7 @@ class _Relay(Response):
                         whole = Response(output.json, media_type="application/json")
                     elif isinstance(output, LastEvents):
                         ending = output.events
-                    else:
+                    elif isinstance(output, bytes):
                         await self._stream(send, output, more=True)
         except Exception as error:
             refusal = scope["state"]["refusal"] = as_refusal(error)

@@ -4,12 +4,12 @@ import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Sequence
 
 import uvicorn
 
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.server.app import Api
+from kilnlm_runtime.server.callers import Access
 from kilnlm_runtime.server.service import Service
 
 GRACE_SECONDS = 3  # after SIGTERM, for the requests in progress
@@ -33,8 +33,8 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, max_body: int, api_key: str | None, origins: Sequence[str]) -> None:
-        self._service, self._api = service, Api(service, api_key, max_body, origins)
+    def __init__(self, service: Service, access: Access, max_body: int) -> None:
+        self._service, self._api = service, Api(service, access, max_body)
         super().__init__(uvicorn.Config(self._api.app(), log_level="warning", lifespan="off", ws="none"))
         # uvicorn raises a signal again once it has shut down, which would otherwise kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -55,6 +55,7 @@ class Server(uvicorn.Server):
         await self._requests_end()
         await closing
         self._api.monitor.close()
+        gc.unfreeze()  # or the model would never be freed, which IREE reports as leaks at exit
 
     async def _requests_end(self) -> None:
         if tasks := self.server_state.tasks:

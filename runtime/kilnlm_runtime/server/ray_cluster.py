@@ -37,7 +37,10 @@ def joined(address: str | None) -> Iterator[None]:
 
 
 def keep_replica_local() -> None:
-    """Serve gives each replica a port on every interface, and has no setting for that."""
+    """Serve gives each replica a port on every interface, and has no setting for that.
+
+    The function is private, so the extra `ray` pins the release.
+    """
     from ray.serve._private import replica
 
     add_port = replica.add_port_to_grpc_server

@@ -30,6 +30,8 @@ def as_refusal(error: Exception) -> Refusal:
         return Refusal(400, "context_length_exceeded", str(error))
     if isinstance(error, UsageError | PromptError):
         return Refusal(400, None, str(error), error.option if isinstance(error, OptionError) else None)
+    if isinstance(error, RecursionError):
+        return Refusal(400, None, "The body is nested too deeply. Flatten it.")
     if isinstance(error, KilnError):
         return Refusal(500, None, str(error))
     _log.error("A request failed.", exc_info=error)
@@ -38,6 +40,12 @@ def as_refusal(error: Exception) -> Refusal:
 
 def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "The server is shutting down. Try again when it is back.")
+
+
+def too_large(limit: int, what: str = "The body") -> Refusal:
+    return Refusal(
+        413, "request_too_large", f"{what} is over the server's limit of {limit} bytes. Send less."
+    )
 
 
 def queue_full() -> Refusal:

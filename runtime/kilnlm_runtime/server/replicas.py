@@ -19,7 +19,7 @@ from kilnlm_runtime.errors import DeviceError
 from kilnlm_runtime.recipe import Recipe
 from kilnlm_runtime.server.ray_cluster import joined, keep_replica_local
 from kilnlm_runtime.server.refusals import Refusal, as_refusal, queue_full, shutting_down
-from kilnlm_runtime.server.service import Load, LocalService, Output, Service
+from kilnlm_runtime.server.service import Load, LocalService, Output, Query, Service
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _PROMPT_START = 256  # characters or ids of a plain prompt that choose its replica
@@ -83,9 +83,9 @@ class _Replica:
         # It has a queue, as a cancelled request leaves the worker a step later than it leaves Ray's count.
         self._service = LocalService(recipe.load(), slots, slots, speculate)
 
-    async def answer(self, route: str, body: bytes) -> AsyncGenerator[Output | Refusal]:
+    async def answer(self, query: Query) -> AsyncGenerator[Output | Refusal]:
         try:
-            async with aclosing(self._service.answer(route, body)) as outputs:
+            async with aclosing(self._service.answer(query)) as outputs:
                 async for output in outputs:
                     yield output
         except Exception as error:  # raised, it would be logged as a fault, with the request's words
@@ -98,14 +98,15 @@ class _Replicas:
         self._responses: set[Any] = set()
         self._stopping = False
 
-    async def answer(self, route: str, body: bytes) -> AsyncGenerator[Output]:
+    async def answer(self, query: Query) -> AsyncGenerator[Output]:
         from ray.exceptions import RayError
         from ray.serve.exceptions import RayServeException
 
         if len(self._responses) >= self._capacity:
             raise queue_full()
-        handle = self._handle.options(method_name="answer", stream=True, session_id=conversation_key(body))
-        self._responses.add(response := handle.remote(route, body))
+        key = conversation_key(query.body)
+        handle = self._handle.options(method_name="answer", stream=True, session_id=key)
+        self._responses.add(response := handle.remote(query))
         try:
             async for output in response:
                 if isinstance(output, Refusal):

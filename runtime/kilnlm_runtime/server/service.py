@@ -11,11 +11,25 @@ import msgspec
 from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol import ROUTES
+from kilnlm_runtime.server.protocol.fields import given_fields
 from kilnlm_runtime.server.protocol.replies import Reply, StreamedReply, Tally
+from kilnlm_runtime.server.protocol.requests import take_scope
 from kilnlm_runtime.server.refusals import queue_full, shutting_down
 from kilnlm_runtime.server.worker import Ticket, Worker
 
 _LARGE_BODY = 1 << 14  # bytes. Larger requests are read one at a time, beside the small ones
+
+
+class Query(NamedTuple):
+    route: str
+    body: bytes
+    credential: bytes  # a digest
+
+
+class Kept(NamedTuple):
+    """The whole reply, if the client may name it later."""
+
+    json: bytes
 
 
 class Whole(NamedTuple):
@@ -34,13 +48,13 @@ class Load(NamedTuple):
 
 
 # What an answer consists of: a whole reply, or server-sent events; and before its end, what it took.
-Output = Whole | bytes | LastEvents | Tally
+Output = Whole | bytes | LastEvents | Tally | Kept
 
 
 class Service(Protocol):
     name: str
 
-    def answer(self, route: str, body: bytes) -> AsyncGenerator[Output]:
+    def answer(self, query: Query) -> AsyncGenerator[Output]:
         """Closing it cancels the request."""
 
     async def load(self) -> Load: ...
@@ -61,8 +75,8 @@ class LocalService:
         self._small, self._large = ThreadPoolExecutor(4, "kilnlm-read"), ThreadPoolExecutor(1, "kilnlm-read")
         self._speculate, self._reading, self._stopping = speculate, 0, False
 
-    async def answer(self, route: str, body: bytes) -> AsyncGenerator[Output]:
-        reply = await self._read(route, body)
+    async def answer(self, query: Query) -> AsyncGenerator[Output]:
+        reply = await self._read(query)
         stream = reply if isinstance(reply, StreamedReply) and reply.streaming else None
         ticket, unfinished = Ticket(reply.jobs, stream is not None), len(reply.jobs)
         try:
@@ -79,10 +93,11 @@ class LocalService:
         finally:
             ticket.cancel()
         yield reply.tally()
-        if stream:
-            yield LastEvents(stream.closing())
-        else:
-            yield Whole(await asyncio.to_thread(lambda: msgspec.json.encode(reply.whole())))
+        if reply.stored or not stream:
+            whole = await asyncio.to_thread(lambda: msgspec.json.encode(reply.whole()))
+        if reply.stored:
+            yield Kept(whole)
+        yield LastEvents(stream.closing()) if stream else Whole(whole)
 
     async def load(self) -> Load:
         running = min(self._worker.load, self._worker.slots)
@@ -92,7 +107,7 @@ class LocalService:
         self._stopping = True
         await asyncio.to_thread(self._worker.stop)
 
-    async def _read(self, route: str, body: bytes) -> Reply:
+    async def _read(self, query: Query) -> Reply:
         """Parsing, tokenizing and compiling a grammar can be slow, so they take a place in the queue."""
         if self._worker.load + self._reading >= self._capacity:
             raise queue_full()
@@ -104,15 +119,19 @@ class LocalService:
 
         def read() -> Reply:
             check()
-            reply = ROUTES[route](body, self._model, check)
-            for job in [] if self._speculate else reply.jobs:
-                job.options = msgspec.structs.replace(job.options, speculate=False)
+            fields = given_fields(query.body)
+            scope = take_scope(fields, query.credential)
+            reply = ROUTES[query.route](fields, self._model, check)
+            for job in reply.jobs:
+                job.scope = scope
+                if not self._speculate:
+                    job.options = msgspec.structs.replace(job.options, speculate=False)
             return reply
 
         self._reading += 1
         try:
             return await asyncio.wrap_future(
-                (self._large if len(body) > _LARGE_BODY else self._small).submit(read)
+                (self._large if len(query.body) > _LARGE_BODY else self._small).submit(read)
             )
         finally:
             abandoned.set()

@@ -3,6 +3,7 @@
 import json
 import time
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import openai
@@ -14,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from kilnlm_runtime.model import Model
+from kilnlm_runtime.server.stored import STORED_BYTES
 from tests.support.json_mutations import mutations
 from tests.support.schemas import validate
 from tests.support.serving import serving
@@ -26,6 +28,7 @@ TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.description }}{% end
 <tool_call>{{ call.function | tojson }}{% endfor %}{% endfor %}{{ '<think>' if enable_thinking else '|' }}"""
 MESSAGES = [{"role": "user", "content": "HELLO"}]
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
+SAYS_A = {"model": "tiny", "extra_body": {"logit_bias": {"65": 100}}}
 SCHEMA = {"type": "object", "properties": {"x": {"enum": ["é", "}"]}}, "required": ["x"]}
 FUNCTION = {"name": "f", "description": "F", "parameters": SCHEMA}
 # A new line starts another call, and the limit falls before the third's name.
@@ -155,9 +158,109 @@ def test_responses_whole_and_streamed(server, options, types, status):
     ].response.output
 
 
-def test_responses_are_not_stored(server):
-    with pytest.raises(openai.BadRequestError, match="stores nothing"):
-        server.client.responses.create(model="tiny", input="A", previous_response_id="resp_1")
+def prompt_tokens(response):
+    return response.usage.input_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_stands_for_its_conversation(server, stream):
+    create = partial(server.client.responses.create, max_output_tokens=4, **SAYS_A)
+    first = create(input="HELLO", instructions="FORGOTTEN", stream=stream)
+    first = list(first)[-1].response if stream else first
+    assert server.client.responses.retrieve(first.id).to_dict() == first.to_dict()
+    second = create(input="WHY", previous_response_id=first.id)
+    assert (second.previous_response_id, prompt_tokens(second)) == (first.id, len("|HELLO|AAAA|WHY|"))
+    assert prompt_tokens(create(input="SO", previous_response_id=second.id)) == len(
+        "|HELLO|AAAA|WHY|AAAA|SO|"
+    )
+    for reference in ({"type": "item_reference"}, {}):
+        named = create(input=[*MESSAGES, reference | {"id": first.output[0].id}, *MESSAGES])
+        assert prompt_tokens(named) == len("|HELLO|AAAA|HELLO|")
+
+
+def test_only_its_credential_can_name_a_response_and_only_while_it_is_stored(server):
+    def assert_unknown(client, response):
+        for call in (client.responses.retrieve, client.responses.delete):
+            with pytest.raises(openai.NotFoundError):
+                call(response.id)
+        with pytest.raises(openai.BadRequestError, check=lambda e: e.code == "previous_response_not_found"):
+            client.responses.create(input="A", previous_response_id=response.id)
+        with pytest.raises(openai.BadRequestError, match="Send the whole conversation"):
+            client.responses.create(input=[{"type": "item_reference", "id": response.output[0].id}])
+
+    create = partial(server.client.responses.create, input="A", max_output_tokens=1, **SAYS_A)
+    assert_unknown(server.client, create(store=False))
+    assert_unknown(server.client.with_options(api_key="another"), stored := create())
+    server.client.responses.delete(stored.id)
+    assert_unknown(server.client, stored)
+
+
+def test_the_store_is_bounded_and_so_is_what_a_request_names(server):
+    create = partial(server.client.responses.create, max_output_tokens=1, **SAYS_A)
+    heavy = [{"role": "user", "content": "A", "padding": "." * (1 << 20)}]
+    ids = [create(input=heavy).id for _ in range(STORED_BYTES >> 20)]
+    assert [server.http.get(f"/v1/responses/{id}").status_code for id in (ids[0], ids[1])] == [404, 200]
+    with pytest.raises(openai.APIStatusError, check=lambda error: error.status_code == 413):
+        create(input=heavy, previous_response_id=ids[-1])
+
+
+def test_a_chat_completion_is_stored_on_request(server):
+    create = partial(server.client.chat.completions.create, messages=MESSAGES, max_tokens=3, **SAYS_A)
+    id = list(create(store=True, stream=True))[-1].id
+    assert server.client.chat.completions.retrieve(id).choices[0].message.content == "AAA"
+    assert server.client.chat.completions.delete(id).deleted
+    for gone in (id, create().id):
+        assert server.http.get(f"/v1/chat/completions/{gone}").status_code == 404
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_a_call_comes_back_as_the_kind_of_tool_that_was_offered(server, custom):
+    tool = {"type": "custom", "name": "f"} if custom else {"type": "function", **FUNCTION}
+    tools = [{"type": "namespace", "name": "n", "description": "N", "tools": [tool]}, {"type": "web_search"}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "model": "tiny"}
+    options |= {"temperature": 0, "text": {"verbosity": "low"}, "extra_body": {"logit_bias": {"34": 100}}}
+    events = list(server.client.responses.create(input="A", stream=True, **options))
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    (call,) = events[-1].response.output
+    assert (call.type, call.namespace, call.name) == (
+        f"{'custom_tool' if custom else 'function'}_call",
+        "n",
+        "f",
+    )
+    deltas = "".join(event.delta for event in events if event.type.endswith(".delta"))
+    assert deltas == (call.input if custom else call.arguments)
+    result = {"type": f"{call.type}_output", "call_id": call.call_id, "output": "R"}
+    sequel = server.client.responses.create(
+        input=[result], previous_response_id=events[-1].response.id, **options
+    )
+    assert prompt_tokens(sequel) > prompt_tokens(events[-1].response) + len('<tool_call>{"name": "n__f"}')
+
+
+def test_tools_can_be_narrowed_and_one_that_the_server_would_run_is_refused(server):
+    tools = [{"type": "function", "name": name} for name in "fgh"]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:2]}
+    options = {"input": "A", "parallel_tool_calls": False, **GREEDY}
+    assert server.client.responses.create(tools=tools, tool_choice=choice, **options).output[-1].name == "g"
+    with pytest.raises(openai.BadRequestError, match="'file_search', which this server cannot run"):
+        server.client.responses.create(tools=[{"type": "file_search", "vector_store_ids": []}], **options)
+
+
+@pytest.mark.parametrize(
+    ("asked", "reasons"),
+    [({"effort": "low"}, True), ({"enabled": True}, True), (True, True), ({"enabled": False}, False)],
+)
+def test_reasoning_as_other_servers_ask_for_it(server, asked, reasons):
+    body = {"messages": MESSAGES, "reasoning": asked, "max_tokens": 2, "logit_bias": {"65": 100}}
+    message = server.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    assert message["reasoning_content" if reasons else "content"] == "AA"
+
+
+def test_any_depth_of_nesting_is_answered_or_refused(server):
+    for depth in range(900, 1010, 3):
+        tool = '{"type": "web_search", "filters": ' + "[" * depth + "]" * depth + "}"
+        body = '{"input": "A", "max_output_tokens": 1, "tools": [' + tool + "]}"
+        assert server.http.post("/v1/responses", content=body).status_code in (200, 400)
 
 
 @pytest.mark.parametrize("format", [openai.omit, "float"], ids=["base64", "float"])
@@ -166,8 +269,15 @@ def test_embeddings(server, model, format):
     reply = server.client.embeddings.create(model="tiny", input=texts, encoding_format=format)
     np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-5)
     assert reply.usage.prompt_tokens == 24
-    (item,) = server.client.embeddings.create(model="tiny", input=[65], dimensions=8).data
+    own = {"dimensions": 8, "extra_body": {"model_token_ids": True}}
+    (item,) = server.client.embeddings.create(model="tiny", input=[65], **own).data
     np.testing.assert_allclose(item.embedding, expected[0, :8] / np.linalg.norm(expected[0, :8]), atol=1e-5)
+
+
+@pytest.mark.parametrize("ids", [[65], [[65]], ["A", [65]]], ids=str)
+def test_embeddings_refuse_ids_of_an_unknown_tokenizer(server, ids):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        server.client.embeddings.create(model="tiny", input=ids)
 
 
 def test_tokenize_and_detokenize(server):
@@ -200,10 +310,11 @@ SOUND = {
     "completions": {"prompt": [[1], "A"], "n": 2, "echo": True, "logprobs": 1, "grammar": 'root ::= "a"'},
     "responses": {
         "input": [*MESSAGES, {"type": "function_call", "name": "f"}, {"type": "function_call_output"}],
-        "tools": [{"type": "function", **FUNCTION}],
+        "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION]}, {"type": "custom", "name": "c"}],
+        "tool_choice": {"type": "custom", "name": "c"},
         "text": {"format": {"type": "json_object"}},
     },
-    "embeddings": {"input": [[1], "A"], "dimensions": 3},
+    "embeddings": {"input": [[1], "A"], "dimensions": 3, "model_token_ids": True},
     "tokenize": {"content": "A", "with_pieces": True},
     "detokenize": {"tokens": [1, 2]},
 }
@@ -218,14 +329,16 @@ def test_a_damaged_body_is_answered_or_refused(server, route, data):
     assert reply.status_code in (200, 400), reply.text
 
 
-def test_only_the_named_origin_may_call(server):
-    for origin, allowed in ((ORIGIN, ORIGIN), ("http://localhost:3001", None)):
-        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-        for reply in (
-            server.http.options("/v1/completions", headers={"Origin": origin} | asking),
-            server.http.post("/v1/completions", headers={"Origin": origin}),
-        ):
-            assert reply.headers.get("Access-Control-Allow-Origin") == allowed
+@pytest.mark.parametrize("origin", [ORIGIN, "http://localhost:3001", f"{ORIGIN}.example", "null", ""])
+def test_only_the_named_origin_may_call(server, origin):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    plain = {"Origin": origin, "Content-Type": "text/plain"}  # a browser sends this without asking
+    for reply in (
+        server.http.options("/v1/completions", headers={"Origin": origin} | asking),
+        server.http.post("/v1/completions", headers=plain, content='{"prompt": "A"}'),
+    ):
+        expected = (200, ORIGIN) if origin == ORIGIN else (403, None)
+        assert (reply.status_code, reply.headers.get("Access-Control-Allow-Origin")) == expected
 
 
 def test_metrics_and_the_log_count_a_request_without_its_text(server):

@@ -8,15 +8,21 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+import kilnlm
 from kilnlm_runtime.model import Model
 from tests.support.serving import serving
-from tests.support.tiny_models import TEXT
+from tests.support.tiny_models import TEXT, write_tiny
 
 # The client marks `completions.create` so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 MESSAGES = [{"role": "user", "content": "HELLO"}]
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
+ONE_OF_EACH = {
+    "chat/completions": {"messages": MESSAGES},
+    "responses": {"input": MESSAGES},
+    "completions": {"prompt": "HELLO"},
+}
 ENDLESS = {"prompt": "A", "max_tokens": 250, "ignore_eos": True}  # 25 s on the slowed server
 
 
@@ -112,6 +118,41 @@ def test_sampling_options_reach_the_sampler(server, model):
     assert (choice.text, choice.finish_reason) == ("", "stop")
 
 
+def test_the_fields_of_llama_cpps_clients(server, model):
+    body = {"max_tokens": -1, "n_keep": -1, "n_probs": 3, "logit_bias": [], "ignore_eos": True, "seed": 1}
+    body |= {"mirostat": 0, "mirostat_tau": 5, "dry_multiplier": 0, "dry_base": 1.75, "top_n_sigma": -1}
+    body |= {"samplers": ["dry", "top_k", "temperature"], "top_k": 5, "top_p": 0.01, "repeat_penalty": 9}
+    (choice,) = server.http.post("/v1/completions", json=body | {"prompt": "A" * 200}).json()["choices"]
+    assert choice["text"] == model.generate("A" * 200, None, None, True, temperature=1, top_k=5, seed=1).text
+    (choice,) = server.http.post("/v1/chat/completions", json=body | {"messages": MESSAGES}).json()["choices"]
+    assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 3
+
+
+def test_the_files_sampling_holds_where_a_request_is_silent(tmp_path):
+    keys = {"temp": 3.0, "top_k": 1, "penalty_repeat": 5.0}
+    metadata = {f"general.sampling.{key}": value for key, value in keys.items()}
+    gguf = write_tiny(tmp_path / "tiny.gguf", depth=1, metadata=metadata)
+    bundle = kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"])
+    model, defaults = Model(bundle, threads=1), {"temperature": 3.0, "top_k": 1, "repetition_penalty": 5.0}
+    common = {"max_tokens": 20, "ignore_eos": True, "seed": 1}
+    with serving(bundle, tmp_path) as server:
+        for given in (
+            {},
+            {"top_k": 0},
+            {"top_k": -1},
+            {"top_k": 9, "temperature": 0.5, "repetition_penalty": 1},
+        ):
+            options = common | defaults | given | ({"top_k": 0} if given.get("top_k") == -1 else {})
+            chat, response, completion = (
+                server.http.post(f"/v1/{route}", json=common | given | body).json()
+                for route, body in ONE_OF_EACH.items()
+            )
+            expected = model.chat(MESSAGES, **options).text
+            assert chat["choices"][0]["message"]["content"] == expected
+            assert response["output"][0]["content"][0]["text"] == expected
+            assert completion["choices"][0]["text"] == model.generate("HELLO", **options).text
+
+
 def test_control_tokens_in_a_message_stay_text(server):
     def prompt_tokens(content):
         messages = [{"role": "user", "content": content}]
@@ -147,7 +188,9 @@ def test_concurrent_clients_each_get_their_own_answer(server, model):
         {"mirostat": 2},
         {"temperature": 3},
         {"top_p": "high"},
-        {"max_tokens": -1},
+        {"max_tokens": -2},
+        {"n_probs": 21},
+        {"cache_salt": []},
         {"logit_bias": {"300": 1}},
         {"logit_bias": {"x": 1}},
         {"top_logprobs": 2},
@@ -198,6 +241,24 @@ def test_every_failure_has_openais_error_shape(server):
     for reply, status in replies:
         assert reply.status_code == status, reply.text
         assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_without_a_key_it_answers_only_to_this_machines_names(server, slow):
+    for host in ("localhost", "LocalHost.:80", "app.localhost:1", "127.0.0.2", "[::1]:8000"):
+        assert server.http.get("/health", headers={"Host": host}).status_code == 200
+    for host in ("rebound.example", "localhost.example:80", "127.0.0.1.example", "notlocalhost", "192.0.2.1"):
+        assert (
+            server.http.get("/health", headers={"Host": host}).json()["error"]["code"] == "host_not_allowed"
+        )
+        assert slow.http.get("/v1/models", headers={"Host": host}).status_code == 200
+
+
+def test_without_cors_no_page_may_call(server, slow):
+    for each in (server, slow):
+        reply = each.http.post(
+            "/v1/completions", json={"prompt": "A"}, headers={"Origin": "http://localhost"}
+        )
+        assert (reply.status_code, reply.json()["error"]["code"]) == (403, "origin_not_allowed")
 
 
 def test_the_api_key(slow):

@@ -1,13 +1,14 @@
-"""The JSON of each route: a function reads a body, and gives a reply that holds the jobs to run."""
+"""The JSON of each route: a function reads a body's fields, and gives a reply that holds the jobs to run."""
 
 from collections.abc import Callable
 
 from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol import chat, completions, embeddings, responses, tokens
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Reply
 
-ROUTES: dict[str, Callable[[bytes, Model, Check], Reply]] = {
+ROUTES: dict[str, Callable[[Json, Model, Check], Reply]] = {
     "/chat/completions": chat.read,
     "/completions": completions.read,
     "/responses": responses.read,

@@ -13,8 +13,9 @@ from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.generation.results import Part, TokenLogprob
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol import requests
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
-from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json
+from kilnlm_runtime.server.protocol.requests import ChoicesBody
 from kilnlm_runtime.server.worker import Progress
 
 
@@ -46,32 +47,43 @@ class _Message(Struct):
         }
 
 
+class _Reasoning(Struct):
+    """As OpenRouter's clients ask for it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+
+
 class _Body(ChoicesBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_completion_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     reasoning_effort: Effort | None = None
+    reasoning: _Reasoning | bool | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     chat_template_kwargs: Json | None = None
 
 
-def read(data: bytes, model: Model, check: Check) -> Reply:
-    body, given = requests.split_generation(requests.given_fields(data), _Body)
+def read(fields: Json, model: Model, check: Check) -> Reply:
+    body, given = requests.split_generation(fields, _Body, model)
     if body.top_logprobs and not body.logprobs:
         raise OptionError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    if body.logprobs:
-        given["logprobs"] = body.top_logprobs
+    if body.logprobs or body.n_probs:
+        given["logprobs"] = body.top_logprobs or body.n_probs
     if body.max_completion_tokens is not None:
         given["max_tokens"] = body.max_completion_tokens
     variables = plain_json(body.chat_template_kwargs or {}, "chat_template_kwargs")
+    asked = body.reasoning if isinstance(body.reasoning, _Reasoning) else _Reasoning(enabled=body.reasoning)
+    if asked.enabled:
+        variables = {"enable_thinking": True} | variables
     chat = ChatOptions(
         body.tools,
         body.tool_choice,
         body.parallel_tool_calls,
         body.continue_final_message,
-        body.reasoning_effort,
+        body.reasoning_effort or ("none" if asked.enabled is False else asked.effort),
         {"add_generation_prompt": body.add_generation_prompt} | variables,
     )
     messages = [message.plain() for message in body.messages]
@@ -86,6 +98,7 @@ class _Reply(ChoicesReply):
 
     def __init__(self, model: Model, jobs: list[Job], body: _Body) -> None:
         super().__init__(model, jobs, body)
+        self.stored = body.store
         self._calls: Counter[int] = Counter()  # how many each choice has begun
 
     def opening(self) -> bytes:

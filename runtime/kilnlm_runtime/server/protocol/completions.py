@@ -9,8 +9,9 @@ from kilnlm_runtime.generation.prompts import Check, Prompt
 from kilnlm_runtime.generation.results import TokenLogprob
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol import requests
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
-from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json, Prompts
+from kilnlm_runtime.server.protocol.requests import ChoicesBody, Prompts
 from kilnlm_runtime.server.worker import Progress
 from kilnlm_runtime.tokenizer.tokenizer import Decoder
 
@@ -21,12 +22,13 @@ class _Body(ChoicesBody, kw_only=True):
     echo: bool = False
 
 
-def read(data: bytes, model: Model, check: Check) -> Reply:
-    body, given = requests.split_generation(requests.given_fields(data), _Body)
+def read(fields: Json, model: Model, check: Check) -> Reply:
+    body, given = requests.split_generation(fields, _Body, model)
     if body.tools or body.tool_choice not in (None, "none", "auto"):
         raise OptionError("`tools` need a conversation. Send them to /v1/chat/completions.", "tools")
     prompts = requests.prompt_list(body.prompt, "prompt", body.n)
-    scores = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
+    logprobs = body.n_probs or body.logprobs
+    scores = {"logprobs": logprobs, "prompt_logprobs": logprobs if body.echo else None}
     with requests.formatted(
         {"max_tokens": 16} | scores | given, body.response_format, "response_format"
     ) as options:

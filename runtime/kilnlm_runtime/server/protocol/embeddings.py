@@ -10,21 +10,30 @@ from kilnlm_runtime.generation.options import OptionError, checked
 from kilnlm_runtime.generation.prompt_rows import Embedding
 from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Reply
-from kilnlm_runtime.server.protocol.requests import Body, Json, Prompts, given_fields, prompt_list
+from kilnlm_runtime.server.protocol.requests import Body, Prompts, prompt_list
 
 
 class _Body(Body):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    model_token_ids: bool = False
 
 
-def read(data: bytes, model: Model, check: Check) -> Reply:
-    body = checked(given_fields(data), _Body)
+def read(fields: Json, model: Model, check: Check) -> Reply:
+    body = checked(fields, _Body)
     if (body.dimensions or 0) > model.width:
         raise OptionError(f"`dimensions` can be at most {model.width} with this model.", "dimensions")
-    return _Reply(model, model.jobs.for_embeddings(prompt_list(body.input, "input"), check), body)
+    texts = prompt_list(body.input, "input")
+    if not body.model_token_ids and any(text and not isinstance(text, str) for text in texts):
+        raise OptionError(
+            "`input` has token ids, which may be another tokenizer's. Send text: in LangChain, set "
+            "check_embedding_ctx_length=False. If the ids are this model's, set `model_token_ids` to true.",
+            "input",
+        )
+    return _Reply(model, model.jobs.for_embeddings(texts, check), body)
 
 
 class _Reply(Reply):

@@ -9,7 +9,8 @@ import msgspec
 
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.server.protocol.requests import ChoicesBody, Json
+from kilnlm_runtime.server.protocol.fields import Json
+from kilnlm_runtime.server.protocol.requests import ChoicesBody
 from kilnlm_runtime.server.worker import Progress
 
 
@@ -24,6 +25,8 @@ class Tally(NamedTuple):
 
 class Reply(ABC):
     """`copies` jobs in a row have the same prompt, which counts once."""
+
+    stored = False  # whether the client may name it later
 
     def __init__(self, model: Model, jobs: list[Job], copies: int = 1) -> None:
         self.jobs, self._copies = jobs, copies

@@ -1,5 +1,6 @@
 """What the bodies of requests have in common."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar
@@ -7,37 +8,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from kilnlm_runtime.errors import UsageError
-from kilnlm_runtime.generation.options import OptionError, Options, checked
+from kilnlm_runtime.generation.options import Alternatives, OptionError, Options, checked
+from kilnlm_runtime.model import Model
+from kilnlm_runtime.server.protocol.fields import Json, without_samplers
 
-Json = dict[str, Any]
 MAX_JOBS = 2048  # of one request: its prompts times its `n`, or its texts to embed
 
-# These cannot change the answer.
-_IGNORED = frozenset(
-    {"model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "keep_alive"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "client_metadata"}
-    | {"id_slot", "timings_per_token", "return_progress", "n_cache_reuse", "priority", "request_id"}
-)
-# These can, and are taken only with a value that does not.
-_NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "suffix": [""],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "verbosity": ["medium"],
-    "background": [False],
-    "truncation": ["disabled"],
-    "include": [[], ["reasoning.encrypted_content"]],
-    "reasoning_format": ["auto", "deepseek"],
-    "skip_special_tokens": [True],
-    "typical_p": [1],
-    **{name: [0] for name in ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs")},
-}
-# llama.cpp's names for our options, and the values by which other servers' clients turn one off.
-_ALIASES = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "cache_prompt": "reuse_prefix"}
-_OFF = {"n_predict": -1, "top_k": -1, "grammar": ""}
 # These mean what they do in Python, and `Options` checks them.
 _SHARED = frozenset(Options.__struct_fields__) - {
     "mode",
@@ -49,7 +25,13 @@ _SHARED = frozenset(Options.__struct_fields__) - {
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
-    pass
+    store: bool = False
+
+
+class _Scope(Struct):
+    cache_salt: str | int | None = None
+    user: str | int | None = None
+    safety_identifier: str | int | None = None
 
 
 class _StreamOptions(Struct):
@@ -77,12 +59,14 @@ class ResponseFormat(Struct):
 class GenerationBody(Body):
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,10}\Z")], float] = {}
+    samplers: list[str] | None = None
 
 
 class ChoicesBody(GenerationBody):
     n: Annotated[int, Meta(ge=1, le=128)] = 1
+    n_probs: Alternatives = 0
     response_format: ResponseFormat | None = None
     tools: list[Any] = []
     tool_choice: Any = None
@@ -93,26 +77,22 @@ Generation = TypeVar("Generation", bound=GenerationBody)
 Prompts = str | list[int | str | list[int]]
 
 
-def given_fields(data: bytes) -> Json:
-    """Those that ask for something."""
-    try:
-        given = msgspec.json.decode(data, type=Json)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise UsageError(f"The body must be a JSON object: {error}.") from None
-    fields = {name: value for name, value in given.items() if value not in (None, _OFF.get(name))}
-    for name in sorted(fields.keys() & _NEUTRAL.keys()):
-        if fields.pop(name) not in _NEUTRAL[name]:
-            raise OptionError(f"`{name}` is not supported with this value. Leave it out.", name)
-    return {name: value for name, value in fields.items() if name not in _IGNORED}
+def take_scope(fields: Json, credential: bytes) -> bytes:
+    """Requests share cached text only if this is the same."""
+    names = {name: fields.pop(name) for name in _Scope.__struct_fields__ if name in fields}
+    return hashlib.sha256(credential + msgspec.json.encode(checked(names, _Scope))).digest()
 
 
-def split_generation(fields: Json, kind: type[Generation]) -> tuple[Generation, Json]:
-    """The request's own fields, and the options of its generation."""
-    fields = {_ALIASES[name]: fields.pop(name) for name in fields.keys() & _ALIASES.keys()} | fields
-    options = {name: fields.pop(name) for name in fields.keys() & _SHARED}
+def split_generation(fields: Json, kind: type[Generation], model: Model) -> tuple[Generation, Json]:
+    """The request's own fields, and the options of its generation: the model's, where it is silent."""
+    given = {name: fields.pop(name) for name in fields.keys() & _SHARED}
     body = checked(fields, kind)
+    options: Json = {"reuse_prefix": True, "temperature": 1.0} | model.tokenizer.sampling_defaults | given
     bias = {int(token): amount for token, amount in body.logit_bias.items()}
-    return body, {"reuse_prefix": True, "temperature": body.temperature, "logit_bias": bias} | options
+    options["logit_bias"] = options.get("logit_bias", {}) | bias
+    if body.temperature is not None:
+        options["temperature"] = body.temperature
+    return body, options | (without_samplers(body.samplers) if body.samplers else {})
 
 
 @contextmanager

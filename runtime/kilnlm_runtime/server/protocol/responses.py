@@ -1,6 +1,6 @@
-"""POST /v1/responses: reads the request as a conversation. Nothing is stored between requests."""
+"""POST /v1/responses: reads a conversation. Its `input` comes with any stored items written out."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,9 +9,13 @@ from kilnlm_runtime.generation.options import ChatOptions, Effort, OptionError, 
 from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol import requests
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Reply
-from kilnlm_runtime.server.protocol.requests import GenerationBody, Json, ResponseFormat
+from kilnlm_runtime.server.protocol.requests import GenerationBody, ResponseFormat
 from kilnlm_runtime.server.protocol.response_items import ResponseReply
+from kilnlm_runtime.server.protocol.response_tools import Offer, Tool, ToolChoice, function_name
+
+_REPEATED = ("instructions", "max_output_tokens", "parallel_tool_calls", "previous_response_id", "store")
 
 
 class _TextPart(Struct):
@@ -20,18 +24,26 @@ class _TextPart(Struct):
 
 
 class _Item(Struct):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    ] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | list[_TextPart] | None = None
     call_id: str = ""
     name: str = ""
+    namespace: str | None = None
     arguments: str = ""
+    input: str = ""  # of a custom tool
     output: str | list[_TextPart] = ""
 
 
 class _Text(Struct):
     format: ResponseFormat | None = None
-    verbosity: Literal["medium"] | None = None
 
 
 class _Reasoning(Struct):
@@ -39,55 +51,42 @@ class _Reasoning(Struct):
 
 
 class _Body(GenerationBody, kw_only=True):
-    input: str | Annotated[list[_Item], Meta(min_length=1)]
+    input: Annotated[list[_Item], Meta(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
-    tools: tuple[Json, ...] = ()
-    tool_choice: str | Json = "auto"
+    tools: list[Tool] = msgspec.field(default_factory=list)
+    tool_choice: str | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = msgspec.field(default_factory=_Text)
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     top_logprobs: Literal[0] = 0
+    include: tuple[str, ...] = ()
+    store: bool = True
+    previous_response_id: str | None = None
 
 
-def read(data: bytes, model: Model, check: Check) -> Reply:
-    fields = requests.given_fields(data)
-    for name in fields.keys() & {"previous_response_id", "conversation"}:
-        raise OptionError(
-            f"This server stores nothing, so it takes no `{name}`. Send the whole `input`.", name
-        )
-    body, given = requests.split_generation(fields, _Body)
+def read(fields: Json, model: Model, check: Check) -> Reply:
+    body, given = requests.split_generation(fields, _Body, model)
+    if "message.output_text.logprobs" in body.include:
+        raise OptionError("`include` cannot give log-probabilities. Use /v1/chat/completions.", "include")
     if body.max_output_tokens is not None:
         given["max_tokens"] = body.max_output_tokens
+    offer = Offer(body.tools, body.tool_choice)
     chat = ChatOptions(
-        list(map(_nested, body.tools)),
-        _nested(body.tool_choice),
-        body.parallel_tool_calls,
-        reasoning_effort=body.reasoning.effort,
+        offer.functions, offer.choice, body.parallel_tool_calls, reasoning_effort=body.reasoning.effort
     )
     with requests.formatted(given, body.text.format, "text") as options:
         (job,) = model.jobs.for_turn(_conversation(body), checked_options(options), chat, check=check)
-    repeated = (
-        "instructions",
-        "max_output_tokens",
-        "tools",
-        "tool_choice",
-        "parallel_tool_calls",
-        "temperature",
-    )
-    return ResponseReply(model, job, body.stream, {name: getattr(body, name) for name in repeated})
-
-
-def _nested(tool: Any) -> Any:
-    """A tool, or the choice of one, as a chat request has it."""
-    return {"type": tool.get("type", "function"), "function": tool} if isinstance(tool, dict) else tool
+    repeated = {name: getattr(body, name) for name in _REPEATED}
+    repeated |= {"tools": fields.get("tools", []), "tool_choice": fields.get("tool_choice", "auto")}
+    return ResponseReply(model, job, offer, body.stream, repeated)
 
 
 def _conversation(body: _Body) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    for item in [_Item(content=body.input)] if isinstance(body.input, str) else body.input:
+    for item in body.input:
         text = _text(item.content)
-        if item.type == "function_call_output":
+        if item.type.endswith("_output"):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
         elif item.type == "message" and item.role != "assistant":
             messages.append({"role": "system" if item.role == "developer" else item.role, "content": text})
@@ -96,8 +95,9 @@ def _conversation(body: _Body) -> list[Json]:
                 messages.append(
                     {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
                 )
-            if item.type == "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
+            if item.type.endswith("_call"):
+                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+                function = {"name": function_name(item.namespace, item.name), "arguments": arguments}
                 messages[-1]["tool_calls"].append(
                     {"id": item.call_id, "type": "function", "function": function}
                 )

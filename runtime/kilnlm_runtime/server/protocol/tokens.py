@@ -3,8 +3,9 @@
 from kilnlm_runtime.generation.options import OptionError, checked
 from kilnlm_runtime.generation.prompts import Check
 from kilnlm_runtime.model import Model
+from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Reply
-from kilnlm_runtime.server.protocol.requests import Body, Json, given_fields
+from kilnlm_runtime.server.protocol.requests import Body
 
 
 class _Text(Body):
@@ -29,8 +30,8 @@ class _Ready(Reply):
         return self._content
 
 
-def tokenize(data: bytes, model: Model, check: Check) -> Reply:
-    body = checked(given_fields(data), _Text)
+def tokenize(fields: Json, model: Model, check: Check) -> Reply:
+    body = checked(fields, _Text)
     if (body.content is None) == (body.prompt is None):
         raise OptionError("Give the text as either `content` or `prompt`.", "content")
     usual = body.add_special or body.prompt is not None
@@ -45,8 +46,8 @@ def tokenize(data: bytes, model: Model, check: Check) -> Reply:
     return _Ready(model, {"tokens": tokens, "count": len(ids), "max_model_len": model.context})
 
 
-def detokenize(data: bytes, model: Model, check: Check) -> Reply:
-    text = model.tokenizer.decode(checked(given_fields(data), _Tokens).tokens, special=True)
+def detokenize(fields: Json, model: Model, check: Check) -> Reply:
+    text = model.tokenizer.decode(checked(fields, _Tokens).tokens, special=True)
     return _Ready(model, {"content": text, "prompt": text})
 
 
