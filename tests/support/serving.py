@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import socket
 import subprocess
@@ -66,13 +67,14 @@ class ServerProcess:
 
 
 @contextlib.contextmanager
-def serving(bundle, folder, *options, key=None, slowed=False):
-    """On leaving, checks that SIGTERM ends the server well, and that it never logged a traceback or a leak."""
-    start = ["-c", _SLOWED] if slowed else ["-m", "kilnlm"]
+def serving(bundle, folder, *options, key=None, slowed=False, script=None):
+    """On leaving, checks that SIGTERM ends the server well, and that it logged no traceback or leak."""
+    start = ["-c", _SLOWED] if slowed else ["-m", "tests.support.scripted_server" if script else "kilnlm"]
+    env = os.environ | (script.write(folder) if script else {})
     options = ["--port", "0", "--threads", "1", *options, *(["--api-key", key] if key else [])]
     log = folder / "server.log"
     with log.open("w") as file:
-        process = subprocess.Popen([sys.executable, *start, "serve", bundle, *options], stderr=file)
+        process = subprocess.Popen([sys.executable, *start, "serve", bundle, *options], stderr=file, env=env)
     try:
         deadline = time.monotonic() + 120
         while "/v1\n" not in log.read_text():

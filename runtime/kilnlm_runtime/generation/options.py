@@ -36,6 +36,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
+    penalty_window: Annotated[int, Meta(ge=1)] | None = None  # the penalties see only this many last tokens
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
@@ -55,10 +56,13 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return (self.stop,) if isinstance(self.stop, str) else self.stop or ()
 
     @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
     def needs_sampler(self) -> bool:
         """If not, the module's own argmax will do."""
-        penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return bool(self.temperature or penalised or self.logit_bias)
+        return bool(self.temperature or self.penalised or self.logit_bias)
 
     @property
     def needs_logits(self) -> bool:

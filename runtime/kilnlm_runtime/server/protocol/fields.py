@@ -42,9 +42,10 @@ _OFF: dict[str, tuple[Any, Any]] = {
     "top_k": (-1, 0),
     "logit_bias": ([], {}),
 }
+NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 # llama.cpp's samplers, each with the options that turn it off.
 _SAMPLERS: dict[str, Json] = {
-    "penalties": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "penalties": NO_PENALTIES,
     "top_k": {"top_k": 0},
     "top_p": {"top_p": 1},
     "min_p": {"min_p": 0},

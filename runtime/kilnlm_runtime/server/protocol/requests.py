@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from kilnlm_runtime.generation.options import Alternatives, OptionError, Options, checked
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.server.protocol.fields import Json, without_samplers
+from kilnlm_runtime.server.protocol.fields import NO_PENALTIES, Json, without_samplers
 
 MAX_JOBS = 2048  # of one request: its prompts times its `n`, or its texts to embed
 
@@ -61,6 +61,7 @@ class GenerationBody(Body):
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,10}\Z")], float] = {}
+    repeat_last_n: Annotated[int, Meta(ge=-1)] = -1  # -1 is all of them
     samplers: list[str] | None = None
 
 
@@ -92,6 +93,8 @@ def split_generation(fields: Json, kind: type[Generation], model: Model) -> tupl
     options["logit_bias"] = options.get("logit_bias", {}) | bias
     if body.temperature is not None:
         options["temperature"] = body.temperature
+    if body.repeat_last_n >= 0:
+        options |= {"penalty_window": body.repeat_last_n} if body.repeat_last_n else NO_PENALTIES
     return body, options | (without_samplers(body.samplers) if body.samplers else {})
 
 
