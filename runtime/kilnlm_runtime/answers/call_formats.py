@@ -34,14 +34,15 @@ class CallFormat:
     """
 
     sign: str  # in the template's own rendering of a call to `probe`, less all white space
-    triggers: tuple[str, ...]  # the text with which the first call starts
+    # The text with which the first call starts, and enough of it that prose about calls has none.
+    triggers: tuple[str, ...]  # NAME stands for each tool's
     before_name: Pieces = ()
     before_arguments: Pieces = ()
     after_arguments: Pieces = ()
     opening: Pieces = ()
     separator: Pieces | None = None  # None: one call in a turn
     closing: Pieces = ()
-    notation: notations.Keyed | None = None  # of the arguments, if not JSON
+    notation: notations.Notation | None = None  # of the arguments, if not JSON
     unmarked: bool = False  # a call is bare JSON: known by a tool's name, at the start of the answer
     either_order: bool = False  # a call is a JSON object, whose arguments may come before its name
     acceptable: Callable[[dict[str, Any]], dict[str, Any]] = (
@@ -57,7 +58,7 @@ class CallFormat:
 
     @property
     def _start(self) -> str:
-        return {None: r"(?=\{)", notations.TAGS: r"(?=[{<])"}.get(self.notation, r"(?=[{(])")
+        return f"(?={re.escape((self.notation or notations.JSON).opening or '<')})"
 
     def name_first(self, text: str) -> str | None:
         """The text, with its next call turned round if need be. None while that call has not ended."""
@@ -71,13 +72,11 @@ class CallFormat:
         return f'{{"name": "{name[1]}", "arguments": {rest[:end]}{rest[end + name.end() :]}'
 
     def triggers_for(self, names: Sequence[str]) -> list[str]:
-        if self.unmarked:
-            return [f'{trigger}{name}"' for trigger in self.triggers for name in names]
-        return list(self.triggers)
+        return list({trigger.replace("NAME", name) for trigger in self.triggers for name in names})
 
     def literals(self) -> str:
         pieces = self.opening + self.before_name + self.before_arguments + self.after_arguments + self.closing
-        return " ".join([*_literals(pieces), self.notation.quote if self.notation else ""])
+        return " ".join([*_literals(pieces), *(self.notation.quotes if self.notation else ())])
 
     def write(self, functions: Sequence[dict[str, Any]]) -> str:
         """For a template that leaves earlier calls out."""
@@ -112,6 +111,12 @@ def _usual(pieces: Pieces) -> str:
     return "".join(_usual(p.choices[0]) if isinstance(p, Either) else str(p) for p in pieces)
 
 
+def _spaced(text: str) -> Either:
+    """Part of a JSON object, which a model may also write tight, or on several lines."""
+    gap = r"(?: ?|\n[ \t]{0,8})"
+    return Either(text, (re.compile(text.replace("{", r"\{ ").replace(" ", gap)),))
+
+
 def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
     def short(given: object) -> str:
         fits = _ID.fullmatch(str(given))
@@ -130,32 +135,36 @@ def _with_one_text_before_a_call(message: dict[str, Any]) -> dict[str, Any]:
 
 HERMES = CallFormat(  # Qwen 2.5 and 3, Granite 4 and many fine-tunes; also the generic form
     sign='<tool_call>{"name":"probe","arguments":',
-    triggers=("<tool_call>",),
-    before_name=("<tool_call>", Either("\n", ()), '{"name": "'),
-    before_arguments=('", "arguments": ',),
-    after_arguments=("}\n</tool_call>",),
-    separator=("\n",),
+    triggers=tuple(f"<tool_call>{gap}{{{next}" for gap in ("", " ", "\n", "\n\n") for next in '" \n'),
+    before_name=("<tool_call>", Either("\n", (), " ", "\n\n"), _spaced('{"name": "')),
+    before_arguments=(_spaced('", "arguments": '),),
+    after_arguments=(Either("}", "\n}"), Either("\n", (), " "), "</tool_call>"),
+    separator=(Either("\n", "\n\n", ()),),
 )
 QWEN_TAGS = CallFormat(  # Qwen 3.5 and Qwen3-Coder
     sign="<tool_call><function=probe>",
-    triggers=("<tool_call>",),
-    before_name=("<tool_call>\n<function=",),
+    triggers=("<tool_call>\n<function=", "<tool_call><function=", "<function=NAME>\n<parameter="),
+    before_name=(
+        Either(("<tool_call>", Either("\n", ())), ()),
+        "<function=",
+    ),  # Qwen3-Coder may skip the first
     before_arguments=(">\n",),
-    after_arguments=("</function>\n</tool_call>",),
-    separator=("\n",),
+    after_arguments=("\n</tool_call>",),
+    separator=HERMES.separator,
     notation=notations.TAGS,
 )
 LLAMA_3 = CallFormat(
     sign='{"name":"probe","parameters":',
-    triggers=('{"name": "', '{"type": "function", "name": "'),
-    before_name=(Either('{"name": "', '{"type": "function", "name": "'),),
-    before_arguments=('", "parameters": ',),
+    triggers=('{"name": "NAME"', '{"name":"NAME"', '{"type": "function", "name": "NAME"'),
+    before_name=(Either('{"name": "', '{"name":"', '{"type": "function", "name": "'),),
+    before_arguments=(_spaced('", "parameters": '),),
     after_arguments=("}",),
     unmarked=True,
 )
 GRANITE_3 = CallFormat(
     sign="<|tool_call|>followedby",
-    triggers=("<|tool_call|>", "<tool_call>"),  # 3.1's template asks for the first, and it writes the second
+    # 3.1's template asks for the first, and it writes the second.
+    triggers=("<|tool_call|>", "<tool_call>[", "<tool_call> ["),
     opening=(Either("<|tool_call|>", "<tool_call>"), Either("[", " [")),
     before_name=('{"name": "',),
     before_arguments=('", "arguments": ',),
@@ -186,7 +195,7 @@ MISTRAL_IDS = replace(  # Mistral Small 3.2
 )
 GEMMA_4 = CallFormat(
     sign="<|tool_call>call:probe{",
-    triggers=("<|tool_call>",),
+    triggers=("<|tool_call>call:",),
     before_name=("<|tool_call>call:",),
     after_arguments=("<tool_call|>",),
     separator=(),
@@ -194,19 +203,19 @@ GEMMA_4 = CallFormat(
 )
 LFM2 = CallFormat(
     sign="Listoftools:",
-    triggers=("<|tool_call_start|>",),
+    triggers=("<|tool_call_start|>[",),
     opening=("<|tool_call_start|>[",),
-    separator=(", ",),
+    separator=(Either(", ", ","),),
     closing=("]<|tool_call_end|>",),
     notation=notations.PYTHON,
 )
 HARMONY = CallFormat(  # gpt-oss, which names the tool before its channel or after it
     sign="to=functions.probe<|channel|>",
-    triggers=("<|channel|>commentary to=functions.", "to=functions."),
-    before_name=(Either("<|channel|>commentary ", " ", ()), "to=functions."),
+    triggers=("to=functions.",),  # in a header
+    before_name=(Either("<|channel|>commentary ", "<|channel|>analysis ", " ", ()), "to=functions."),
     before_arguments=(
-        Either((), "<|channel|>commentary"),
-        Either(" <|constrain|>json", "<|constrain|>json", " json", ()),
+        Either((), "<|channel|>commentary", "<|channel|>analysis"),
+        Either((Either(" <|constrain|>", "<|constrain|>", " "), Either("json", "code")), ()),
         "<|message|>",
     ),
     acceptable=_with_one_text_before_a_call,

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kilnlm_runtime.answers.call_formats import CallFormat
-from kilnlm_runtime.answers.call_grammar import CallGrammar
 from kilnlm_runtime.answers.markers import StopStrings, control_tokens
 from kilnlm_runtime.answers.reasoning import Reasoning
 from kilnlm_runtime.answers.tools import Tools
-from kilnlm_runtime.bundle.abi import mask_words
-from kilnlm_runtime.generation.options import OptionError, Options
+from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from kilnlm_runtime.answers.grammars import Grammars, Matcher
+    from kilnlm_runtime.answers.grammars import Grammars
+    from kilnlm_runtime.answers.matcher import Matcher
 
 
 @dataclass(frozen=True)
@@ -60,35 +59,26 @@ class Forms:
         if tools or options.constraint:
             self._constrain(form, options, tools)
         if reasoning:
-            form.shown |= control_tokens(
-                self._tokenizer, " ".join([reasoning.opening, reasoning.closing, *reasoning.headers])
-            )
+            form.shown |= control_tokens(self._tokenizer, " ".join(reasoning.texts))
             form.stops_after_reasoning = any(reasoning.closing in stop for stop in options.stop_strings)
-            if form.grammar:
-                grammars = self._grammars()
-                form.opening = grammars.compile(f"start: {grammars.literal(reasoning.opening)}", "messages")
-                allowed = np.arange(32 * mask_words(self._vocab)) < self._vocab
-                allowed[list(self._tokenizer.end_tokens)] = False
-                form.unfinished = np.packbits(allowed, bitorder="little").view(np.int32)
+            if form.grammar and not reasoning.over:
+                form.opening = self._grammars().for_text(reasoning.opening)
+                form.unfinished = self._grammars().unfinished
         return form
 
     def _constrain(self, form: Form, options: Options, offer: tuple[Tools, CallFormat] | None) -> None:
-        from kilnlm_runtime.answers.grammars import GAP, requested_grammar
+        from kilnlm_runtime.answers.grammars import GAP
 
-        grammars, answer = self._grammars(), requested_grammar(options)
+        grammars, reasoning = self._grammars(), form.reasoning
         form.verbatim = options.constraint in ("regex", "grammar")
-        gap = GAP if form.reasoning and not form.verbatim else ""
+        gap = GAP if reasoning and not reasoning.over and not form.verbatim else ""
         if options.constraint:
-            lead = (
-                grammars.literal(form.reasoning.headers[0])
-                if form.reasoning and form.reasoning.headers
-                else gap
-            )
-            form.grammar = grammars.compile(f"start: {lead} @answer", options.constraint, answer)
+            lead = grammars.literal(reasoning.header) if reasoning and reasoning.header else gap
+            form.grammar = grammars.for_answer(options, lead)
         if not offer:
             return
         tools, format = offer
-        calls = self._calls_grammar(tools, format, gap if tools.required or form.grammar else "")
+        calls = grammars.for_calls(tools, format, gap if tools.required or form.grammar else "")
         if tools.required:
             form.grammar = calls
         elif form.grammar:
@@ -96,16 +86,6 @@ class Forms:
         triggers = format.triggers_for(list(tools.callable))
         form.calls = Calls(format, tools, triggers, None if form.grammar else calls, grammars.tokens)
         form.shown |= control_tokens(self._tokenizer, format.literals())
-
-    def _calls_grammar(self, tools: Tools, format: CallFormat, gap: str) -> "Matcher":
-        grammars = self._grammars()
-        for name, schema in tools.callable.items():  # one by one, to name the one at fault
-            try:
-                grammars.check_schema(schema, "tools")
-            except OptionError as error:
-                raise OptionError(f"The parameters of {name} cannot be used. {error}", "tools") from None
-        calls = CallGrammar(tools, format, grammars.literal)
-        return grammars.compile(f"start: {gap} {calls.start}\n{calls.rules()}", "tools")
 
     def _grammars(self) -> "Grammars":
         from kilnlm_runtime.answers.grammars import Grammars  # spares free text the import

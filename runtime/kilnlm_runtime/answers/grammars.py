@@ -1,17 +1,23 @@
-"""Grammars over a tokenizer's tokens, through llguidance."""
+"""Compiles grammars over a tokenizer's tokens, through llguidance."""
 
 import functools
 import json
 import re
+import threading
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
-from kilnlm_runtime.answers import schemas
+from kilnlm_runtime.answers import schemas, trials
+from kilnlm_runtime.answers.call_formats import CallFormat
+from kilnlm_runtime.answers.call_grammar import calls_grammar
+from kilnlm_runtime.answers.lark import Rules
 from kilnlm_runtime.answers.markers import control_tokens
+from kilnlm_runtime.answers.matcher import Digits, Matcher, brief
+from kilnlm_runtime.answers.tools import Tools, not_strict
 from kilnlm_runtime.bundle.abi import mask_words
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.generation.options import OptionError, Options
@@ -19,95 +25,63 @@ from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 GAP = r"/[ \n]{0,2}/"  # what a model likes to put before its answer
 _LIMITS = LLParserLimits(verbose_errors=False)
+_LEAST_WEIGHT = trials.MAX_SECONDS / 32  # so that many light grammars are kept, or one of the heaviest
 
+_AFTER_NUMBERS = {b",", b"}", b"]", b")", b"\n"}
 
-class Matcher:
-    """How far one answer has come in its grammar, or in each of several until they part."""
-
-    def __init__(self, natives: list[LLMatcher], words: int) -> None:
-        self._natives, self._words = natives, words
-        self._mask: np.ndarray | None = None
-
-    def __or__(self, other: "Matcher") -> "Matcher":
-        """Within one grammar, llguidance would settle on one side at the first byte that both take."""
-        return Matcher(self._natives + other._natives, self._words)
-
-    def copy(self) -> "Matcher":
-        return Matcher([native.deep_copy() for native in self._natives], self._words)
-
-    @property
-    def complete(self) -> bool:
-        return all(native.is_stopped() for native in self._natives)
-
-    def mask(self) -> np.ndarray:
-        if self._mask is None:
-            masks = [
-                np.frombuffer(native.compute_bitmask(), np.int32, self._words) for native in self._natives
-            ]
-            self._drop_failed()
-            self._mask = functools.reduce(np.bitwise_or, masks)
-        return self._mask
-
-    def masks_after(self, draft: list[int]) -> list[np.ndarray]:
-        """The mask after each of the tokens, for as long as they are allowed and leave a choice."""
-        if len(self._natives) > 1:
-            return []
-        native, masks = self._natives[0].deep_copy(), []
-        for token in draft:
-            if not native.try_consume_tokens([token]) or native.is_stopped() or native.compute_ff_tokens():
-                break
-            mask = np.frombuffer(native.compute_bitmask(), np.int32, self._words)
-            if native.is_stopped():
-                break
-            masks.append(mask)
-        return masks
-
-    def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        tokens = self._natives[0].compute_ff_tokens() if len(self._natives) == 1 else []
-        self._drop_failed()
-        return tokens
-
-    def consume(self, token: int) -> None:
-        self._mask = None
-        for native in self._natives:
-            native.consume_token(token)
-        self._drop_failed()
-
-    def catch_up(self, tokens: list[int]) -> bool:
-        """Takes tokens that were chosen with no mask. Returns whether the grammar allows them."""
-        self._mask = None
-        return all(native.try_consume_tokens(tokens) == len(tokens) for native in self._natives)
-
-    def _drop_failed(self) -> None:
-        if not (sound := [native for native in self._natives if not native.is_error()]):
-            raise PromptError(
-                f"The grammar cannot go on: {_brief(self._natives[0].get_error())}. Simplify it."
-            )
-        self._natives = sound
+_Weighed = tuple[Matcher, float]  # with its trial's seconds, which stand for its memory
 
 
 class Grammars:
-    """Takes up to a second to make for a large vocabulary, so a model keeps one."""
+    """Takes up to a second to make for a large vocabulary, so a model keeps one. Copy its matchers."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
-        self._tokenizer = tokenizer
+        trials.prepare()
+        self._tokenizer, self._vocab = tokenizer, vocab
         self._spelling = _Spelling(tokenizer, vocab)
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(self._spelling), eos_token=list(tokenizer.end_tokens) or None
         )
-        self.literal = functools.lru_cache(1024)(self._literal_anew)
-        self._compile = functools.lru_cache(32)(self._compile_anew)
+        self.literal = functools.cache(self._literal_anew)  # never of a caller's text
+        self._lock, self._recent = threading.Lock(), dict[Hashable, _Weighed]()
+        self.unfinished = self._mask_without(tokenizer.end_tokens)
+        digits = {token: len(text) for token, text in enumerate(self._spelling.tokens) if text.isdigit()}
+        ends = [token for token, text in enumerate(self._spelling.tokens) if text in _AFTER_NUMBERS]
+        self._digits = Digits(
+            digits, self._mask_without(digits), self._spelling("a"), [*ends, *tokenizer.end_tokens]
+        )
 
-    def compile(self, lark: str, option: str, answer: dict[str, Any] | None = None) -> Matcher:
-        """Copy the result before use. In `lark`, `@answer` stands for what `requested_grammar` gave."""
-        grammars = [{"lark_grammar": lark}, *([{"name": "answer", **answer}] if answer else [])]
-        return self._compile(json.dumps({"grammars": grammars}), option)
+    def for_text(self, text: str) -> Matcher:
+        return self._kept(text, "messages", lambda: self._compile([_lark(f"start: {self.literal(text)}")]))
 
-    def check_schema(self, schema: dict[str, Any], option: str) -> None:
-        definition = json.dumps({"grammars": [{"json_schema": schema}]})
-        if problem := LLMatcher.validate_grammar(definition, limits=_LIMITS):
-            raise _invalid(option, _brief(problem))
+    def for_answer(self, options: Options, lead: str) -> Matcher:
+        """The constraint that the options name, after the Lark `lead`."""
+        option = str(options.constraint)
+        given = schemas.plain_json(getattr(options, option), option)
+
+        def make() -> _Weighed:
+            grammars = [_lark(f"start: {lead} @answer"), {"name": "answer", **_requested(option, given)}]
+            return self._compile(grammars, self._digits if option == "json_schema" else None)
+
+        return self._kept((option, lead, json.dumps(given)), option, make)
+
+    def for_calls(self, tools: Tools, format: CallFormat, gap: str) -> Matcher:
+        def make() -> _Weighed:
+            strict = {name: schema for name, schema in tools.callable.items() if name in tools.strict}
+            whole = [{"json_schema": schemas.for_grammar(each, "tools")} for each in strict.values()]
+            for name, problem in zip(strict, _problems(whole), strict=True):
+                if problem:
+                    raise not_strict(name, brief(problem))
+            rules = Rules(self.literal)
+            with suppress(_RefusedError):
+                return self._compile([_lark(calls_grammar(tools, format, rules, gap))], self._digits)
+            problems = _problems([_lark(f"start: {each}") for each in rules.doubted])
+            refused = {each for each, problem in zip(rules.doubted, problems, strict=True) if problem}
+            lark = calls_grammar(tools, format, Rules(self.literal, refused), gap)
+            return self._compile([_lark(lark)], self._digits)
+
+        key = (json.dumps(tools.callable), tools.strict, tools.parallel, format.sign, gap)
+        return self._kept(key, "tools", make)
 
     def _literal_anew(self, text: str) -> str:
         """Lark for this very text, with the control tokens that it names."""
@@ -127,12 +101,39 @@ class Grammars:
         pieces = re.split(f"({'|'.join(map(re.escape, ids))})", text) if ids else [text]
         return [ids.get(piece, piece) for piece in pieces if piece]
 
-    def _compile_anew(self, definition: str, option: str) -> Matcher:
+    def _kept(self, key: Hashable, option: str, make: Callable[[], _Weighed]) -> Matcher:
+        try:
+            entry = self._recent.get(key) or make()
+        except (_RefusedError, trials.TooCostlyError) as cause:
+            raise OptionError(
+                f"Invalid `{option}`: {cause}. Change that part, or leave it out.", option
+            ) from None
+        with self._lock:
+            self._recent.pop(key, None)
+            while self._recent and sum(w for _, w in [entry, *self._recent.values()]) > trials.MAX_SECONDS:
+                del self._recent[next(iter(self._recent))]
+            self._recent[key] = entry
+        return entry[0]
+
+    def _compile(self, grammars: list[dict[str, Any]], digits: Digits | None = None) -> _Weighed:
+        definition = json.dumps({"grammars": grammars})
+        (problem,), seconds = trials.run("problem", [definition])
+        if problem:
+            raise _RefusedError(brief(problem))
         native = LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
         native.compute_bitmask()  # some impossible grammars show only now
         if native.is_error():
-            raise _invalid(option, _brief(native.get_error()))
-        return Matcher([native], mask_words(self._vocabulary.vocab_size))
+            raise _RefusedError(brief(native.get_error()))
+        return Matcher([native], mask_words(self._vocab), digits), max(seconds, _LEAST_WEIGHT)
+
+    def _mask_without(self, tokens: Iterable[int]) -> np.ndarray:
+        allowed = np.arange(32 * mask_words(self._vocab)) < self._vocab
+        allowed[list(tokens)] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+class _RefusedError(Exception):
+    """By llguidance, whose reason it gives."""
 
 
 class _Spelling:
@@ -163,24 +164,23 @@ class _Spelling:
         return [self._bytes[byte] for byte in text.encode()]
 
 
-def requested_grammar(options: Options) -> dict[str, Any] | None:
-    if options.json_schema is not None:
-        return {"json_schema": schemas.for_grammar(options.json_schema, "json_schema")}
-    if options.regex is not None:
-        return {
-            "lark_grammar": f"start: /{regex_to_lark(options.regex, 'dw')}/" if options.regex else 'start: ""'
-        }
-    if options.grammar is not None:
-        try:
-            return {"lark_grammar": any_to_lark(options.grammar)}
-        except Exception as error:  # the converter raises no narrower type
-            raise _invalid("grammar", f"it is neither Lark nor GBNF: {error}") from None
-    return None
+def _requested(option: str, given: Any) -> dict[str, Any]:
+    if option == "json_schema":
+        return {"json_schema": schemas.for_grammar(given, option)}
+    if option == "regex":
+        return _lark(f"start: /{regex_to_lark(given, 'dw')}/" if given else 'start: ""')
+    (lark,), _ = trials.run("lark", [given])
+    if lark.startswith("\0"):
+        raise _RefusedError(f"it is neither Lark nor GBNF: {brief(lark[1:])}")
+    return _lark(lark)
 
 
-def _brief(problem: str) -> str:
-    return " ".join(problem.partition("<non-verbose/>")[0].split())[:400].rstrip(".")
+def _problems(grammars: list[dict[str, Any]]) -> list[str]:
+    """What is wrong with each, or nothing."""
+    return (
+        trials.run("problem", [json.dumps({"grammars": [each]}) for each in grammars])[0] if grammars else []
+    )
 
 
-def _invalid(option: str, cause: str) -> OptionError:
-    return OptionError(f"Invalid `{option}`: {cause}. Change that part, or leave it out.", option)
+def _lark(text: str) -> dict[str, Any]:
+    return {"lark_grammar": text}

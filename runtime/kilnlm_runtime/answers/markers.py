@@ -20,6 +20,10 @@ class Markers:
         matches = [(at + len(marker), at) for marker in self._sorted if (at := text.find(marker)) >= 0]
         return min(matches)[1] if matches else None
 
+    def first(self, text: str) -> str:
+        """The shortest marker with which the text starts."""
+        return next(marker for marker in self._sorted if text.startswith(marker))
+
     def may_begin(self, text: str) -> bool:
         """Whether more text could make this a marker."""
         index = bisect_left(self._sorted, text)

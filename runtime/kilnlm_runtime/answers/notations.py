@@ -5,79 +5,84 @@ A grammar has checked the text by then, so a reader only has to tell its parts a
 
 import json
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kilnlm_runtime.answers.plain_schemas import Schema, branches, is_plain_text
+from kilnlm_runtime.answers.shapes import Schema, Shapes, type_of
 
-_JSON_STRING = r'"(?:[^"\\]|\\.)*"'
-_AS_JSON = {
-    "True": "true",
-    "False": "false",
-    "None": "null",
-    "(": "{",
-    ")": "}",
-    ",": ", ",
-    ":": ": ",
-    " ": "",
-}
+ESCAPED_QUOTES = ('"', "'")  # text in any other has no escapes
+_AS_JSON = {"True": "true", "False": "false", "None": "null", "(": "{", ")": "}"}
+_AS_JSON |= {",": ", ", ":": ": ", "=": ": "}
+_ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\["'\\/bfnrt]""")
 
 
 @dataclass(frozen=True)
-class Keyed:
-    """Named values that are not JSON. One that the notation cannot hold to its schema is JSON after all."""
+class Notation:
+    """An object reads: opening, entries with commas between them, closing.
 
-    opening: str
-    key: str  # with {} for the name
-    after_value: str
-    separator: str
-    closing: str
-    quote: str = ""  # around text, which has no escapes. With none, only the schema tells text from the rest
-    nests: bool = False  # objects inside are written in the same way
-    sorted_keys: bool = False
+    An entry reads: before_key, the key, colon, the value, after_value.
+    """
+
+    opening: str = "{"
+    before_key: str = ""
+    colon: str = ":"
+    after_value: str = ""  # with one, there are no commas, and only the schema tells text from the rest
+    closing: str = "}"
+    quotes: tuple[str, ...] = ('"',)
+    bare_key: str = ""  # a pattern for the keys that need no quotes
+    inner: "Notation | None" = None  # of the values, if they differ
 
     def read(self, text: str, schema: Schema) -> tuple[str, int] | None:
         """The arguments as JSON and the length of their text, once that has ended."""
-        if self.quote or text.startswith("{"):
+        if not self.after_value:
             return self._transcribe(text)
-        before, after = map(re.escape, self.key.split("{}"))
-        entry, entries, at = (
-            re.compile(f"{before}(.+?){after}(.*?){re.escape(self.after_value)}", re.S),
-            [],
-            0,
-        )
+        entry = re.compile(f"{self.before_key}(.*?){self.colon}(.*?){self.after_value}", re.S)
+        entries, at = [], 0
         while match := entry.match(text, at):
-            name, value, at = match[1], match[2], match.end()
-            entries.append(
-                f"{_string(name)}: {_unquoted(value, branches(schema['properties'][name], schema))}"
-            )
-        return (f"{{{', '.join(entries)}}}", at) if text.startswith("</", at) else None
+            entries.append(match)
+            at = match.end()
+        if not text.startswith(self.closing, at):
+            return None
+        typed = (f"{_json(e[1])}: {_typed(e[2], Shapes(schema).of_argument(e[1]))}" for e in entries)
+        return f"{{{', '.join(typed)}}}", at + len(self.closing)
 
     def write(self, arguments: dict[str, Any]) -> str:
         entries = (
-            self.key.format(name) + _string(value) + self.after_value for name, value in arguments.items()
+            self.before_key + name + self.colon + _json(value) + self.after_value
+            for name, value in arguments.items()
         )
-        return self.opening + self.separator.join(entries) + self.closing
+        return self.opening + ("" if self.after_value else ", ").join(entries) + self.closing
 
     def _transcribe(self, text: str) -> tuple[str, int] | None:
-        quote, pieces, depth = re.escape(self.quote or "\0"), [], 0
-        words = rf'{quote}(?P<text>.*?){quote}|{_JSON_STRING}|(?P<open>{quote}|")|(?P<key>[\w.-]+)[:=]|\w+|.'
+        quote = "|".join(map(re.escape, self.quotes))
+        escaped = self.quotes[0] in ESCAPED_QUOTES
+        inside = r"(?:\\.|[^\\])*?" if escaped else ".*?"
+        key = f"(?P<key>{self.bare_key})(?={self.colon})|" if self.bare_key else ""
+        words = rf"(?P<quote>{quote})(?P<text>{inside})(?P=quote)|(?P<open>{quote})|{key}\w+|\S"
+        pieces, depth = [], 0
         for word in re.finditer(words, text, re.S):
             if word.lastgroup == "open":
                 return None
-            if word.lastgroup:
-                pieces.append(_string(word[word.lastgroup]) + ": " * (word.lastgroup == "key"))
+            if word.lastgroup == "text" and escaped:
+                pieces.append(_json(_unescaped(word["text"], word["quote"])))
+            elif word.lastgroup:
+                pieces.append(_json(word[word.lastgroup]))
             else:
                 pieces.append(_AS_JSON.get(word[0], word[0]))
-                depth += (pieces[-1] == "{") - (pieces[-1] == "}")
-                if depth == 0:
-                    return "".join(pieces), word.end()
+                depth += (pieces[-1] in ("{", "[")) - (pieces[-1] in ("}", "]"))
+            if depth == 0:
+                return "".join(pieces), word.end()
         return None
 
 
-TAGS = Keyed("", "<parameter={}>\n", "\n</parameter>\n", "", "")
-PYTHON = Keyed("(", "{}=", "", ", ", ")", quote="'")
-GEMMA = Keyed("{", "{}:", "", ",", "}", quote='<|"|>', nests=True, sorted_keys=True)
+JSON = Notation()
+_LITERALS = Notation(quotes=ESCAPED_QUOTES)  # Python's or JSON's
+PYTHON = replace(
+    _LITERALS, opening="(", colon="=", closing=")", bare_key=r"[A-Za-z0-9_.$@-]+", inner=_LITERALS
+)
+GEMMA = Notation(quotes=('<|"|>',), bare_key=r'[^:,{}\[\]<" \t\r\n][^:,{}\[\]<"\n]*')
+TAGS = Notation("", "<parameter=", ">\n", "\n</parameter>\n", "</function>", (), r"[^>\n]+", _LITERALS)
 
 
 class ObjectEnd:
@@ -100,16 +105,33 @@ class ObjectEnd:
         return None
 
 
-def is_bare_text(choices: list[Schema]) -> bool:
-    """Whether a value with these branches is text, or else null, in a notation with no quotes."""
-    others = [choice for choice in choices if choice.get("type") != "null"]
-    return bool(others) and all(map(is_plain_text, others))
+def _typed(bare: str, shapes: list[Schema]) -> str:
+    """Text, unless it reads as a value of another type that the schema allows."""
+    kinds = {shape["type"] for shape in shapes}
+    if kinds != {"string"} and (found := _LITERALS._transcribe(f"[{bare}]")) and found[1] == len(bare) + 2:
+        written = found[0][1:-1]
+        if "string" not in kinds:
+            return written
+        with suppress(ValueError, RecursionError):
+            value = json.loads(written)
+            json.dumps(value, allow_nan=False)
+            kind = type_of(value)
+            fitting = [s for s in shapes if s["type"] in (kind, "number" if kind == "integer" else kind)]
+            whole = kind in ("array", "object") or len(bare.split()) == 1  # "1 2" is no 12
+            if kind != "string" and whole and any(value in s.get("enum", [value]) for s in fitting):
+                return written
+    return _json(bare)
 
 
-def _unquoted(value: str, choices: list[Schema]) -> str:
-    null = value in ("None", "null") and any(choice.get("type") == "null" for choice in choices)
-    return _string(value) if is_bare_text(choices) and not null else _AS_JSON.get(value, value)
+def _unescaped(text: str, quote: str) -> str:
+    """As in Python, an unknown escape keeps its backslash."""
+
+    def meant(escape: re.Match[str]) -> str:
+        special = {"\\'": "'", "\\/": "/" if quote == '"' else "\\/"}.get(escape[0])
+        return special or json.loads('"' + escape[0].replace("\\x", "\\u00") + '"')
+
+    return _ESCAPE.sub(meant, text).encode(errors="replace").decode()
 
 
-def _string(value: Any) -> str:
+def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -1,5 +1,6 @@
 """Splits an answer into reasoning, text and tool calls as its tokens come, and says which may come next."""
 
+import math
 import secrets
 import string
 from collections.abc import Callable
@@ -10,11 +11,12 @@ import numpy as np
 from kilnlm_runtime.answers.form import Form
 from kilnlm_runtime.answers.markers import Markers
 from kilnlm_runtime.answers.notations import ObjectEnd
+from kilnlm_runtime.answers.reasoning import MESSAGE
 from kilnlm_runtime.generation.results import Part, PartKind
 from kilnlm_runtime.tokenizer.tokenizer import Decoder
 
 if TYPE_CHECKING:
-    from kilnlm_runtime.answers.grammars import Matcher
+    from kilnlm_runtime.answers.matcher import Matcher
 
 
 class Reader:
@@ -27,15 +29,29 @@ class Reader:
         self.stopped = False  # by a stop string
         self._held = self._before_stop = ""
         self._trim = False  # drop white space until other text comes
+        self._since_control = math.inf  # characters, from the start of the last control token
         self._matcher: Matcher | None = None
+        self._draft: Matcher | None = (
+            None  # of a call that the reasoning may end in, with which `_held` starts
+        )
+        self._seen = 0  # how much of `_held` the draft, or the arguments' notation, has been shown
+        self._given: set[PartKind] = set()
+        self._gap = ""  # before the next reasoning
         self._phase: Callable[[], bool]
-        self._headers = form.reasoning.headers if form.reasoning else ()
-        self._triggers = Markers(form.calls.triggers if form.calls else ())
-        if form.reasoning and form.reasoning.begun:
+        reasoning, calls = form.reasoning, form.calls
+        self._has_headers = bool(reasoning and reasoning.header)
+        self._breaks = reasoning.breaks if reasoning and (self._has_headers or not form.grammar) else ()
+        self._triggers = Markers(calls.triggers if calls else ())
+        self._anywhere = (
+            calls.triggers
+            if calls and calls.grammar and not self._has_headers and not calls.format.unmarked
+            else []
+        )
+        if reasoning and reasoning.begun:
             self._begin_reasoning()
         else:
             self._begin_answer()
-            if form.reasoning:
+            if reasoning and not reasoning.over:
                 self._answer, self._phase = self._phase, self._opening
                 if self._matcher and form.opening:
                     self._matcher |= form.opening.copy()
@@ -63,17 +79,41 @@ class Reader:
     def add(self, token: int) -> None:
         if self._matcher:
             self._matcher.consume(token)
-        self._held += self._form.shown.get(token) or self._decoder.add(token)
-        while self._held and not self.stopped and self._phase():
-            pass
+        piece = self._form.shown.get(token) or self._decoder.add(token)
+        self._since_control = len(piece) + (0 if token in self._form.shown else self._since_control)
+        self._held += piece
+        self._read()
 
-    def finish(self) -> None:
+    def finish(self, by_choice: bool = True) -> None:
+        """`by_choice` is whether the model ended its turn, and was not cut short."""
+        if by_choice and self._draft and self._draft.may_end and not self._held[self._seen :].strip():
+            self._phase = self._between_calls
+            self._read()
         rest = self._held + self._decoder.finish()
         if self.is_reasoning:
             self._emit("reasoning", rest.rstrip())
-        elif self._phase not in (self._between_calls, self._arguments) and not self.stopped:
-            self._add_text(rest)
+        elif self._phase not in (self._header, self._between_calls, self._arguments) and not self.stopped:
+            self._add_text(
+                "" if self._phase == self._opening and rest.lstrip().startswith(self._breaks) else rest
+            )
         self._emit("text", self._before_stop)
+
+    def _read(self) -> None:
+        while self._held and not self.stopped and self._phase():
+            pass
+
+    def _find(self, marks: Markers) -> tuple[int, str] | None:
+        """A mark in `_held`. One that names a control token is mere text if the model spelled that out."""
+        start = 0
+        while (found := marks.find(self._held[start:])) is not None:
+            at = start + found
+            mark = marks.first(self._held[at:])
+            if self._since_control <= len(self._held) - at or not any(
+                name in mark for name in self._form.shown.values()
+            ):
+                return at, mark
+            start = at + 1
+        return None
 
     def _opening(self) -> bool:
         assert self._form.reasoning
@@ -89,33 +129,58 @@ class Reader:
 
     def _begin_reasoning(self) -> None:
         assert self._form.reasoning
-        self._closing = Markers([self._form.reasoning.closing])
+        # With no grammar to start, any break ends a message that has a header.
+        closings = (
+            self._breaks if self._has_headers and not self._form.grammar else (self._form.reasoning.closing,)
+        )
+        self._marks = Markers([*closings, *self._anywhere])
+        self._closing = Markers(closings)
         self._phase, self._matcher, self._trim = self._reasoning, None, True
+        self._gap = "\n" * ("reasoning" in self._given)
 
     def _reasoning(self) -> bool:
-        assert self._form.reasoning
-        if (at := self._closing.find(self._held)) is None:
-            self._emit("reasoning", self._take(len(self._held[: self._closing.settled(self._held)].rstrip())))
+        if not (found := self._find(self._closing)):
+            if not self._holds_a_call():
+                self._emit(
+                    "reasoning", self._take(len(self._held[: self._marks.settled(self._held)].rstrip()))
+                )
             return False
-        self._emit("reasoning", self._take(at).rstrip())
-        self._take(len(self._form.reasoning.closing))
-        self.stopped = self._form.stops_after_reasoning
+        self._emit("reasoning", self._take(found[0]).rstrip())
+        self.stopped, self._draft = self._form.stops_after_reasoning, None
         self._begin_answer()
         if self._matcher:
-            self._held = ""  # the rest of the closing mark's last token, which no mask had checked
-        self._trim = not self._form.verbatim
+            self._held = ""  # with the rest of the closing mark's last token, which no mask had checked
+        elif not self._has_headers:
+            self._take(len(found[1]))
+        self._trim = not self._form.verbatim and "text" not in self._given
         return True
+
+    def _holds_a_call(self) -> bool:
+        """A call counts if the turn ends with it, so the reasoning waits for as long as it fits one."""
+        calls = self._form.calls
+        while calls and calls.grammar and self._anywhere:
+            if not self._draft:
+                if (at := self._triggers.find(self._held)) is None:
+                    break
+                self._emit("reasoning", self._take(len(self._held[:at].rstrip())))
+                self._draft, self._seen = calls.grammar.copy(), len(self._held) - len(self._held.lstrip())
+            new = self._held[self._seen :].rstrip()
+            if self._draft.catch_up(calls.spell(self._form.stops.visible(new))):
+                self._seen += len(new)
+                return True
+            self._draft = None
+            self._emit("reasoning", self._take(len(self._held) - len(self._held.lstrip()) + 1))
+        return False
 
     def _begin_answer(self) -> None:
         form, calls = self._form, self._form.calls
         self._matcher = form.grammar.copy() if form.grammar else None
         self._trim = bool(form.grammar and not form.verbatim)
-        only_at_start = bool(calls and (form.grammar or calls.format.unmarked))
-        self._marks = Markers([*self._headers, *(calls.triggers if calls and not only_at_start else ())])
+        self._marks = Markers([*self._breaks, *self._anywhere])
         if calls and calls.tools.required:
             self._phase = self._between_calls
         else:
-            self._phase = self._call_or_text if only_at_start else self._text
+            self._phase = self._call_or_text if calls and not self._anywhere else self._text
 
     def _call_or_text(self) -> bool:
         text = self._held.lstrip()
@@ -130,15 +195,42 @@ class Reader:
         text = self._held
         if not self._marks:
             self._add_text(self._take(len(text)))
-        elif (at := self._marks.find(text)) is None:
+        elif not (found := self._find(self._marks)):
             self._add_text(self._take(len(text[: self._marks.settled(text)].rstrip())))
-        elif header := next((each for each in self._headers if text.startswith(each, at)), None):
-            self._add_text(self._take(at + len(header))[:at])
+        elif found[1] in self._breaks:
+            self._add_text(self._take(found[0]))
+            self._phase = self._header
             return True
         else:
+            at = found[0]
             self._add_text(text[:at].rstrip() if self._begin_calls(text[at:]) else self._take(at + 1))
             return True
         return False
+
+    def _header(self) -> bool:
+        """What starts with a break, and says whether reasoning, text or a call comes next."""
+        assert self._form.reasoning
+        opening, text = self._form.reasoning.opening, self._held
+        if self._has_headers:
+            header, ended, _ = text.partition(MESSAGE)
+            if (at := self._triggers.find(header)) is not None and self._begin_calls(text[at:]):
+                return True
+            if not ended:
+                return False
+            last = self._take(len(header + ended)).rpartition("<|channel|>")[2]
+            # What goes to a tool that nobody offered is not meant for the user either.
+            thinks = last.startswith("analysis") or "to=" in last.replace("to=assistant", "")
+        elif thinks := text.startswith(opening):
+            self._take(len(opening))
+        elif opening.startswith(text):
+            return False
+        else:
+            self._take(len(Markers(self._breaks).first(text)))
+        if thinks:
+            self._begin_reasoning()
+        else:
+            self._phase = self._text
+        return True
 
     def _begin_calls(self, text: str) -> bool:
         """The trigger's last token may run on in a way that no call does. Then it was only text."""
@@ -161,7 +253,7 @@ class Reader:
             return False
         self._held = head.string[head.end() :]
         self._call, self._object = Part("call", head[1], _call_id()), ObjectEnd()
-        self._written, self._phase, self._trim = "", self._arguments, False
+        self._written, self._seen, self._phase, self._trim = "", 0, self._arguments, False
         self._parts.append(self._call)
         return True
 
@@ -170,7 +262,9 @@ class Reader:
         calls = self._form.calls
         assert calls
         if notation := calls.format.notation:
-            if not (found := notation.read(self._held, calls.tools.callable[self._call.text])):
+            new, self._seen = self._held[self._seen :], len(self._held)
+            schema = calls.tools.callable[self._call.text]
+            if notation.closing[-1] not in new or not (found := notation.read(self._held, schema)):
                 return False
             piece, ended = found[0], True
             self._take(found[1])
@@ -203,7 +297,9 @@ class Reader:
     def _emit(self, kind: PartKind, text: str) -> None:
         if text := self._form.stops.visible(text.lstrip() if self._trim else text):
             self._trim = False
-            self._parts.append(Part(kind, text))
+            self._parts.append(Part(kind, self._gap * (kind == "reasoning") + text))
+            self._gap = ""
+            self._given.add(kind)
 
 
 def _call_id() -> str:

@@ -11,12 +11,14 @@ from kilnlm_runtime.answers.call_formats import NAME
 from kilnlm_runtime.generation.options import OptionError, checked
 
 MAX_TOOLS = 512
+_SAY_NOTHING = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 class _Function(Struct):
     name: Annotated[str, Meta(pattern=rf"^{NAME}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _Tool(Struct):
@@ -36,6 +38,7 @@ class Tools:
     callable: dict[str, dict[str, Any]]  # the schema of each one that the answer may call
     required: bool
     parallel: bool
+    strict: tuple[str, ...] = ()  # the names of those that are refused if a keyword cannot be enforced
 
 
 def checked_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> Tools | None:
@@ -56,6 +59,14 @@ def checked_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> T
         callable={name: _arguments(functions[name]) for name in ([named] if named else functions)},
         required=required,
         parallel=offer.parallel_tool_calls and not named,
+        strict=tuple(name for name, function in functions.items() if function.strict),
+    )
+
+
+def not_strict(name: str, cause: str) -> OptionError:
+    return OptionError(
+        f"The parameters of {name} cannot be `strict`: {cause}. Change that part, or leave `strict` out.",
+        "tools",
     )
 
 
@@ -72,6 +83,6 @@ def _arguments(function: _Function) -> dict[str, Any]:
         raise OptionError(
             f"In `tools`, the parameters of {function.name} must have the type object.", "tools"
         )
-    if not schema.get("properties") and schema.keys() <= {"type", "properties", "title", "description"}:
-        schema["additionalProperties"] = False  # it takes no arguments
-    return schemas.for_grammar(schema, "tools")
+    if not schema.get("properties") and schema.keys() <= _SAY_NOTHING:
+        schema["additionalProperties"] = bool(schema.get("required"))  # or it takes no arguments
+    return schema

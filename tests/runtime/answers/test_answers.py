@@ -291,7 +291,9 @@ def test_the_choice_of_tools(family):
     named = {"type": "function", "function": {"name": "find_all"}}
     for seed in range(6):
         assert calls_of(model.ramble(seed, tools=TOOLS, tool_choice=named)) == CALLS[1:]
-        assert len(model.ramble(seed, "<tool_call>", tools=TOOLS, parallel_tool_calls=False).tool_calls) == 1
+        assert (
+            len(model.ramble(seed, '<tool_call>{"', tools=TOOLS, parallel_tool_calls=False).tool_calls) == 1
+        )
     text = model.written(CALLS[1:])
     assert model.play(text, tools=TOOLS, tool_choice="none").text == text
     assert model.job(tools=TOOLS).mask() is None  # so free text takes many steps in a call
@@ -334,7 +336,7 @@ def test_with_tools_and_a_schema_the_answer_is_either(family, name):
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": [*TOOLS, {"function": {"name": "odd", "parameters": {"not": {}}}}]}, "of odd .*not"),
+        ({"tools": [{"function": {"name": "odd", "parameters": {"not": {}}, "strict": True}}]}, "odd .*not"),
     ],
 )
 def test_bad_tools_are_refused_by_name(family, options, cause):
