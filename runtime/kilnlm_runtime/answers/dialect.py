@@ -8,12 +8,13 @@ from typing import Any
 from kilnlm_runtime.answers.call_formats import FORMATS, HERMES, CallFormat
 from kilnlm_runtime.answers.reasoning import STYLES
 from kilnlm_runtime.answers.schemas import plain_json
-from kilnlm_runtime.answers.tools import Tools
-from kilnlm_runtime.chat.conversation import Message, for_template, with_parsed_arguments
+from kilnlm_runtime.chat.conversation import Message, for_template
+from kilnlm_runtime.chat.marks import NOTHING, SHAPE, sign, unsigned
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 _PROBE_NUMBER = 7654321
+_KEYWORDS = ("description", "nullable", "properties", "required", "type")  # of a schema
 _INSTRUCTIONS = """You can call these tools:
 
 {tools}
@@ -24,7 +25,7 @@ To call one, write:
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
 
-Its result will come in <tool_response>. If you need no tool, just answer."""
+Its result will come in <tool_response></tool_response>. If you need no tool, just answer."""
 
 
 class Dialect:
@@ -47,7 +48,11 @@ class Dialect:
 
     @cached_property
     def _sample(self) -> str:
-        parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
+        properties = {
+            "x": {"type": "integer", "description": "x"},
+            "type": {"type": "integer", "description": "A_KEYWORD"},
+        }
+        parameters = {"type": "object", "properties": properties}
         tool = {"name": "probe", "description": "A_PROBE", "parameters": parameters}
         call = {
             "id": "a" * 9,
@@ -59,75 +64,80 @@ class Dialect:
             {"role": "assistant", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": "1"},
         ]
-        return self._try(messages, tools=[{"type": "function", "function": tool}])
+        tools = [{"type": "function", "function": tool}]
+        try:
+            text = self._tokenizer.fitter(has_tools=True).template.render(
+                for_template(messages), {"tools": tools}
+            )
+        except PromptError:
+            return ""
+        return "".join(unsigned(text).split())
 
     @property
     def call_format(self) -> CallFormat:
         return self.own_format or HERMES
 
     def adapt(
-        self, messages: Sequence[Message], tools: Tools | None
-    ) -> tuple[Sequence[Message], dict[str, Any]]:
+        self, messages: list[Message], variables: Mapping[str, Any]
+    ) -> tuple[list[Message], Mapping[str, Any]]:
         """The messages and the variables that show this template the tools, the calls and their results."""
-        if not tools and not _uses_tools(messages):
-            return messages, {}
+        tools = variables.get("tools")
+        if not tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+            return messages, variables
         if self.own_format is None:
-            return self._generic(for_template(messages), tools), {}
-        messages = list(map(self.own_format.acceptable, for_template(messages)))
+            return _generic(messages, tools), {**variables, "tools": None}
+        messages = [self.own_format.acceptable(dict(m)) | {"content": m["content"]} for m in messages]
         if str(_PROBE_NUMBER) not in self._sample:
             messages = [_with_calls_as_text(message, self.own_format) for message in messages]
-        return messages, {"tools": tools.shown} if tools else {}
+        if tools and "A_KEYWORD" not in self._sample:
+            variables = {**variables, "tools": _without_keywords_as_names(tools)}
+        return messages, variables
 
-    def _generic(self, messages: list[dict[str, Any]], tools: Tools | None) -> list[dict[str, Any]]:
-        runs: list[list[dict[str, Any]]] = []
-        for previous, message in zip([{}, *messages], messages, strict=False):
-            turn = _as_plain_turn(message)
-            # Many templates insist that the user and the assistant take turns.
-            if previous.get("role") != "tool" or turn["role"] != "user":
-                runs.append([])
-            runs[-1].append(turn)
-        turns = [run[0] | {"content": "\n".join(turn["content"] for turn in run)} for run in runs]
-        if tools:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.shown)
-            instructions = _INSTRUCTIONS.format(tools=listed)
-            if turns[0]["role"] == "system":
-                turns[0]["content"] += "\n\n" + instructions
-            elif self._has_system_role:
-                turns.insert(0, {"role": "system", "content": instructions})
-            else:
-                turns[0]["content"] = f"{instructions}\n\n{turns[0]['content']}"
+
+def _generic(messages: list[Message], tools: Sequence[Any] | None) -> list[Message]:
+    runs: list[list[Message]] = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        turn = _as_plain_turn(message)
+        if previous.get("role") != "tool" or turn["role"] != "user":
+            runs.append([])
+        runs[-1].append(turn)
+    turns: list[Message] = [{**run[0], "content": "\n".join(turn["content"] for turn in run)} for run in runs]
+    if not tools:
         return turns
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        return "A_PROBE" in self._try(
-            [{"role": "system", "content": "A_PROBE"}, {"role": "user", "content": "?"}]
-        )
-
-    def _try(self, messages: list[Message], **variables: Any) -> str:
-        try:
-            tokens = self._tokenizer.encode_chat(messages, variables)
-        except PromptError:
-            return ""
-        return "".join(self._tokenizer.decode(tokens, special=True).split())
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instructions = sign(SHAPE, _INSTRUCTIONS).format(tools=listed)
+    if turns[0]["role"] in ("system", "developer"):
+        instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *turns]
 
 
-def _uses_tools(messages: Any) -> bool:
-    return isinstance(messages, Sequence) and any(
-        isinstance(message, Mapping) and (message.get("role") == "tool" or message.get("tool_calls"))
-        for message in messages
-    )
-
-
-def _as_plain_turn(message: Message) -> dict[str, Any]:
+def _as_plain_turn(message: Message) -> Message:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        frame = sign(SHAPE, "<tool_response>\n{}\n</tool_response>")
+        return {"role": "user", "content": frame.format(message["content"])}
     return _with_calls_as_text(message, HERMES)
 
 
-def _with_calls_as_text(message: Message, format: CallFormat) -> dict[str, Any]:
-    turn = dict(with_parsed_arguments(message))
+def _with_calls_as_text(message: Message, format: CallFormat) -> Message:
+    turn = dict(message)
     if calls := turn.pop("tool_calls", None):
-        written = format.write(plain_json([call["function"] for call in calls], "messages"))
-        turn["content"] = f"{turn['content']}\n{written}" if turn["content"] else written
+        functions = plain_json([call["function"] for call in calls], "messages")
+        # The format's marks stand around all the calls, or around each.
+        groups = [functions] if format.opening else [[function] for function in functions]
+        written = [sign(rf"\A(?:{SHAPE})|(?:{SHAPE})\Z", format.write(group)) for group in groups]
+        turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
     return turn
+
+
+def _without_keywords_as_names(value: Any, are_names: bool = False) -> Any:
+    """Gemma 4's template leaves out a parameter whose name is a keyword of schemas."""
+    if isinstance(value, list):
+        return list(map(_without_keywords_as_names, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key + NOTHING * (are_names and key in _KEYWORDS): _without_keywords_as_names(
+            item, not are_names and key == "properties"
+        )
+        for key, item in value.items()
+    }

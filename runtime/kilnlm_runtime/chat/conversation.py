@@ -1,17 +1,24 @@
 """Checks a conversation in OpenAI's shapes, and gives it the shapes that chat templates are written for."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from kilnlm_runtime.errors import PromptError
 
 Message = Mapping[str, Any]
 
+MAX_NESTING = 64
+
 _SHAPE = 'Give a list of {"role": "user", "content": "..."}.'
 _CALL_SHAPE = 'Give a list of {"function": {"name": "...", "arguments": "{...}"}}.'
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates use all three
+
+
+class Arguments(dict[str, Any]):
+    """Most templates take a call's arguments as an object, but some join them to a text."""
+
+    text: str
 
 
 def check_messages(messages: Any) -> None:
@@ -25,14 +32,43 @@ def for_template(messages: Any) -> list[dict[str, Any]]:
     return [_message(number, message) for number, message in enumerate(messages)]
 
 
-def with_parsed_arguments(message: Message) -> Message:
-    """A message from `for_template`, with each call's JSON text turned into an object."""
-    if "tool_calls" not in message:
-        return message
-    return {
-        **message,
-        "tool_calls": [{**c, "function": _parsed(c["function"])} for c in message["tool_calls"]],
-    }
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Puts each result after its call, in the calls' order: most templates match them by place alone."""
+    turns: list[tuple[Message, dict[int, Message]]] = []
+    waiting: dict[str, list[tuple[dict[int, Message], int]]] = {}  # by id, which some clients repeat
+    for message in messages:
+        if message["role"] == "tool" and (places := waiting.get(str(message.get("tool_call_id")))):
+            results, place = places.pop()
+            results[place] = message
+            continue
+        turns.append((message, results := {}))
+        if calls := message.get("tool_calls"):
+            waiting |= {str(call.get("id")): [] for call in calls}
+            for place, call in reversed(list(enumerate(calls))):
+                waiting[str(call.get("id"))].append((results, place))
+        elif message["role"] == "assistant":  # a result that comes after an answer is news
+            waiting = {}
+    ordered: list[Message] = []
+    for message, results in turns:
+        if results:  # calls that have no result go last
+            places_and_calls = sorted(enumerate(message["tool_calls"]), key=lambda c: c[0] not in results)
+            message = {**message, "tool_calls": [call for _, call in places_and_calls]}
+        ordered += [message, *(results[place] for place in sorted(results))]
+    return ordered
+
+
+def check_strings(value: Any, check: Callable[[str], None], depth: int = 0) -> None:
+    if isinstance(value, Arguments):
+        check(value.text)  # which may hold more, under a repeated key
+    if isinstance(value, str):
+        check(value)
+    elif depth > MAX_NESTING:
+        raise PromptError(
+            f"A message, a tool or a template variable is nested more than {MAX_NESTING} deep. Flatten it."
+        )
+    elif isinstance(value, Mapping | Sequence):
+        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            check_strings(item, check, depth + 1)
 
 
 def _message(number: int, given: Any) -> dict[str, Any]:
@@ -64,11 +100,16 @@ def _is_call(call: Any) -> bool:
 
 def _call(call: Message) -> dict[str, Any]:
     function = call.get("function", call)
-    arguments = function.get("arguments") or "{}"
+    arguments = _parsed(function.get("arguments") or "{}")
     return {"type": "function", **call, "function": {**function, "arguments": arguments}}
 
 
-def _parsed(function: Message) -> Message:
-    with suppress(TypeError, ValueError, RecursionError):  # an object already, or a call that was cut short
-        return {**function, "arguments": json.loads(function["arguments"])}
-    return function
+def _parsed(given: Any) -> Any:
+    try:
+        parsed = json.loads(given)
+    except (TypeError, ValueError, RecursionError):  # an object already, or a call that was cut short
+        return given
+    if isinstance(parsed, dict):
+        parsed = Arguments(parsed)
+        parsed.text = given
+    return parsed

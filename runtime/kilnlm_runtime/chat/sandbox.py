@@ -113,8 +113,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"metered items": self._items, "metered value": self.budget.made}
         del self.globals["lipsum"]
 
-    def metered_template(self, source: str) -> Template:
-        return self.from_string(_Metering().visit(self.parse(source)).set_lineno(1).set_environment(self))
+    def metered_template(self, tree: nodes.Template) -> Template:
+        return self.from_string(_Metering().visit(tree).set_lineno(1).set_environment(self))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)

@@ -2,32 +2,43 @@
 
 import datetime
 import json
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import SecurityError
 
-from kilnlm_runtime.chat.conversation import Message, with_parsed_arguments
+from kilnlm_runtime.chat.conversation import Arguments, Message
+from kilnlm_runtime.chat.marks import unsigned
 from kilnlm_runtime.chat.sandbox import MAX_CHARACTERS, Sandbox
 from kilnlm_runtime.errors import PromptError
 
-MAX_NESTING = 64
+_TAKING_TURNS = "alternate"  # in a template's complaint
 
 
 class ChatTemplate:
-    def __init__(self, source: str, constants: Mapping[str, str]) -> None:
+    def __init__(self, source: str, constants: Mapping[str, str], sign: Callable[[str], str] = str) -> None:
+        """`sign` is applied to every string of the template's own."""
         extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
-        self._sandbox = Sandbox(
+        self._sandbox = _Joining(
             {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions
         )
         self._sandbox.globals.update(raise_exception=_refuse, strftime_now=_format_now)
-        self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **constants}
+        self._defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        self._defaults |= {name: sign(text) for name, text in constants.items()}
+        self.wants_turns = bool(re.search(rf"raise_exception\([^)]*{_TAKING_TURNS}", source))
         try:
-            self._template = self._sandbox.metered_template(source)
+            tree = self._sandbox.parse(source)
+            for data in tree.find_all(nodes.TemplateData):
+                data.data = sign(data.data)
+            for constant in tree.find_all(nodes.Const):
+                constant.value = sign(constant.value) if isinstance(constant.value, str) else constant.value
+            self._template = self._sandbox.metered_template(tree)
         except Exception as error:  # a syntax error, or nesting too deep for Python
             raise _broken(error) from None
 
@@ -36,28 +47,14 @@ class ChatTemplate:
         messages: Sequence[Message],
         variables: Mapping[str, Any],
         continue_final_message: bool = False,
-        escape: Callable[[str], str] = str,
         check: Callable[[], None] = lambda: None,
     ) -> str:
-        """`escape` is applied to every string that comes from the caller. `check` may raise, to cancel."""
+        """`check` may raise, to cancel."""
         mark = str(secrets.randbits(64))
         if continue_final_message:
             messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
             variables = {**variables, "add_generation_prompt": False}
-
-        def checked_escape(text: str) -> str:
-            check()
-            return escape(text)
-
-        def attempt(messages: Sequence[Message]) -> str:
-            return self._render(_map_strings({**variables, "messages": messages}, checked_escape), check)
-
-        try:
-            text = attempt([with_parsed_arguments(message) for message in messages])
-        except PromptError as error:
-            if not isinstance(error.__context__, TypeError) or not any("tool_calls" in m for m in messages):
-                raise
-            text = attempt(messages)  # most templates take a call's arguments as an object, but some as text
+        text = self._render({**variables, "messages": messages}, check)
         return _up_to(mark, text) if continue_final_message else text
 
     def _render(self, variables: Mapping[str, Any], check: Callable[[], None]) -> str:
@@ -83,6 +80,16 @@ class ChatTemplate:
                 raise
             raise _broken(error) from None
         return "".join(pieces)
+
+
+class _Joining(Sandbox):
+    """Templates add to a text what they take for one, such as a parameter's default. It goes in as JSON."""
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and isinstance(left, str) and isinstance(right, int | float | list | dict | None):
+            self.budget.weigh(right)
+            right = right.text if isinstance(right, Arguments) else _to_json(right)
+        return super().call_binop(context, operator, left, right)
 
 
 class _GenerationTag(Extension):
@@ -114,29 +121,15 @@ def _format_now(pattern: str) -> str:
     return datetime.datetime.now().strftime(pattern)
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise PromptError(f"The model's chat template refuses this conversation: {reason}")
+def _refuse(reason: Any) -> str:
+    # Agents cannot take strict turns: a user may speak after a tool's result. Such templates write it well.
+    if _TAKING_TURNS in str(reason):
+        return ""
+    raise PromptError(f"The model's chat template refuses this conversation: {unsigned(str(reason))}")
 
 
 def _broken(error: Exception) -> PromptError:
     return PromptError(
-        f"The chat template failed: {error}. Give a plain prompt, or supply another template "
+        f"The chat template failed: {unsigned(str(error))}. Give a plain prompt, or supply another template "
         "(--chat-template, or `tokenizer.chat_template`)."
     )
-
-
-def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if depth > MAX_NESTING:
-        raise PromptError(
-            f"A message, a tool or a template variable is nested more than {MAX_NESTING} deep. Flatten it."
-        )
-    if isinstance(value, Mapping):
-        return {
-            _map_strings(key, change, depth + 1): _map_strings(item, change, depth + 1)
-            for key, item in value.items()
-        }
-    if isinstance(value, Sequence):
-        return [_map_strings(item, change, depth + 1) for item in value]
-    return value

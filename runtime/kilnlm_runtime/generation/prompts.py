@@ -71,13 +71,12 @@ class JobMaker:
         if tools and self.mode(options) == "redecode":
             raise _greedy_only()
         dialect, variables = self._current_dialect(), chat.variables()
-        if "tools" not in variables:  # else the caller deals with the template itself
-            messages, shown = dialect.adapt(messages, tools)
-            variables |= shown
+        adapt = None if "tools" in variables else dialect.adapt  # else the caller deals with the template
+        variables = ({"tools": tools.shown} if tools else {}) | variables
         limit, continued = self._positions(options) - 1, chat.continue_final_message
         with self._fitting(options):
             tokens = self._tokenizer.encode_chat(
-                messages, variables, continue_final_message=continued, limit=limit, check=check
+                messages, variables, continue_final_message=continued, limit=limit, check=check, adapt=adapt
             )
         if continued:
             tail = for_template(messages[-1:])[0]["content"]

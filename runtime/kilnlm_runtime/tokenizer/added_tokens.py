@@ -1,7 +1,6 @@
-"""Control and user-defined tokens: finding them in text, and hiding them from a chat template."""
+"""Control and user-defined tokens, and finding them in text."""
 
 import re
-import secrets
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
@@ -57,26 +56,3 @@ class TokenFinder:
             done = max(done, end)
         if done < len(text):
             yield text[done:]
-
-
-class Disguise:
-    """Swaps control tokens for stand-ins that no caller can guess, and back."""
-
-    def __init__(self, control: TokenFinder) -> None:
-        self._control = control
-        self._mark = str(secrets.randbits(64) | 1 << 64)  # digits, which a template's `upper` leaves alone
-        self.hidden: dict[str, str] = {}
-
-    def hide(self, text: str) -> str:
-        if not (present := self._control.present(text)):
-            return text
-        contents = {token.id: token.content for token in present}
-        bare = TokenFinder(AddedToken(token.id, token.content, special=True) for token in present)
-        self.hidden |= {str(token): content for token, content in contents.items()}
-        parts = bare.split(text)
-        return "".join(part if isinstance(part, str) else f"{self._mark}{part}{self._mark}" for part in parts)
-
-    def reveal(self, text: str) -> str:
-        parts = text.split(self._mark)
-        parts[1::2] = [self.hidden.get(part, part) for part in parts[1::2]]
-        return "".join(parts)

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from kilnlm_runtime.chat.conversation import Message, for_template
+from kilnlm_runtime.chat.conversation import Message, check_strings, for_template, in_call_order
 from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError
-from kilnlm_runtime.tokenizer.added_tokens import Disguise, TokenFinder
 from kilnlm_runtime.tokenizer.hf_tokenizers import (
     byte_level_spelling,
     sentencepiece_spelling,
 )
-from kilnlm_runtime.tokenizer.pipelines import Check, CheckpointPipeline, GGUFPipeline
+from kilnlm_runtime.tokenizer.pipelines import Check, CheckpointPipeline, GGUFPipeline, check_unicode
 from kilnlm_runtime.tokenizer.stored import (
     SCORES_FILE,
     TEMPLATE_FILE,
@@ -25,7 +24,9 @@ from kilnlm_runtime.tokenizer.stored import (
 )
 
 if TYPE_CHECKING:
-    from kilnlm_runtime.chat.template import ChatTemplate
+    from kilnlm_runtime.chat.fitting import Fitter
+
+Adapt = Callable[[list[Message], Mapping[str, Any]], tuple[list[Message], Mapping[str, Any]]]
 
 _SLICE = 1 << 14  # characters that are counted at a time
 _TOKENS_PER_CUT = 64  # far more than cutting a text adds to its count
@@ -46,15 +47,14 @@ class Tokenizer:
         self._size = max(max(self._pieces) + 1, *(stop for _, stop in settings.unused), 0)
         if max([*settings.end_tokens, *settings.appended, settings.bos or 0, settings.eos or 0]) >= len(self):
             raise ValueError("a special token is outside the vocabulary")
-        self._control = TokenFinder(token for token in definition.added_tokens if token.special)
         self._is_byte_level, self._prepended = not definition.model.byte_fallback, definition.prepended
         self._spellings: dict[int, bytes] = {}
-        self._templates: dict[str, ChatTemplate] = {}
+        self._templates: dict[str, Fitter] = {}
         self._pipeline: CheckpointPipeline | GGUFPipeline
         if settings.from_checkpoint:
-            self._pipeline = CheckpointPipeline(files[TOKENIZER_FILE], definition, self._control)
+            self._pipeline = CheckpointPipeline(files[TOKENIZER_FILE])
         else:
-            self._pipeline = GGUFPipeline(files, definition, self._control, settings)
+            self._pipeline = GGUFPipeline(files, definition, settings)
 
     @classmethod
     def load(cls, folder: str | Path, settings: Mapping[str, Any]) -> Self:
@@ -134,8 +134,8 @@ class Tokenizer:
         if not isinstance(text, str):
             raise PromptError(f"Text must be a str, not {type(text).__name__}. Decode or convert it first.")
         self._refuse_characters(len(text), limit)
-        _refuse_early(limit, text, lambda text: self._pipeline.encode(text, special, None, check))
-        tokens = self._pipeline.encode(text, special, None, check)
+        _refuse_early(limit, text, lambda text: self._pipeline.encode(text, special, check))
+        tokens = self._pipeline.encode(text, special, check)
         if (self._settings.add_bos if add_bos is None else add_bos) and self.bos is not None:
             tokens.insert(0, self.bos)
         if add_bos is None and self._settings.from_checkpoint:
@@ -151,23 +151,29 @@ class Tokenizer:
         continue_final_message: bool = False,
         limit: int | None = None,
         check: Check = lambda: None,
+        adapt: Adapt | None = None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn. Control tokens in any string that is given stay text.
+        """The prompt for the assistant's next turn. The template's marks stay text in any given string.
 
         `variables` go to the template: `tools`, say, or `enable_thinking`, or `add_generation_prompt`.
+        `adapt` may change the messages and variables once they are checked, and sign marks of its own.
         """
         if isinstance(messages, list | tuple):
             _refuse_above(limit, len(messages))  # each takes a token at least
-        messages, variables, disguise = for_template(messages), variables or {}, Disguise(self._control)
-        self._refuse_characters(sum(len(message["content"]) for message in messages), limit)
-        template = self._template(bool(variables.get("tools")))
-        text = template.render(messages, variables, continue_final_message, disguise.hide, check)
-        reveal = disguise.reveal if disguise.hidden else None
-        # Stand-ins are long, and a slice may cut one, so the early count is of the text that they stand for.
-        _refuse_early(
-            limit, disguise.reveal(text), lambda text: self._pipeline.encode(text, True, None, check)
-        )
-        tokens = self._pipeline.encode(text, True, reveal, check)
+        turns, variables = in_call_order(for_template(messages)), variables or {}
+        self._refuse_characters(sum(len(message["content"]) for message in turns), limit)
+        check_strings({**variables, "messages": turns}, lambda text: check() or check_unicode(text))
+        if adapt:
+            turns, variables = adapt(turns, variables)
+        fitter = self.fitter(bool(variables.get("tools")))
+        pieces = fitter.pieces(turns, variables, continue_final_message, check)
+        _refuse_above(limit, len(pieces))
+        tokens: list[int] = []
+        for piece, has_marks in pieces:
+            encode = functools.partial(self._pipeline.encode, special=has_marks, check=check)
+            _refuse_early(limit, piece, encode)
+            tokens += self._following(piece, encode) if tokens else encode(piece)
+            _refuse_above(limit, len(tokens))
         starts = self._settings.add_bos and not self._settings.from_checkpoint
         if starts and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
@@ -207,8 +213,22 @@ class Tokenizer:
         spelling = spell(self._prepended * added.normalized + piece)
         return spelling if spelling.decode(errors="ignore").encode() == spelling else piece.encode()
 
-    def _template(self, has_tools: bool) -> "ChatTemplate":
-        from kilnlm_runtime.chat.template import ChatTemplate  # spares plain prompts the import of Jinja
+    def _following(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        """Encodes what follows other text, and so must not get the space that a text's start may get."""
+        tokens = encode(text)
+        spelt = b"".join(self.token_bytes(token, special=True) for token in tokens[:1])
+        if not spelt.startswith(b" ") or text.startswith(" "):
+            return tokens
+        return [self._byte_tokens[byte] for byte in spelt[1:]] + tokens[1:]
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """A token for each byte. A byte's fallback, which has a longer name, is the last choice."""
+        short = sorted((-len(piece), token) for token, piece in self._pieces.items() if len(piece) in (1, 6))
+        return {spelt[0]: token for _, token in short if len(spelt := self.token_bytes(token)) == 1}
+
+    def fitter(self, has_tools: bool) -> "Fitter":
+        from kilnlm_runtime.chat.fitting import Fitter  # spares plain prompts the import of Jinja
 
         source = (has_tools and self._settings.tool_template) or self.chat_template
         if source is None:
@@ -221,7 +241,9 @@ class Tokenizer:
             names = {
                 name: "" if token is None else self._pieces.get(token, "") for name, token in ids.items()
             }
-            self._templates[source] = ChatTemplate(source, names | self._settings.named_tokens)
+            self._templates[source] = Fitter(
+                source, names | self._settings.named_tokens, self._added.values()
+            )
         return self._templates[source]
 
     def _refuse_characters(self, count: int, limit: int | None) -> None:

@@ -50,8 +50,8 @@ def test_strftime_now():
 
 
 def test_raise_exception_gives_the_templates_reason():
-    with pytest.raises(PromptError, match="refuses this conversation: roles must alternate"):
-        render("{{ raise_exception('roles must alternate') }}")
+    with pytest.raises(PromptError, match="refuses this conversation: no images"):
+        render("{{ raise_exception('no images') }}")
 
 
 @pytest.mark.parametrize(
@@ -127,19 +127,11 @@ def test_no_template_takes_much_memory(source, monkeypatch):
         tracemalloc.stop()
 
 
-def test_deep_nesting_is_refused():
-    deep = []
-    for _ in range(5000):
-        deep = [deep]
-    with pytest.raises(PromptError, match="nested more than 64 deep"):
-        ChatTemplate("x", {}).render(MESSAGES, {"option": deep})
-
-
 def test_a_cancellation_passes_through_the_template():
     calls = itertools.count()
 
     def cancel():
-        if next(calls) == 15:  # after those for the messages' strings
+        if next(calls) == 5:
             raise TimeoutError
 
     with pytest.raises(TimeoutError):
