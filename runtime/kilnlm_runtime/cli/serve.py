@@ -10,7 +10,7 @@ from kilnlm_runtime.cli import generation as shared
 from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.errors import UsageError
 
-_SERVE = ("fastapi", "uvicorn", "prometheus_client")
+_SERVE = ("cachetools", "fastapi", "uvicorn", "prometheus_client")
 _EXTRAS = {"serve": _SERVE, "ray": (*_SERVE, "ray")}
 
 

@@ -90,6 +90,25 @@ def test_response_formats(server):
     assert json.loads(answer({"type": "json_object"}, logit_bias=AT_ONCE)) == {}
 
 
+@pytest.mark.parametrize("route", ["chat/completions", "responses"])
+@pytest.mark.parametrize(
+    "keyword", [{"propertyNames": {"maxLength": 1}}, {"not": {"required": ["y"]}}], ids=str
+)
+def test_only_a_strict_format_is_refused_for_what_cannot_be_enforced(server, route, keyword):
+    def post(**strict):
+        named, kind = {"name": "x", "schema": SCHEMA | keyword, **strict}, {"type": "json_schema"}
+        chat = {"messages": MESSAGES, "response_format": kind | {"json_schema": named}}
+        body = {"input": MESSAGES, "text": {"format": kind | named}} if route == "responses" else chat
+        return server.http.post(f"/v1/{route}", json=body | {"logit_bias": AT_ONCE}).json()
+
+    assert next(iter(keyword)) in post(strict=True)["error"]["message"]
+    reply = post()
+    if route == "responses":
+        validate(reply["output"][0]["content"][0]["text"], SCHEMA)
+    else:
+        validate(reply["choices"][0]["message"]["content"], SCHEMA)
+
+
 def test_parallel_calls_stream_as_they_come_whole(server):
     options = {
         "messages": MESSAGES,

@@ -180,7 +180,7 @@ def test_concurrent_clients_each_get_their_own_answer(server, model):
         {"n": 0},
         {"tools": [{"type": "function", "function": {}}]},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}, "strict": True}}},
         {"response_format": {"type": "json_schema"}},
         {"regex": "("},
         {"reasoning_effort": "huge"},

@@ -40,20 +40,25 @@ class _StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(NamedSchema, kw_only=True):
+    """The Responses API and llama.cpp give the schema here, and a chat gives it one level down."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: Json | None = None  # where the Responses API and llama.cpp have it
 
     def options(self, field: str) -> Json:
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        if schema is None and self.type == "json_schema":
+        if self.type == "text":
+            return {}
+        named = self.json_schema or self
+        if named.schema is None and self.type == "json_schema":
             raise OptionError(f"`{field}` has the type json_schema, but no `schema`. Add one.", field)
-        return (
-            {} if self.type == "text" else {"json_schema": {"type": "object"} if schema is None else schema}
-        )
+        schema = {"type": "object"} if named.schema is None else named.schema
+        if not named.strict and isinstance(guidance := schema.get("x-guidance", {}), dict):
+            schema = schema | {"x-guidance": {"lenient": True} | guidance}
+        return {"json_schema": schema}
 
 
 class GenerationBody(Body):
