@@ -31,8 +31,9 @@ GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 SAYS_A = {"model": "tiny", "extra_body": {"logit_bias": {"65": 100}}}
 SCHEMA = {"type": "object", "properties": {"x": {"enum": ["é", "}"]}}, "required": ["x"]}
 FUNCTION = {"name": "f", "description": "F", "parameters": SCHEMA}
-# A new line starts another call, and the limit falls before the third's name.
-TWO_CALLS = {"tool_choice": "required", "extra_body": {"logit_bias": {"10": 100}, "max_tokens": 150}}
+# With no white space and no end token, call follows call. The limit falls before the third's name.
+_TERSE = dict.fromkeys(["9", "10", "13", "32", "257"], -100)
+TWO_CALLS = {"tool_choice": "required", "extra_body": {"logit_bias": _TERSE, "max_tokens": 125}}
 AT_ONCE = {"123": 100, "125": 100}  # the braces, so that no reasoning comes first
 ORIGIN = "http://localhost:3000"
 
