@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kilnlm_exporter.convert.checkpoint import read_json
+from kilnlm_exporter.convert.pooling import pooling_keys
 from kilnlm_exporter.convert.tokenizer_files import tokenizer_metadata
 from kilnlm_exporter.gguf.header import MAX_ARRAY_ITEMS, quoted
 from kilnlm_exporter.models.architectures import read_blueprint
@@ -16,9 +17,8 @@ from kilnlm_exporter.models.hf_config import HFConfig
 from kilnlm_exporter.models.problems import refusal
 from kilnlm_runtime.errors import ModelFileError
 
-POOLING_FILE, ADAPTER_FILE = "1_Pooling/config.json", "adapter_config.json"
+ADAPTER_FILE = "adapter_config.json"
 _KINDS = [(name, kind) for name, family in FAMILIES.items() for kind in vars(family).get("checkpoints", ())]
-_POOLING_TYPES = {"pooling_mode_mean_tokens": 1, "pooling_mode_cls_token": 2, "pooling_mode_lasttoken": 3}
 
 
 class Description(NamedTuple):
@@ -45,7 +45,7 @@ def describe(model: str | Path, folder: Path) -> Description:
         for key, most in (("vocab_size", MAX_ARRAY_ITEMS // 4), ("num_hidden_layers", MAX_LAYERS)):
             if not 0 < getattr(settings, key) <= most:
                 raise refusal(model, [f"its {key} is {getattr(settings, key)}, not from 1 to {most:,}"])
-        keys = settings.keys(problems) | _pooling(folder, problems)
+        keys = settings.keys(problems) | pooling_keys(folder, problems)
     except msgspec.ValidationError as error:
         raise refusal(model, [f"config.json: {error}"]) from error
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
@@ -78,14 +78,3 @@ def _general_problems(folder: Path, config: dict[str, Any], kind: type[HFConfig]
             yield f"config.json has {key}"
     if (folder / ADAPTER_FILE).exists():
         yield f"it has an {ADAPTER_FILE}, which transformers would apply: move it out, and use --lora"
-
-
-def _pooling(folder: Path, problems: list[str]) -> dict[str, int]:
-    """How sentence-transformers makes one vector of a text."""
-    given = read_json(folder, POOLING_FILE)
-    modes = [key for key, chosen in given.items() if key.startswith("pooling_mode_") and chosen]
-    if len(modes) == 1 and modes[0] in _POOLING_TYPES:
-        return {"pooling_type": _POOLING_TYPES[modes[0]]}
-    if given:
-        problems.append(f"{POOLING_FILE} does not choose one of {', '.join(_POOLING_TYPES)}")
-    return {}

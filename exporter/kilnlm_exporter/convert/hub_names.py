@@ -20,6 +20,10 @@ _ADDRESS = re.compile(
     re.VERBOSE,
 )
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+_DRAFTER = r"(mtp|eagle-?3|dflash|dspark|draft(er)?)"
+_COMPANION = re.compile(rf"mmproj|(^|/)(imatrix|{_DRAFTER}[._-])[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# Elsewhere in a name, the word may also mean a whole model that has such a head.
+_MAYBE_DRAFTER = re.compile(rf"(^|[/._-]){_DRAFTER}[/._-]", re.IGNORECASE)
 
 
 class Address(NamedTuple):
@@ -84,8 +88,7 @@ def choose_gguf(address: Address, files: list[str]) -> str:
             shard_names(name)[0]
             for name in files
             if name.lower().endswith(".gguf") and name.startswith(address.path and f"{address.path}/")
-            if "mmproj" not in name.lower()
-            and not re.search(r"(^|/)imatrix[^/]*$|\.imatrix\.gguf$", name.lower())
+            if not _COMPANION.search(name)
         }
     )
     if not models:
@@ -93,11 +96,11 @@ def choose_gguf(address: Address, files: list[str]) -> str:
             f"{address.repository} holds no GGUF model{f' in {address.path}' if address.path else ''}. "
             "Name a repository with GGUF files, or a safetensors checkpoint as owner/repo alone."
         )
-    if len(models) == 1 and not address.tag:
-        return models[0]
-    found = next(
-        filter(None, (_tagged(models, t) for t in ([address.tag] if address.tag else _DEFAULT_TAGS))), []
-    )
+    plain = [name for name in models if not _MAYBE_DRAFTER.search(name.removeprefix(address.path))] or models
+    if len(plain) == 1 and not address.tag:
+        return plain[0]
+    tags = [address.tag] if address.tag else _DEFAULT_TAGS
+    found = next(filter(None, (_tagged(plain, tag) for tag in tags)), [])
     if len(found) == 1:
         return found[0]
     problem = "several files that fit" if found else f"no {address.tag or ' or '.join(_DEFAULT_TAGS)} file"

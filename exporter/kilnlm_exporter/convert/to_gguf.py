@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from kilnlm_exporter.convert import checkpoint, hub
-from kilnlm_exporter.convert.description import ADAPTER_FILE, POOLING_FILE, describe
+from kilnlm_exporter.convert.description import ADAPTER_FILE, describe
+from kilnlm_exporter.convert.pooling import MODULES_FILE
 from kilnlm_exporter.convert.weights import ConvertedWeights
 from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_runtime.errors import ModelFileError, UsageError
@@ -22,7 +23,8 @@ _SMALL_FILES = [
     "chat_template.json",
     "*.jinja",
     ADAPTER_FILE,
-    POOLING_FILE,
+    MODULES_FILE,
+    "*/config.json",  # of sentence-transformers' modules
 ]
 
 

@@ -48,6 +48,11 @@ def answers(tiny_gguf, tmp_path_factory):
     repositories = {f"{owner}/repo": {"main": files} for owner in ("owner", "gated", "busy")}
     repositories["owner/repo"]["refs/pr/1"] = {"m.Q4_K_M.gguf": b"proposed"}
     repositories["owner/checkpoint"] = {"v2": checkpoint}
+    modules = b'[{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]'
+    config = {"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    embedder = {"config.json": json.dumps(config).encode(), "modules.json": modules, "model.safetensors": b""}
+    repositories["owner/embedder"] = {"main": embedder}
     again = ["owner/repo", "owner/repo:q8_0", "gated/repo:Q8_0", "hf://owner/other/m.gguf"]
     with stand_in_hub.serving(repositories) as endpoint:
         link = f"{endpoint}/owner/repo/blob/main/m.Q4_K_M.gguf"
@@ -73,6 +78,7 @@ ERRORS = {
     "gated/repo": "gated. Accept its terms",
     "hf://busy/repo/m.Q4_K_M.gguf": "answered 418",
     "owner/checkpoint@v2": "(?s)UnsupportedModelError: .*Novel",
+    "owner/embedder": "the module 'Dense'",
 }
 
 
@@ -149,6 +155,26 @@ NAMES = [
 @pytest.mark.parametrize("tag", ["F16", "Q4_0", "Q4_K", "Q4_K_M", "UD-Q4_K_M"])
 def test_a_tag_names_one_type(tag):
     assert choose_gguf(Address("a/b", tag=tag.lower()), NAMES) == f"m-{tag}.gguf"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["gpt-oss-20b-MXFP4.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf", "eagle3-gpt-oss-20b-BF16.gguf"],
+        ["gemma-Q8_0.gguf", "gemma-BF16.gguf", "MTP/mtp-gemma-Q8_0.gguf", "mtp-gemma-Q4_K_M.gguf"],
+        ["m-Q8_0.gguf", "m-F16.gguf", "dflash-m-Q8_0.gguf", "m-DFlash-Q4_K_M.gguf", "MTP/m-Q8_0.gguf"],
+        ["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q4_K_M.gguf"],  # whole models, with their heads
+        ["Drafting-Q8_0.gguf", "Drafting-F16.gguf"],
+    ],
+)
+def test_a_drafter_is_never_chosen_over_the_model(files):
+    assert choose_gguf(Address("a/b"), files) == files[0]
+    assert choose_gguf(Address("a/b", tag=files[0].split("-")[-1].removesuffix(".gguf")), files) == files[0]
+
+
+def test_a_type_that_only_a_drafter_has_is_missing():
+    with pytest.raises(ModelFileError, match=r"no Q8_0 file.* from: m-MXFP4\.gguf\.$"):
+        choose_gguf(Address("a/b", tag="Q8_0"), ["eagle3-m-Q8_0.gguf", "m-MXFP4.gguf"])
 
 
 def test_a_choice_that_is_not_clear_lists_the_files():
