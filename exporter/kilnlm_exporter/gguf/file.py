@@ -4,11 +4,14 @@ import hashlib
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import gguf
+import msgspec
 import numpy as np
 
 from kilnlm_exporter.gguf.header import Header, TensorEntry, damaged, quoted, read_header, truncated
+from kilnlm_exporter.gguf.ollama import standard_metadata, standard_names
 from kilnlm_runtime.errors import ModelFileError
 from kilnlm_toolchain.ir.tensors import Weight
 
@@ -23,7 +26,10 @@ def shard_names(name: str) -> list[str]:
 
 
 class GGUFFile:
-    """Opening reads only headers, and checks that every tensor lies within its file."""
+    """Opening reads only headers, and checks that every tensor lies within its file.
+
+    Keys and names are llama.cpp's, even if the file is one of Ollama's.
+    """
 
     def __init__(self, path: str | Path) -> None:
         headers = _read_shards(Path(path))
@@ -40,6 +46,8 @@ class GGUFFile:
         expected = self.metadata.get("split.tensors.count", len(self.shapes))
         if len(headers) > 1 and expected != len(self.shapes):
             raise damaged(self.paths[0], f"its shards hold {len(self.shapes)} tensors of {quoted(expected)}")
+        self.metadata = standard_metadata(self.metadata, self.shapes)
+        self._rename(standard_names(self.metadata.get("general.architecture"), self.shapes))
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, as uint8. They are copied: pages of a mapping would stay resident."""
@@ -63,6 +71,16 @@ class GGUFFile:
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()
+
+    def _rename(self, names: dict[str, str]) -> None:
+        """`names` goes from new to old. Other tensors are left out."""
+
+        def renamed(table: dict[str, Any]) -> dict[str, Any]:
+            return {new: table[old] for new, old in names.items() if old in table}
+
+        self.shapes, self.unknown_types = renamed(self.shapes), renamed(self.unknown_types)
+        self._places, tensors = renamed(self._places), renamed(self.tensors)
+        self.tensors = {name: msgspec.structs.replace(tensor, name=name) for name, tensor in tensors.items()}
 
     def _add_tensors(self, header: Header) -> None:
         end = 0

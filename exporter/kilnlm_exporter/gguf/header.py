@@ -83,6 +83,9 @@ class Metadata(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def updated(self, changes: dict[str, Any]) -> "Metadata":
+        return Metadata(self._values | changes)
+
 
 def array_length(metadata: Mapping[str, Any], key: str) -> int | None:
     """Found without decoding the array. None if the key is absent, or holds something else."""

@@ -1,13 +1,14 @@
 """How a GGUF file becomes a model of one of the families, or a refusal."""
 
-from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_exporter.gguf.header import array_length, quoted
+from kilnlm_exporter.gguf.header import Metadata, array_length, quoted
+from kilnlm_exporter.gguf.ollama import standard_metadata
+from kilnlm_exporter.gguf.scales import UNUSED_SCALES, ScaledWeights, matrix_scales
 from kilnlm_exporter.models.config import LayerConfig, ModelConfig, Pooling, RopeSummary, StateShape
 from kilnlm_exporter.models.families import FAMILIES
 from kilnlm_exporter.models.family import Family
@@ -33,6 +34,8 @@ _NEUTRAL_VALUES = {
     "embedding_scale": (0, 1),
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
+    "rope.scaling.mscale": (0, 1),
+    "ssm.v_head_reordered": (True,),
 }
 
 
@@ -61,7 +64,8 @@ def open_model(path: str | Path, context: int | None = None) -> SourceModel:
     blueprint, problems = examine(file, context)
     if blueprint is None or problems:
         raise refusal(path, problems)
-    return SourceModel(model_name(file), blueprint.config, blueprint.survey.source(file), file, blueprint.ops)
+    source = blueprint.survey.source(ScaledWeights(file))
+    return SourceModel(model_name(file), blueprint.config, source, file, blueprint.ops)
 
 
 def model_name(file: GGUFFile) -> str:
@@ -70,9 +74,9 @@ def model_name(file: GGUFFile) -> str:
 
 
 def family_of(config: ModelConfig) -> Family:
-    return FAMILIES[config.architecture](
-        Hyperparameters(config.keys, config.architecture, []), config.context
-    )
+    """An older bundle may hold Ollama's keys."""
+    keys = standard_metadata(Metadata(config.keys | {"general.architecture": config.architecture}), {})
+    return FAMILIES[config.architecture](Hyperparameters(keys, config.architecture, []), config.context)
 
 
 def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | None, list[str]]:
@@ -84,14 +88,14 @@ def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | Non
     rows = embedding.rows if embedding else 0
     tokens = array_length(file.metadata, "tokenizer.ggml.tokens") or rows
     blueprint = read_blueprint(file.metadata, tokens, problems, file.shapes, context)
-    if blueprint and blueprint.family.spare_tokens and 0 < rows < tokens:
-        _cut_vocabulary(file, rows)
-        return examine(file, context)
     if blueprint:
+        scales = set(matrix_scales(file).values())
         used = {
             name: shape
             for name, shape in file.shapes.items()
-            if not name.startswith(blueprint.family.ignored)
+            if not (
+                name.startswith(blueprint.family.ignored) or name.endswith(UNUSED_SCALES) or name in scales
+            )
         }
         problems += shape_problems(used, blueprint.survey.required, blueprint.survey.optional)
     return blueprint, [*problems, *type_problems(file), *vocabulary_problems(file.metadata)]
@@ -176,13 +180,6 @@ def _summary(
         pooling=pooling,
         keys=keys,
     )
-
-
-def _cut_vocabulary(file: GGUFFile, size: int) -> None:
-    metadata: Any = file.metadata
-    lists = (f"tokenizer.ggml.{key}" for key in ("tokens", "scores", "token_type"))
-    cut = {key: metadata[key][:size] for key in lists if array_length(metadata, key)}
-    file.metadata = ChainMap(cut, metadata)  # type: ignore[assignment]
 
 
 def _other_kind(file: GGUFFile) -> str | None:

@@ -20,9 +20,7 @@ _MOST_NAMES = 8  # in one reason
 
 def refusal(model: str | Path, problems: list[str]) -> UnsupportedModelError:
     reasons = "".join(f"\n  - {problem}" for problem in problems)
-    return UnsupportedModelError(
-        f"{model} is not supported:{reasons}\nUse another model or file; docs/models.md lists what works."
-    )
+    return UnsupportedModelError(f"{model} is not supported:{reasons}\nUse another model or file.")
 
 
 def shape_problems(shapes: Shapes, required: Shapes, optional: Shapes) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -41,10 +40,15 @@ _TEMPLATE_NAMES = {
     "sep_token": "seperator",
     "mask_token": "mask",
 }
+_UNNAMED = (
+    f"it names no pre-tokenizer ({_PREFIX}pre), and its vocabulary is not a known one: export the model's "
+    "safetensors checkpoint, or run `gguf-new-metadata --pre-tokenizer NAME OLD.gguf NEW.gguf` with the name "
+    "that its family has, such as llama-bpe, qwen2, tekken or gpt-4o"
+)
 
 
 def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
-    """Every reason to refuse the vocabulary that shows without reading it."""
+    """Every reason to refuse the vocabulary that shows without building a tokenizer."""
     model = metadata.get(_PREFIX + "model")
     if model is None:
         return [f"it has no tokenizer ({_PREFIX}model is missing)"]
@@ -57,9 +61,11 @@ def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
     for key in ("scores", "token_type"):
         if _PREFIX + key in metadata and (size := _length(metadata, key) or 0) < (count or 0):
             problems.append(f"{_PREFIX}{key} has {size} entries for {count} tokens")
-    if model == _BYTE_LEVEL:
-        name = metadata.get(_PREFIX + "pre", "")
-        if not isinstance(name, str) or (name and name not in PRE_TOKENIZERS):
+    if model == _BYTE_LEVEL and count and EXTRAS_KEY not in metadata:
+        name = _pre_tokenizer_name(metadata)
+        if name is None:
+            problems.append(_UNNAMED)
+        elif not isinstance(name, str) or name not in PRE_TOKENIZERS:
             problems.append(f"the pre-tokenizer {name!r} is not supported")
     if model != _SENTENCEPIECE and _length(metadata, "merges") is None:
         problems.append(f"the BPE merges are missing ({_PREFIX}merges)")
@@ -79,6 +85,13 @@ def tokenizer_from_gguf(file: GGUFFile) -> Tokenizer:
         raise ModelFileError(
             f"The vocabulary of {file.paths[0]} is damaged: {error}. Download or convert the model again."
         ) from None
+
+
+def _pre_tokenizer_name(metadata: Mapping[str, Any]) -> Any:
+    name = metadata.get(_PREFIX + "pre")
+    if name in (None, "", "default"):
+        return recognised_name([str(piece) for piece in metadata[_PREFIX + "tokens"]])
+    return name
 
 
 def _length(metadata: Mapping[str, Any], key: str) -> int | None:
@@ -121,7 +134,7 @@ class _Vocabulary:
             stages = gemma4_stages(self.ids, self.texts("merges"), named.get("unk_token"))
             add_bos = True  # early files say otherwise, and the model is lost without it
         else:
-            rule = PRE_TOKENIZERS[self.pre_tokenizer()]
+            rule = PRE_TOKENIZERS[_pre_tokenizer_name(self.metadata)]
             stages = byte_level_stages(self.ids, self.texts("merges"), rule)
             add_bos = bool(self.get("add_bos_token", rule.add_bos))
         start = (bos, self.pieces[bos]) if add_bos and bos is not None else None
@@ -188,18 +201,6 @@ class _Vocabulary:
             raise ValueError("a token's score is not a number")
         return [max(-1e300, min(score, 1e300)) for score in scores]  # JSON has no infinity
 
-    def pre_tokenizer(self) -> str:
-        if self.get("pre") not in (None, "", "default"):
-            return self.get("pre")
-        if name := recognised_name(self.pieces):
-            return name
-        warnings.warn(
-            f"The file names no pre-tokenizer ({_PREFIX}pre), and its vocabulary is not a known one. "
-            "A general one is used, so answers may be worse than they should be. Convert the model again.",
-            stacklevel=1,
-        )
-        return "default"
-
     def declared_id(self, name: str) -> int | None:
         """Converters write -1 or 4294967295 for a token that the model does not have."""
         token = operator.index(self.get(f"{name}_token_id", -1))
@@ -211,7 +212,10 @@ class _Vocabulary:
 
     def declared_end_tokens(self) -> list[int]:
         declared = map(self.declared_id, ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-        return [token for token in declared if token is not None]
+        listed = map(operator.index, self.get("eos_token_ids", ()))  # as Ollama writes them
+        return [
+            token for token in (*declared, *listed) if token is not None and 0 <= token < len(self.pieces)
+        ]
 
     def named_tokens(self) -> dict[str, str]:
         ids = {name: self.special_id(key) for name, key in _TEMPLATE_NAMES.items()}

@@ -1,7 +1,10 @@
 import functools
 import itertools
 import random
+import subprocess
+import sys
 import unicodedata
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -78,7 +81,6 @@ def every_pair():
     return {"model": "gpt2", "tokens": tokens, "merges": [*map(" ".join, pairs)]}
 
 
-@pytest.mark.filterwarnings("ignore:The file names no pre-tokenizer")
 @pytest.mark.parametrize("name", [name for name in PRE_TOKENIZERS if name != "pixtral"])
 def test_each_pre_tokenizer_cuts_as_llama_cpp_does(name, every_pair, tmp_path):
     path, text = write_vocabulary(tmp_path / "v.gguf", pre=name, **every_pair), awkward_text(name)
@@ -145,11 +147,15 @@ def test_llama_3_is_recognised_without_its_pre_tokenizers_name(pre):
         assert tokenizer.encode(text, special=False) == [128000, *ids]
 
 
-def test_an_absent_pre_tokenizer_warns_and_takes_the_default(every_pair, tmp_path):
-    path, text = write_vocabulary(tmp_path / "v.gguf", **every_pair), awkward_text(0)
-    with pytest.warns(UserWarning, match="names no pre-tokenizer"):
-        tokenizer = load(path)
-    assert tokenizer.encode(text) == llama_cpp.tokenize(path, text)
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_an_unknown_vocabulary_with_no_pre_tokenizer_is_refused_with_a_remedy_that_works(tmp_path, pre):
+    with pytest.raises(UnsupportedModelError, match="names no pre-tokenizer") as caught:
+        small_tokenizer(tmp_path, pre=pre)
+    blanks = {"NAME": "qwen2", "OLD.gguf": tmp_path / "vocabulary.gguf", "NEW.gguf": tmp_path / "new.gguf"}
+    program, *arguments = str(caught.value).split("`")[1].split()
+    command = [Path(sys.executable).with_name(program), *(blanks.get(word, word) for word in arguments)]
+    subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
+    assert load(tmp_path / "new.gguf").encode("ab") == [256]
 
 
 def test_nothing_merges_across_a_byte_that_has_no_token(tmp_path):
