@@ -27,16 +27,14 @@ from kilnlm_exporter.convert.adapter_files import (
 )
 from kilnlm_exporter.convert.description import ADAPTER_FILE
 from kilnlm_exporter.convert.hub_names import parse_address
-from kilnlm_exporter.convert.requantize import LAYOUTS, requantize
-from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.gguf.scales import ScaledWeights
 from kilnlm_exporter.models.architectures import SourceModel, read_blueprint
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.manifest import MergedAdapter
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError, UsageError
-from kilnlm_toolchain.ir.tensors import dequantize, quantize
+from kilnlm_toolchain.ir.tensors import WeightSource, dequantize, quantize
 
 _FLOAT_LIMITS = {"F32": 3e38, "BF16": 3e38, "F16": 65504}
-_WIDER_TYPE = "Q8_0"  # for types whose codes are not a plain grid
 
 
 class Adapter(NamedTuple):
@@ -81,7 +79,7 @@ def with_adapters(
                 "trained on, or merge the two with the tool that trained it."
             )
         updates += [(update, scale) for update in found if scale]
-    merged = MergedWeights(file, updates, exact)
+    merged = MergedWeights(ScaledWeights(file), updates, exact)
     blueprint = read_blueprint(
         file.metadata, model.config.vocab, [], {*file.shapes, *merged.tensors}, context
     )
@@ -108,9 +106,14 @@ def find_adapters(bundle: Bundle, given: Any = ()) -> list[Adapter] | None:
 
 
 class MergedWeights:
-    """A file's tensors, with the updates added. They keep their types, so a compiled module still fits."""
+    """A file's tensors, with the updates added.
 
-    def __init__(self, file: GGUFFile, updates: Iterable[tuple[Update, float]], exact: bool = False) -> None:
+    Most of a LoRA's changes are smaller than a quantised type's step, so such a matrix takes a finer type.
+    """
+
+    def __init__(
+        self, file: WeightSource, updates: Iterable[tuple[Update, float]], exact: bool = False
+    ) -> None:
         self._file, self.tensors = file, dict(file.tensors)
         self._updates: dict[str, list[tuple[Update, float]]] = {}
         for update, scale in updates:
@@ -118,21 +121,15 @@ class MergedWeights:
         if self._updates.keys() & {EMBEDDING, OUTPUT}:  # a change to one of two tied matrices parts them
             self.tensors.setdefault(OUTPUT, msgspec.structs.replace(file.tensors[EMBEDDING], name=OUTPUT))
         widened: Counter[str] = Counter()
+        given = {tensor.type for tensor in file.tensors.values()}
         for tensor in [self.tensors[name] for name in self._updates]:
-            if exact or tensor.type not in (*LAYOUTS, *_FLOAT_LIMITS):
-                widened[tensor.type] += 1
-                self.tensors[tensor.name] = msgspec.structs.replace(
-                    tensor, type="F32" if exact else _WIDER_TYPE
-                )
+            type = "F32" if exact else _merged_type(tensor.type, given)
+            self.tensors[tensor.name] = msgspec.structs.replace(tensor, type=type)
+            if type != tensor.type:
+                widened[f"{tensor.type} to {type}"] += 1
         if widened and not exact:
-            types = ", ".join(f"{count} {type}" for type, count in widened.items())
-            warnings.warn(f"To take the adapter, {types} matrices widen to {_WIDER_TYPE}.", stacklevel=1)
-        if coarse := sorted({self.tensors[name].type for name in self._updates} & LAYOUTS.keys() - {"Q8_0"}):
-            warnings.warn(
-                f"Merging rounds the {', '.join(coarse)} weights again, which adds about as much error as "
-                "they had. For less, export from a Q8_0 or 16-bit model, or with --weights bf16.",
-                stacklevel=1,
-            )
+            types = ", ".join(f"{count} {change}" for change, count in widened.items())
+            warnings.warn(f"To take the adapter, matrices widen: {types}.", stacklevel=1)
         self._factors = functools.lru_cache(8)(_factors)
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
@@ -142,18 +139,15 @@ class MergedWeights:
             return raw
         base = dequantize(raw, origin.type)
         with np.errstate(over="ignore", invalid="ignore"):
-            change = np.sum(
-                [scale * self._change(each, base, start) for each, scale in self._updates[name]], 0
+            values = base + sum(
+                scale * self._change(each, base, start) for each, scale in self._updates[name]
             )
-            values = base + change
         if not np.abs(values).max() <= _FLOAT_LIMITS.get(type, _FLOAT_LIMITS["F16"]):
             raise ModelFileError(
                 f"With the adapter, {name} has values that are not finite or too large for {type}. "
                 "Check the adapter and its scale."
             )
-        if type != origin.type or type not in LAYOUTS:
-            return quantize(values, type)
-        return requantize(raw, type, base, change, start)
+        return quantize(values, type)
 
     def _change(self, update: Update, base: np.ndarray, start: int) -> np.ndarray:
         stop = start + len(base)
@@ -163,6 +157,13 @@ class MergedWeights:
         rows = b.shape[1]  # of one expert
         experts = range(start // rows, -(-stop // rows))
         return np.concatenate([b[e, max(start - e * rows, 0) : stop - e * rows] @ a[e] for e in experts])
+
+
+def _merged_type(type: str, given: set[str]) -> str:
+    """The smallest whose rounding adds under a tenth to the error of a model with the `given` types."""
+    if type in _FLOAT_LIMITS:
+        return type
+    return "F16" if type == "Q8_0" or given <= {"Q6_K", "Q8_0", *_FLOAT_LIMITS} else "Q8_0"
 
 
 def _factors(update: LowRank) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import kilnlm
-from kilnlm_exporter.bundling import modules
 from kilnlm_exporter.convert.adapter_files import gguf_updates
 from kilnlm_exporter.convert.adapters import MergedWeights, resolve_adapters, with_adapters
 from kilnlm_exporter.gguf.file import GGUFFile
@@ -22,8 +21,11 @@ from kilnlm_runtime.errors import KilnError, UsageError
 from kilnlm_toolchain.benchmark.agreement import compare_logits
 from kilnlm_toolchain.ir import tensors
 from kilnlm_toolchain.ir.tensors import Weight, quantize
-from tests.support import llama_cpp_source
+from tests.support import llama_cpp, llama_cpp_source
 from tests.support.checkpoints import TOKENS, edit_json, save_checkpoint, transformers_logits
+from tests.support.tiny_models import write_tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:To take the adapter")
 
 
 def save_adapter(base, folder, seed=0, size=0.05, **options):
@@ -44,8 +46,8 @@ def save_adapter(base, folder, seed=0, size=0.05, **options):
         return model.eval()(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
 
 
-def merged_logits(gguf, lora):
-    model = with_adapters(open_model(gguf), resolve_adapters(lora), exact=True)
+def merged_logits(gguf, lora, exact=True):
+    model = with_adapters(open_model(gguf), resolve_adapters(lora), exact=exact)
     return Reference(model.config, model.source).logits(TOKENS)
 
 
@@ -114,17 +116,17 @@ def test_scales_add_up(llama):
     assert np.abs(merged_logits(folder / "base.gguf", lora) - expected).max() < 1e-3
 
 
-def test_an_export_reuses_the_module_runs_as_peft_does_and_verifies(llama, tmp_path, monkeypatch):
+def test_an_export_runs_as_peft_does_and_verifies(llama, tmp_path):
     folder, expected = llama
     gguf = kilnlm.convert(folder / "base", tmp_path / "q8.gguf", "q8_0")
-    plain = kilnlm.export(gguf, tmp_path / "plain", graphs=["kv"])
-    monkeypatch.setattr(modules, "compile_module", None)
     bundle = kilnlm.export(gguf, tmp_path / "tuned", graphs=["kv"], lora=[(folder / "adapter", 1.0)])
-    monkeypatch.undo()
-    errors = [
-        compare_logits(expected, kilnlm.load(each, threads=1).logits(TOKENS)).kl for each in (bundle, plain)
-    ]
-    assert errors[0] < 0.01 < 0.1 < errors[1]
+    logits = kilnlm.load(bundle, threads=1).logits(TOKENS)
+    assert (
+        compare_logits(expected, logits).kl
+        < 0.01
+        < 0.1
+        < compare_logits(expected, merged_logits(gguf, [])).kl
+    )
 
     alone = verify(bundle, tokens=16, threads=1, long=0)
     assert alone.reference is None and "adapter was not found. Give it with --lora" in alone.notes[0]
@@ -157,13 +159,27 @@ def write_arrays(path, arrays, type="F32", **metadata):
     return path
 
 
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"])
+def test_a_merge_into_a_quantised_model_is_nearly_as_good_as_an_unrounded_one(tmp_path, type):
+    base = write_tiny(tmp_path / "f32.gguf", width=256, ffn_width=256)
+    rng, factors = np.random.default_rng(0), {}
+    for name, tensor in GGUFFile(base).tensors.items():
+        if name.startswith("blk.") and tensor.rows > 1:  # a change of 5% of the weights' size
+            factors[f"{name}.lora_a"] = rng.normal(0, 1 / 16, (4, tensor.columns))
+            factors[f"{name}.lora_b"] = rng.normal(0, 0.05 / 2, (tensor.rows, 4))
+    adapter = write_arrays(tmp_path / "a.gguf", factors)
+    expected, gguf = merged_logits(base, adapter), llama_cpp.quantize(base, tmp_path / "q.gguf", type)
+    unrounded, default = (compare_logits(expected, merged_logits(gguf, adapter, e)).kl for e in (True, False))
+    assert default < 1.1 * unrounded
+
+
 def test_each_expert_takes_its_own_factors_and_an_odd_type_widens(tmp_path):
     rng, name = np.random.default_rng(0), "blk.0.ffn_up_exps.weight"
     matrix, a, b = (rng.standard_normal(shape) for shape in ((3, 5, 32), (3, 2, 32), (3, 5, 2)))
     file = GGUFFile(write_arrays(tmp_path / "m.gguf", {name: matrix}, "MXFP4"))
     adapter = write_arrays(tmp_path / "a.gguf", {f"{name}.lora_a": a, f"{name}.lora_b": b})
     (update,) = gguf_updates(adapter, SimpleNamespace(architecture="llama"), file.shapes, [])
-    with pytest.warns(UserWarning, match="1 MXFP4 matrices widen to Q8_0"):
+    with pytest.warns(UserWarning, match="1 MXFP4 to Q8_0"):
         merged = MergedWeights(file, [(update, 1.0)])
     expected = tensors.read_floats(file, name) + (b @ a).reshape(15, 32)
     assert np.abs(tensors.dequantize(merged.read(name, 3, 12), "Q8_0") - expected[3:12]).max() < 0.04
