@@ -38,6 +38,14 @@ _WITH_OTHER_PARTS = ("gemma3", "gemma4", "mistral3", "qwen35", "qwen35moe")
 _PRE_TOKENIZERS = {"gpt-oss": "gpt-4o", "lfm2": "lfm2", "mistral3": "tekken"}
 _GEMMA3_SIGNS = ("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image", "vision.block_count")
 _GEMMA3_STRETCHED_DEPTHS = (34, 48, 62)  # 4B, 12B and 27B
+# The blobs have none. A system message opens the first turn.
+_GEMMA3_TEMPLATE = (
+    "{{ bos_token }}{% set system = messages[0] if messages[0].role == 'system' %}"
+    "{% for message in messages[1 if system else 0:] %}"
+    "<start_of_turn>{{ 'model' if message.role == 'assistant' else 'user' }}\n"
+    "{{ system.content ~ '\n\n' if system and loop.first }}{{ message.content | trim }}<end_of_turn>\n"
+    "{% endfor %}{{ '<start_of_turn>model\n' if add_generation_prompt }}"
+)
 
 
 def standard_metadata(metadata: Metadata, shapes: Shapes) -> Metadata:
@@ -53,6 +61,8 @@ def standard_metadata(metadata: Metadata, shapes: Shapes) -> Metadata:
         keys = _CORRECTIONS[given](keys, shapes)
     changes = {f"{architecture}.{key}": value for key, value in keys.items()}
     changes |= _tokenizer_changes(architecture, metadata, keys, shapes)
+    if architecture == "gemma3" and _is_ollamas_gemma3(keys):
+        changes["tokenizer.chat_template"] = metadata.get("tokenizer.chat_template", _GEMMA3_TEMPLATE)
     return metadata.updated(changes | {"general.architecture": architecture})
 
 

@@ -3,6 +3,7 @@
 They are imitations, made from standard files by the list in Ollama's `llama/compat`.
 """
 
+import json
 import re
 from types import SimpleNamespace
 
@@ -77,6 +78,11 @@ def imitate(path, keys, names=(), others=()):
     return path.with_name("sha256-blob")
 
 
+def summary(config):
+    """A file holds RoPE's magnitude as a float32, or the keys from which it is computed."""
+    return json.loads(msgspec.json.encode(msgspec.structs.replace(config, keys={})), parse_float=np.float32)
+
+
 @pytest.mark.parametrize("name", QUIRKS)
 def test_ollamas_file_runs_as_the_checkpoint_does(tmp_path, name):
     folder = save_checkpoint(tmp_path, CASES[name][0], **CASES[name][1])
@@ -86,9 +92,16 @@ def test_ollamas_file_runs_as_the_checkpoint_does(tmp_path, name):
     assert np.abs(logits - transformers_logits(folder)).max() < TOLERANCE
     assert model.file.metadata["tokenizer.ggml.pre"] == PRE_TOKENIZERS.get(name, "gpt-2")
     assert model.source.tensors == plain.source.tensors
-    assert msgspec.structs.replace(model.config, keys={}) == msgspec.structs.replace(plain.config, keys={})
+    assert summary(model.config) == summary(plain.config)
     key = f"{model.config.architecture}.attention.temperature_scale"
     assert model.config.keys.get(key) == plain.config.keys.get(key)
+
+
+def test_devstrals_older_keys_leave_ropes_magnitude_at_one(tmp_path):
+    scaling = {"type": "yarn", "factor": 48.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    keys = {f"rope.scaling.{key}": value for key, value in scaling.items()}
+    config = open_model(write_tiny(tmp_path / "a.gguf", "mistral3", keys=keys)).config
+    assert config.layers[0].rope.magnitude == 1
 
 
 def test_mistral_small_3_1_has_an_empty_kind_of_scaling(tmp_path):
@@ -107,6 +120,20 @@ def test_gemma_4s_vocabulary_is_bpe_though_ollama_calls_it_sentencepiece(tmp_pat
     keys = {"tokens": ["<unk>", "<s>", "</s>", "a", "b", "c", "ab", "bc"], "merges": ["a b", "b c"]}
     keys |= {"model": "llama", "pre": "gemma4", "scores": [*map(float, range(8))]}  # which put "bc" first
     assert load(write_vocabulary(tmp_path / "v.gguf", **keys)).encode("abc") == [6, 5]
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_gemma_3_chats_though_its_blob_has_no_template(tmp_path, system):
+    keys, metadata = {"mm.tokens_per_image": 256}, {"tokenizer.chat_template": None}
+    tokenizer = load(write_tiny(tmp_path / "a.gguf", "gemma3", keys=keys, metadata=metadata))
+    turns = [("user", "a "), ("assistant", "b"), ("user", "c")]
+    ids = tokenizer.encode_chat(system + [{"role": role, "content": text} for role, text in turns])
+    first = "Be brief.\n\na" if system else "a"
+    assert ids[0] == tokenizer.bos
+    assert ids[1:] == tokenizer.encode(
+        f"<start_of_turn>user\n{first}<end_of_turn>\n<start_of_turn>model\nb<end_of_turn>\n"
+        "<start_of_turn>user\nc<end_of_turn>\n<start_of_turn>model\n"
+    )
 
 
 def test_every_listed_end_token_ends_an_answer(tmp_path):
