@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from kilnlm_runtime.errors import PromptError
+from kilnlm_runtime.tokenizer.pipelines import check_unicode
 
 Message = Mapping[str, Any]
 
-MAX_NESTING = 64
+MAX_NESTING = 140  # levels of JSON: a tool whose schema nests 64 objects has 133
 
 _SHAPE = 'Give a list of {"role": "user", "content": "..."}.'
 _CALL_SHAPE = 'Give a list of {"function": {"name": "...", "arguments": "{...}"}}.'
@@ -57,11 +58,13 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
     return ordered
 
 
-def check_strings(value: Any, check: Callable[[str], None], depth: int = 0) -> None:
+def check_strings(value: Any, check: Callable[[], None], depth: int = 0) -> None:
+    """Refuses lone surrogates, with which a caller could sign a mark. `check` may raise, to cancel."""
     if isinstance(value, Arguments):
-        check(value.text)  # which may hold more, under a repeated key
+        check_unicode(value.text)  # which may hold more, under a repeated key
     if isinstance(value, str):
-        check(value)
+        check()
+        check_unicode(value)
     elif depth > MAX_NESTING:
         raise PromptError(
             f"A message, a tool or a template variable is nested more than {MAX_NESTING} deep. Flatten it."

@@ -58,7 +58,9 @@ class Fitter:
             tools = {"tools": tools[:1]} if isinstance(tools := variables.get("tools"), list) else {}
             return _lost(messages, render(_outline(messages), **tools))
 
-        messages = self._fitted(list(map(self._marks.sign_reasoning, messages)))
+        messages = self._fitted(
+            [self._marks.sign_reasoning(m, goes_on and m is messages[-1]) for m in messages]
+        )
         # Some templates drop a message only in certain places, such as the text of a call that is long past.
         if numbers := set(lost(messages)):
             parts = [_apart(m) if number in numbers else [m] for number, m in enumerate(messages)]

@@ -30,7 +30,6 @@ class Marks:
     """Every control token, and the tags that give this template's prompts their structure."""
 
     def __init__(self, source: str, added: Iterable[AddedToken]) -> None:
-        self._source = source
         # Other user-defined tokens are ordinary text: runs of spaces, say, or Gemma's HTML tags.
         self._tokens = {
             token.content
@@ -48,19 +47,18 @@ class Marks:
             constant = sign("|".join(re.escape(mark.content) for mark in present), constant)
         return re.sub(r"<\|\Z", f"{_ROLE}<|", constant)
 
-    def sign_reasoning(self, message: Message) -> Message:
-        """An earlier answer may start with its reasoning, as the model wrote it."""
-        if message["role"] != "assistant" or "reasoning_content" in message:
-            return message
+    def sign_reasoning(self, message: Message, goes_on: bool) -> Message:
+        """An answer may start with its reasoning. Only one that goes on may leave it open."""
         answer = message["content"]
-        for opening, closing in _REASONING:
-            opened = answer.lstrip().startswith(opening)
-            # A template that cuts there expects answers whose reasoning the prompt had opened.
-            is_cut = f"\n{closing}" in answer and re.search(rf"split\(.{re.escape(closing)}", self._source)
-            if closing in self._all and (opened or is_cut):
-                answer = sign(re.escape(opening), answer, 1) if opened else answer
-                return {**message, "content": sign(re.escape(closing), answer, 1)}
-        return message
+        if message["role"] == "assistant" and "reasoning_content" not in message:
+            for opening, closing in _REASONING:
+                if (
+                    closing in self._all
+                    and answer.lstrip().startswith(opening)
+                    and (goes_on or closing in answer)
+                ):
+                    answer = sign(re.escape(closing), sign(re.escape(opening), answer, 1), 1)
+        return {**message, "content": answer}
 
     def pieces(self, rendered: str) -> list[tuple[str, bool]]:
         """The prompt's text, cut inside each mark that is not signed, and whether a piece has one that is."""

@@ -80,6 +80,8 @@ class JobMaker:
             )
         if continued:
             tail = for_template(messages[-1:])[0]["content"]
+            if dialect.reasoning and not tail.lstrip().startswith(dialect.reasoning.opening):
+                tail = tail[:1]  # a mark further on is text
         else:
             tail = self._tokenizer.decode(tokens[-_PROMPT_TAIL:], special=True)
         reasoning = dialect.reasoning and dialect.reasoning.after(tail, continued)

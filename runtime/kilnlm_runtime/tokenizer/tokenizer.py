@@ -14,7 +14,7 @@ from kilnlm_runtime.tokenizer.hf_tokenizers import (
     byte_level_spelling,
     sentencepiece_spelling,
 )
-from kilnlm_runtime.tokenizer.pipelines import Check, CheckpointPipeline, GGUFPipeline, check_unicode
+from kilnlm_runtime.tokenizer.pipelines import Check, CheckpointPipeline, GGUFPipeline
 from kilnlm_runtime.tokenizer.stored import (
     SCORES_FILE,
     TEMPLATE_FILE,
@@ -162,7 +162,7 @@ class Tokenizer:
             _refuse_above(limit, len(messages))  # each takes a token at least
         turns, variables = in_call_order(for_template(messages)), variables or {}
         self._refuse_characters(sum(len(message["content"]) for message in turns), limit)
-        check_strings({**variables, "messages": turns}, lambda text: check() or check_unicode(text))
+        check_strings({**variables, "messages": turns}, check)
         if adapt:
             turns, variables = adapt(turns, variables)
         fitter = self.fitter(bool(variables.get("tools")))

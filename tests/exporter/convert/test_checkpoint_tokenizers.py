@@ -199,8 +199,8 @@ def test_rows_that_no_token_uses_print_nothing(tmp_path):
 
 def test_the_tool_template_serves_when_there_are_tools(tmp_path):
     templates = [
-        {"name": "tool_use", "template": "{{ tools[0].name }}"},
-        {"name": "default", "template": "hi"},
+        {"name": "tool_use", "template": "{{ tools[0].name }}{{ messages | tojson }}"},
+        {"name": "default", "template": "{{ messages | tojson }}"},
     ]
     ours, theirs = bundled(mistral_style(tmp_path, chat_template=templates)), judge(tmp_path)
     for tools in (None, [{"name": "zebra"}]):

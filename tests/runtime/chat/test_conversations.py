@@ -130,6 +130,23 @@ def test_cutting_and_joining_makes_no_mark(family, name, message):
     assert marks(message) == marks({**message, "content": "a"})
 
 
+@pytest.mark.parametrize("name", [QWEN, GEMMA, SMOLLM3, MINISTRAL])
+@pytest.mark.parametrize("text", ["a\n</think>\n\nb", "a<think>b\n</think>c", "<think>a", "<|channel>a"])
+def test_an_answer_that_only_mentions_reasoning_stays_whole(family, name, text):
+    def messages(text):
+        return [said("user", "?"), said("assistant", text), said("user", "!")]
+
+    assert text in family(name).text(messages(text))
+    assert family(name).marks(messages(text)) == family(name).marks(messages("a"))
+
+
+def test_an_answer_that_goes_on_may_leave_its_reasoning_open(family):
+    tokenizer = family("Qwen-Qwen2.5-7B-Instruct").tokenizer
+    messages = [said("user", "?"), said("assistant", "<think>So")]
+    ids = tokenizer.encode_chat(messages, continue_final_message=True)
+    assert ids[-3:] == tokenizer.encode("<think>So", add_bos=False)
+
+
 def test_a_schemas_key_makes_no_mark(family):
     def marks(key):
         return family("Qwen3-Coder").marks([said("user", "a")], [tool(text={"type": "string", key: "x"})])
@@ -164,8 +181,6 @@ def test_ordinary_conversations_keep_the_ids_of_transformers(family, name):
         cases += [([said("system", "Be brief."), *cases[0][0]], None), ([question], [tool()])]
     if "</think>" in source or name == GEMMA:
         cases += [([question, said("assistant", f"{thinks}Yes."), question], None)]
-    if name == QWEN:  # whose prompt opens the reasoning
-        cases += [([question, said("assistant", "So.\n</think>\n\nYes."), question], None)]
     if name in (GEMMA, GPT_OSS, QWEN, MINISTRAL, NEMO, SMALL):
         calls = [
             {"id": "a" * 9, "type": "function", "function": {"name": "find", "arguments": {"text": "x"}}}
@@ -259,6 +274,15 @@ def test_any_parameter_is_shown(family, name):
     text = family(name).text([said("user", "?")], [tool(**properties)])
     assert all(word in text for word in [*properties, "KEYWORD"])
     assert name != GPT_OSS or "NAME0_?: number, // default: 2," in text
+
+
+@pytest.mark.parametrize("name", [GEMMA, GPT_OSS, QWEN])
+def test_a_tool_may_nest_64_objects(family, name):
+    schema, value = {"type": "string"}, "DEEPEST"
+    for _ in range(63):
+        schema, value = {"type": "object", "properties": {"k": schema}}, {"k": value}
+    messages = [said("user", "?"), said("assistant", None, tool_calls=[call("1", {"k": value})])]
+    assert "DEEPEST" in family(name).text(messages, [tool(k=schema)])
 
 
 def test_an_empty_answer_is_no_obstacle(family):

@@ -108,7 +108,7 @@ def test_deep_nesting_is_refused(tokenizer):
     deep = []
     for _ in range(5000):
         deep = [deep]
-    with pytest.raises(PromptError, match="nested more than 64 deep"):
+    with pytest.raises(PromptError, match="nested more than 140 deep"):
         tokenizer.encode_chat([{"role": "user", "content": ""}], {"option": deep})
 
 
