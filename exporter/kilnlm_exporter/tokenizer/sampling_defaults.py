@@ -12,6 +12,7 @@ GGUF_KEYS = {
     "top_p": "general.sampling.top_p",
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
+    "penalty_window": "general.sampling.penalty_last_n",
 }
 
 
@@ -19,6 +20,10 @@ def sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, int | float]:
     defaults = {}
     for option, key in GGUF_KEYS.items():
         if (value := metadata.get(key)) is None:
+            continue
+        if option == "penalty_window" and value in (-1, 0):  # every token, or none
+            if value == 0:
+                defaults.pop("repetition_penalty", None)
             continue
         if isinstance(value, float):
             value = float(f"{value:.7g}")  # as it was before float32 rounded it

@@ -158,6 +158,15 @@ def test_an_unknown_vocabulary_with_no_pre_tokenizer_is_refused_with_a_remedy_th
     assert load(tmp_path / "new.gguf").encode("ab") == [256]
 
 
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [(64, {"repetition_penalty": 1.5, "penalty_window": 64}), (-1, {"repetition_penalty": 1.5}), (0, {})],
+)
+def test_the_files_penalty_has_its_window(tmp_path, last, expected):
+    general = {"sampling.penalty_repeat": 1.5, "sampling.penalty_last_n": last}
+    assert small_tokenizer(tmp_path, general=general).sampling_defaults == expected
+
+
 def test_nothing_merges_across_a_byte_that_has_no_token(tmp_path):
     tokens = [piece for piece in BYTES if piece != BYTES[4]] + ["!!"]
     path = write_vocabulary(tmp_path / "v.gguf", model="gpt2", pre="smollm", tokens=tokens, merges=["! !"])
