@@ -163,7 +163,7 @@ def test_an_unknown_vocabulary_with_no_pre_tokenizer_is_refused_with_a_remedy_th
     [(64, {"repetition_penalty": 1.5, "penalty_window": 64}), (-1, {"repetition_penalty": 1.5}), (0, {})],
 )
 def test_the_files_penalty_has_its_window(tmp_path, last, expected):
-    general = {"sampling.penalty_repeat": 1.5, "sampling.penalty_last_n": last}
+    general = {"sampling.penalty_repeat": 1.5, "sampling.penalty_last_n": np.int32(last)}
     assert small_tokenizer(tmp_path, general=general).sampling_defaults == expected
 
 
