@@ -70,8 +70,8 @@ def test_every_op(load, name, calls):
 def run_through(built, rows, index):
     """The outputs of op `index`."""
     engine, program = built.engine, built.program
-    record = program.table.records[index]
-    if isinstance(record.op, Head):
+    placed = program.table.ops[index]
+    if isinstance(placed.op, Head):
         return [engine.logits(rows)]
     engine.residual(rows, index + 1)
     activations = engine.module.download(engine.slots.state)[program.state.places["activations"] :]
@@ -80,5 +80,5 @@ def run_through(built, rows, index):
         .view(np.float32)
         .reshape(len(rows), -1)[:, : value.width]
         .copy()
-        for offset, value in zip(record.writes, outputs(record.op), strict=True)
+        for offset, value in zip(placed.writes, outputs(placed.op), strict=True)
     ]

@@ -36,22 +36,22 @@ def unpack_spans(data, type):
         return data.view(np.float16 if type == "F16" else ml_dtypes.bfloat16)[:, 2 * lane_word(PAIR) + E]
     bits = 4 if type in LEVELS else int(type[1])
     codes, scales = unpack_codes(data, type, bits).astype(np.float32), data[:, 128 * bits :]
-    halves, record, sixteenth = scales.copy().view(np.float16).astype(np.float32), 2 * G + R, T // 2 + 2 * H
+    halves, row, sixteenth = scales.copy().view(np.float16).astype(np.float32), 2 * G + R, T // 2 + 2 * H
     if type in ("Q4_1", "Q5_1"):
-        return codes * halves[:, 4 * record + 2 * H] + halves[:, 4 * record + 2 * H + 1]
+        return codes * halves[:, 4 * row + 2 * H] + halves[:, 4 * row + 2 * H + 1]
     if type in ("Q2_K", "Q4_K", "Q5_K"):
-        steps = [scales[:, 8 * record + 4 + 2 * n + H] for n in (0, 1)]
+        steps = [scales[:, 8 * row + 4 + 2 * n + H] for n in (0, 1)]
         if type == "Q2_K":
-            steps = [scales[:, 8 * record + 4 + sixteenth] >> shift & 15 for shift in (0, 4)]
-        return codes * (halves[:, 4 * record] * steps[0]) + halves[:, 4 * record + 1] * steps[1]
+            steps = [scales[:, 8 * row + 4 + sixteenth] >> shift & 15 for shift in (0, 4)]
+        return codes * (halves[:, 4 * row] * steps[0]) + halves[:, 4 * row + 1] * steps[1]
     codes -= 0 if type in LEVELS else 2 ** (bits - 1)
     if type == "MXFP4":
-        return codes * scales.copy().view(ml_dtypes.bfloat16).astype(np.float32)[:, 2 * record + H]
+        return codes * scales.copy().view(ml_dtypes.bfloat16).astype(np.float32)[:, 2 * row + H]
     if type == "IQ4_XS":
-        return codes * ((scales[:, 4 * record + 2 + H].astype(np.float32) - 128) * halves[:, 2 * record])
+        return codes * ((scales[:, 4 * row + 2 + H].astype(np.float32) - 128) * halves[:, 2 * row])
     if type in ("Q8_0", "Q4_0", "Q5_0", "IQ4_NL"):
-        return codes * halves[:, 2 * record + H]
-    return codes * ((scales[:, 4 * record + sixteenth].astype(np.float32) - 128) * halves[:, 32 + record])
+        return codes * halves[:, 2 * row + H]
+    return codes * ((scales[:, 4 * row + sixteenth].astype(np.float32) - 128) * halves[:, 32 + row])
 
 
 def unpack_codes(data, type, bits):
@@ -85,25 +85,25 @@ class Interpreter:
     def logits(self, rows):
         """Ops between two waits may run in any order, so this takes them backwards."""
         phases = [[]]
-        for record in self._table.records:
-            phases += [[]] * record.waits
-            phases[-1].insert(0, record)
-        return [self._run(record, rows) for phase in phases for record in phase][-1].numpy()
+        for placed in self._table.ops:
+            phases += [[]] * placed.waits
+            phases[-1].insert(0, placed)
+        return [self._run(placed, rows) for phase in phases for placed in phase][-1].numpy()
 
-    def _run(self, record, rows):
-        op = record.op
+    def _run(self, placed, rows):
+        op = placed.op
         residual = getattr(op, "residual", None)
         # A residual's own field comes last, and its value may be an operand too.
         operands = [value for value in parts(op, Activation) if value not in outputs(op)][
             : -1 if residual else None
         ]
-        places = dict(zip(operands, [at for at in record.reads if at is not None], strict=True))
-        places |= {residual: record.writes[0]} if residual else {}
+        places = dict(zip(operands, [at for at in placed.reads if at is not None], strict=True))
+        places |= {residual: placed.writes[0]} if residual else {}
         results = self._plain.run(
-            op, rows, lambda value: self._view(places[value], value, len(rows)), self._weights_of(record).get
+            op, rows, lambda value: self._view(places[value], value, len(rows)), self._weights_of(placed).get
         )
         if not isinstance(op, Head):
-            for at, value, result in zip(record.writes, outputs(op), results, strict=True):
+            for at, value, result in zip(placed.writes, outputs(op), results, strict=True):
                 self._view(at, value, len(rows))[:] = result.numpy()
         return results[0]
 
@@ -112,10 +112,10 @@ class Interpreter:
             :, : value.width
         ]
 
-    def _weights_of(self, record):
-        op = record.op
+    def _weights_of(self, placed):
+        op = placed.op
         count, found = op.count if isinstance(op, Experts) else 1, {}
-        for matrix, at in zip(matrices_of(op), record.matrices, strict=True):
+        for matrix, at in zip(matrices_of(op), placed.matrices, strict=True):
             one = msgspec.structs.replace(matrix, rows=matrix.rows // count)
             packed = self._weights[at:][: count * packed_size(one)].reshape(count, -1)
             found[matrix] = np.concatenate([unpack(each, one) for each in packed])
@@ -125,7 +125,7 @@ class Interpreter:
             else [each.weight for each in parts(op, Norm)]
         )
         others = [each for each in parts(op, Weight) if each not in (*found, *norms)]
-        places = [at for at in record.vectors + record.biases if at is not None]
+        places = [at for at in placed.vectors + placed.biases if at is not None]
         for vector, at in zip(norms + others, places, strict=True):
             found[vector] = self._weights[at:][: vector.size].view(np.float32)
         return {tensor: torch.tensor(values, dtype=torch.float64) for tensor, values in found.items()}

@@ -78,7 +78,7 @@ def no_kernels(monkeypatch):
 
 
 def test_a_deep_table_leaves_constant_memory():
-    assert "__constant__ Record" in source.main_source(Program(spec(only_a_head(), 90)))
+    assert "__constant__ PlacedOp" in source.main_source(Program(spec(only_a_head(), 90)))
     assert "__constant__" not in source.main_source(Program(spec(deep_step.step(), 90)))
 
 

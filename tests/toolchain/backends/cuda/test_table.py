@@ -47,9 +47,9 @@ def test_table_computes_the_torch_model(traced, name):
 
 
 def changed(table, index, **fields):
-    records = list(table.records)
-    records[index] = replace(records[index], **fields)
-    return replace(table, records=tuple(records))
+    ops = list(table.ops)
+    ops[index] = replace(ops[index], **fields)
+    return replace(table, ops=tuple(ops))
 
 
 @pytest.fixture
@@ -59,15 +59,15 @@ def table(traced):
 
 
 def test_every_wait_is_needed_and_a_missing_one_is_refused(table):
-    waiting = [index for index, record in enumerate(table.records) if record.waits]
-    assert len(waiting) == len(table.records) - 3  # the embedding and both rotations run together
+    waiting = [index for index, placed in enumerate(table.ops) if placed.waits]
+    assert len(waiting) == len(table.ops) - 3  # the embedding and both rotations run together
     for index in waiting:
         with pytest.raises(ExportError, match=f"op {index} does not wait"):
             validate(changed(table, index, waits=False))
 
 
 def test_wrong_places_are_refused(table):
-    projection = table.records[3]
+    projection = table.ops[3]
     q, k, v = projection.writes
     for fields, problem in [
         ({"reads": (q,)}, "reads a value that is not there"),

@@ -26,7 +26,7 @@ class Kernel:
 
 STEP_KERNELS: dict[Rows, str] = {"1": "step_one", "2-8": "step_few", "9+": "step_many"}
 _LOAD_THREADS = 512
-_RECORD_BYTES = 88
+_PLACED_OP_BYTES = 88
 _CONSTANT_MEMORY_BYTES = 64 * KIB
 # Those of kernels/calls.cuh.
 _CALL_KERNELS = [
@@ -46,7 +46,7 @@ def kernels(program: Program) -> list[Kernel]:
 
 
 def constants_header(program: Program) -> str:
-    step, state, gpu, head = program.spec.step, program.state, program.gpu, program.table.records[-1]
+    step, state, gpu, head = program.spec.step, program.state, program.gpu, program.table.ops[-1]
     tokens = ("STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT", "BAD_ROW", "COLDEST")
     values: Constants = {
         **{name: getattr(abi, name) for name in tokens},
@@ -62,7 +62,7 @@ def constants_header(program: Program) -> str:
         "SHARED_BYTES": gpu.shared_bytes,
         "INPUT_RING_BYTES": (96 if gpu.roomy else 32) * KIB,
         "ALIGNMENT": ALIGNMENT,
-        "RECORD_BYTES": _RECORD_BYTES,
+        "PLACED_OP_BYTES": _PLACED_OP_BYTES,
         "HEADER_BYTES": HEADER_BYTES,
         "UNIT": UNIT,
         "PAGE": state.sequence.page_positions,
@@ -94,8 +94,10 @@ def constants_header(program: Program) -> str:
 
 def main_source(program: Program) -> str:
     # Constant memory is faster, but too small for a very deep model's table.
-    fits = len(program.kind_of) * _RECORD_BYTES <= _CONSTANT_MEMORY_BYTES
-    table = f"{'__constant__' if fits else '__device__ const'} Record TABLE[] = {{\n{_records(program)}}};"
+    fits = len(program.kind_of) * _PLACED_OP_BYTES <= _CONSTANT_MEMORY_BYTES
+    table = (
+        f"{'__constant__' if fits else '__device__ const'} PlacedOp TABLE[] = {{\n{_table_lines(program)}}};"
+    )
     steps = (_step_kernel(program, m) for m in ROWS)
     return "\n".join(['#include "calls.cuh"', '#include "step.cuh"', table, *steps])
 
@@ -119,21 +121,21 @@ def _offset(place: int | None, base: int = 0) -> str:
     return "ABSENT" if place is None else str((base + place) // ALIGNMENT)
 
 
-def _records(program: Program) -> str:
+def _table_lines(program: Program) -> str:
     def offsets(places: tuple[int | None, ...], base: int = 0) -> str:
         return "{" + ", ".join(_offset(place, base) for place in places) + "}"
 
     lines, first_task, base = [], 0, program.state.places["activations"]
-    for index, record in enumerate(program.table.records):
-        places = [offsets(record.reads, base), offsets(record.writes, base)]
-        places += map(offsets, (record.matrices, record.biases, record.vectors))
+    for index, placed in enumerate(program.table.ops):
+        places = [offsets(placed.reads, base), offsets(placed.writes, base)]
+        places += map(offsets, (placed.matrices, placed.biases, placed.vectors))
         lines.append(
             [
                 program.kind_of[index],
-                int(record.waits),
+                int(placed.waits),
                 first_task,
                 *places,
-                *_last_fields(program, record.op),
+                *_last_fields(program, placed.op),
             ]
         )
         first_task += program.kind(index, "1").tasks

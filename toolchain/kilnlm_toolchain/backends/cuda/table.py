@@ -29,7 +29,7 @@ from kilnlm_toolchain.ir.tensors import Weight
 
 
 @dataclass(frozen=True)
-class Record:
+class PlacedOp:
     """One op, as in kernels/state.cuh. Offsets are in bytes: into the activations, or into the weights."""
 
     op: Op
@@ -43,7 +43,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Table:
-    records: tuple[Record, ...]
+    ops: tuple[PlacedOp, ...]
     chunk: int  # rows in each activation
     activation_bytes: int
 
@@ -57,10 +57,10 @@ def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
         return tuple(weights.offsets[tensor] if tensor else None for tensor in tensors)
 
     places, size = place_activations(step, lambda value: activation_bytes(value, chunk))
-    records: list[Record] = []
-    running: list[Record] = []
+    ops: list[PlacedOp] = []
+    running: list[PlacedOp] = []
     for op in step.ops:
-        record = Record(
+        placed = PlacedOp(
             op,
             waits=False,
             reads=tuple(places[value] if value else None for value in _operands(op)),
@@ -69,36 +69,36 @@ def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
             biases=offsets(_biases(op)),
             vectors=offsets(_vectors(op)),
         )
-        if any(_conflict(other, record, chunk) for other in running):
-            record, running = replace(record, waits=True), []
-        running.append(record)
-        records.append(record)
-    return Table(tuple(records), chunk, size)
+        if any(_conflict(other, placed, chunk) for other in running):
+            placed, running = replace(placed, waits=True), []
+        running.append(placed)
+        ops.append(placed)
+    return Table(tuple(ops), chunk, size)
 
 
 def validate(table: Table) -> None:
     """Check that every op finds its inputs intact, and that no two race. Waits only look back: no cycles."""
     holds: dict[range, Activation] = {}
-    running: list[Record] = []
-    for index, record in enumerate(table.records):
-        if record.waits:
+    running: list[PlacedOp] = []
+    for index, placed in enumerate(table.ops):
+        if placed.waits:
             running = []
-        read, written = _regions(record, table.chunk)
-        expected = read | dict.fromkeys(written, residual) if (residual := residual_of(record.op)) else read
+        read, written = _regions(placed, table.chunk)
+        expected = read | dict.fromkeys(written, residual) if (residual := residual_of(placed.op)) else read
         if any(region.start < 0 or region.stop > table.activation_bytes for region in read | written):
             raise _invalid(index, "reaches outside the scratch memory")
         if any(holds.get(region) != value for region, value in expected.items()):
             raise _invalid(index, "reads a value that is not there")
-        if any(_conflict(other, record, table.chunk) for other in running):
+        if any(_conflict(other, placed, table.chunk) for other in running):
             raise _invalid(index, "does not wait for an op that it depends on")
-        if isinstance(record.op, Experts):  # it has read x before the barrier between its halves
+        if isinstance(placed.op, Experts):  # it has read x before the barrier between its halves
             read = {region: value for region, value in read.items() if value != residual}
-        if len(written) < len(record.writes) or any(
+        if len(written) < len(placed.writes) or any(
             _overlap(region, other) for region in written for other in [*read, *written.keys() - {region}]
         ):
             raise _invalid(index, "overwrites its own operand")
         holds = {r: value for r, value in holds.items() if not any(_overlap(r, w) for w in written)} | written
-        running.append(record)
+        running.append(placed)
 
 
 def _invalid(index: int, problem: str) -> ExportError:
@@ -138,7 +138,7 @@ def _vectors(op: Op) -> list[Weight | None]:
     return [norm.weight if norm else None for norm in norms]
 
 
-def _regions(record: Record, chunk: int) -> tuple[dict[range, Activation], dict[range, Activation]]:
+def _regions(placed: PlacedOp, chunk: int) -> tuple[dict[range, Activation], dict[range, Activation]]:
     """The bytes that an op reads and writes, with the values that they stand for."""
     read, written = (
         {
@@ -146,7 +146,7 @@ def _regions(record: Record, chunk: int) -> tuple[dict[range, Activation], dict[
             for offset, value in zip(offsets, values, strict=True)
             if value and offset is not None
         }
-        for offsets, values in ((record.reads, _operands(record.op)), (record.writes, outputs(record.op)))
+        for offsets, values in ((placed.reads, _operands(placed.op)), (placed.writes, outputs(placed.op)))
     )
     return read, written
 
@@ -155,7 +155,7 @@ def _overlap(first: range, second: range) -> bool:
     return first.start < second.stop and second.start < first.stop
 
 
-def _conflict(first: Record, second: Record, chunk: int) -> bool:
+def _conflict(first: PlacedOp, second: PlacedOp, chunk: int) -> bool:
     """Whether one writes what the other reads or writes."""
     (read, written), (other_read, other_written) = _regions(first, chunk), _regions(second, chunk)
     return any(_overlap(a, b) for a in written for b in other_read | other_written) or any(

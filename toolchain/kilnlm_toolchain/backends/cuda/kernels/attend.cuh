@@ -171,14 +171,14 @@ template <class Op> struct Attend : Stage {
 
   static INLINE int tasks(const Block& block) { return block.rows() * BUNDLES * splits(block); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     int splits = Attend::splits(block), bundles = block.rows() * BUNDLES;
     NO_UNROLL for (; task < bundles * splits; task += block.blocks)
       run_task(block, op, splits == 1 ? task : task / splits, splits == 1 ? 0 : task % splits, splits);
   }
 
  private:
-  static INLINE void run_task(Block& block, const Record& op, int bundle, int split, int splits) {
+  static INLINE void run_task(Block& block, const PlacedOp& op, int bundle, int split, int splits) {
     int row = bundle / BUNDLES, head = bundle % BUNDLES * TOGETHER, kv_head = head / H::GROUP;
     int slot = __shfl_sync(ALL_LANES, block.slot, row);
     int position = __shfl_sync(ALL_LANES, block.position, row) + block.step;
@@ -245,7 +245,7 @@ template <class Op> struct AttendByLength : Stage {
 
   static INLINE bool is_long(const Block& block) { return block.last_position + block.step >= Op::LONG_FROM; }
   static INLINE int tasks(const Block& block) { return is_long(block) ? Long::tasks(block) : Short::tasks(block); }
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     is_long(block) ? Long::run(block, op, task) : Short::run(block, op, task);
   }
 };
@@ -258,7 +258,7 @@ template <class Op> struct AttendStored : Stage {
 
   static INLINE int tasks(const Block& block) { return block.end_row * BUNDLES; }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
       int row = task / BUNDLES, head = task % BUNDLES * Op::TOGETHER, position = block.positions()[row] + block.step;
       typename H::Keys cache(block, op, block.slots()[row], head / H::GROUP);

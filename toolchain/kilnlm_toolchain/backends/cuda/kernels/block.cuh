@@ -42,7 +42,7 @@ struct Block : Bindings {
   }
 
   // This block's first task in an op. It has none if that is past the op's last.
-  INLINE int first_task(const Record& op) const {
+  INLINE int first_task(const PlacedOp& op) const {
     int task = blockIdx.x - op.first_task % blocks;
     return task < 0 ? task + blocks : task;
   }
@@ -94,8 +94,8 @@ template <int ROWS, class Use> INLINE void for_each_row_group(const Block& block
 // A stage of an op has this, unless it says otherwise. Each also has `tasks(block)`, and `run` for the workers.
 struct Stage {
   static constexpr int WORK_BYTES = 0, PIECE_BYTES = 0;  // the second is what it needs of the ring
-  static INLINE void fetch(Block&, const Record&, int first_task) {}
-  static INLINE void fetch_inputs(Block&, const Record&, int first_task) {}
+  static INLINE void fetch(Block&, const PlacedOp&, int first_task) {}
+  static INLINE void fetch_inputs(Block&, const PlacedOp&, int first_task) {}
 };
 
 struct TaskPerRow : Stage {

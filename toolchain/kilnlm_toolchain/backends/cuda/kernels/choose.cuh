@@ -11,7 +11,7 @@ struct Choose : TaskPerRow {
   static constexpr int WORK_BYTES =
       most(sizeof(Draw::Groups), most(sizeof(Adjustment::Shared), sizeof(Likelihood::Shared)));
 
-  static INLINE void run(Block& block, const Record&, int task) {
+  static INLINE void run(Block& block, const PlacedOp&, int task) {
     Control& control = block.control();
     int stop = control.stop[lane() % STOP_TOKENS], words = control.token_words();
     int skip = control.skip, wanted = control.rows - skip;

@@ -32,7 +32,7 @@ template <class Op> struct RowExperts : Stage {
   // Every block takes a share, so that each fetching warp has seen the routes before the closing half.
   static INLINE int tasks(const Block& block) { return block.blocks; }
 
-  static INLINE void fetch(Block& block, const Record& op, int share) {
+  static INLINE void fetch(Block& block, const PlacedOp& op, int share) {
     P::prefetch_norm(block, op);
     if (!CLOSES && lane() == 0) block.poll();
     __syncwarp();
@@ -45,7 +45,7 @@ template <class Op> struct RowExperts : Stage {
     });
   }
 
-  static INLINE void run(Block& block, const Record& op, int share) {
+  static INLINE void run(Block& block, const PlacedOp& op, int share) {
     int turn = 0, dealt = 0;
     for_each_row(block, share, [&](int row, int task, int end) {
       Routes routes = stage(block, op, row);
@@ -70,7 +70,7 @@ template <class Op> struct RowExperts : Stage {
     int experts;
     float shares;
 
-    INLINE Routes(const Memory& memory, const Record& op, int row)
+    INLINE Routes(const Memory& memory, const PlacedOp& op, int row)
         : experts(chosen_expert<Op>(memory, op, row, min(lane(), Op::USED - 1))),
           shares(chosen_share<Op>(memory, op, row, min(lane(), Op::USED - 1))) {}
 
@@ -98,7 +98,7 @@ template <class Op> struct RowExperts : Stage {
 
   // Calls use(format, side, weights, their first span in the panel, spans).
   template <class Use>
-  static INLINE void for_each_piece(const Memory& memory, const Record& op, const Routes& routes, int task, Use use) {
+  static INLINE void for_each_piece(const Memory& memory, const PlacedOp& op, const Routes& routes, int task, Use use) {
     UNROLL for (int side = 0; side < SIDES; side++) {
       P::with_format(side, [&](auto format) {
         using Format = decltype(format);
@@ -114,7 +114,7 @@ template <class Op> struct RowExperts : Stage {
   }
 
   // The closing half takes each expert's hidden values times its share.
-  static INLINE Routes stage(Block& block, const Record& op, int row) {
+  static INLINE Routes stage(Block& block, const PlacedOp& op, int row) {
     constexpr int ROW_QUADS = SPANS * QUADS, ALL = INPUTS * ROW_QUADS, BATCH = least(8, ceil_div(ALL, THREADS));
     const float* inputs = P::input(block, op, CLOSES ? first_copy(block, row) : row);
     block.wait();
@@ -152,7 +152,7 @@ template <class Op> struct RowExperts : Stage {
     if constexpr (HAS_RING) ring.give_back();
   }
 
-  static INLINE void finish(const Block& block, const Record& op, const Routes& routes, int row, int task,
+  static INLINE void finish(const Block& block, const PlacedOp& op, const Routes& routes, int row, int task,
                             const float* partial) {
     int n = task % TILES * TILE + lane() % TILE, safe = min(n, Op::N0 - 1);
     bool real = lane() < TILE && n < Op::N0;

@@ -16,7 +16,7 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
   static constexpr int TILE_HALVES = POSITIONS * STRIDE, TEAM_BYTES = 4 * TILE_HALVES * 2;
   static_assert(SEGMENT_ROWS * TOGETHER * Op::SHARES <= 16 * WARPS && PAGE % POSITIONS == 0);
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     Segment segment = block.segments()[block.segment_count - 1 - task / BUNDLES];  // the longest first
     segment.position += block.step;
     TiledAttention().attend(block, op, segment, task % BUNDLES * TOGETHER);
@@ -35,7 +35,7 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
     return (u16*)(work_area() + (TEAM == 1 ? warp() * TEAM_BYTES : 0)) + (2 * turn + (role == VALUE)) * TILE_HALVES;
   }
 
-  INLINE void attend(Block& block, const Record& op, const Segment& segment, int head) {
+  INLINE void attend(Block& block, const PlacedOp& op, const Segment& segment, int head) {
     typename H::Keys cache(block, op, segment.slot, head / H::GROUP);
     int seen = H::first_seen(op, segment.position), end = segment.position + segment.rows;
     int first = seen / POSITIONS * POSITIONS;
@@ -63,7 +63,7 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
     if (busy) store_outputs(block, op, segment, head);
   }
 
-  INLINE void load_queries(const Memory& memory, const Record& op, const Segment& segment, int head) {
+  INLINE void load_queries(const Memory& memory, const PlacedOp& op, const Segment& segment, int head) {
     UNROLL for (int r = 0; r < 2; r++) {
       int row = line(r) / TOGETHER;
       const float* x = H::input(memory, op, QUERY, segment.first_row + row, head + line(r) % TOGETHER);
@@ -77,7 +77,7 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
     }
   }
 
-  INLINE void store_outputs(const Memory& memory, const Record& op, const Segment& segment, int head) const {
+  INLINE void store_outputs(const Memory& memory, const PlacedOp& op, const Segment& segment, int head) const {
     UNROLL for (int r = 0; r < 2; r++) {
       int row = line(r) / TOGETHER, own_head = head + line(r) % TOGETHER;
       float scale = __fdividef(1, H::with_sink(memory, op, own_head, top[r], lanes_sum<4>(total[r])));
@@ -157,7 +157,7 @@ template <class Op> struct Flash : Stage {
 
   static INLINE int tasks(const Block& block) { return block.segment_count * Shared::BUNDLES; }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     // A lone row keeps one warp busy, so a block that has several takes them side by side.
     if (Op::SHARES == 1 && block.segment_count == block.end_row && tasks(block) > block.blocks) {
       block.wait();

@@ -136,7 +136,7 @@ template <int SHIFT, int... LEVELS> struct LookupCodes {
   }
 };
 
-// ---- Scales, as [g][r] records. `exact` gives the scale and the offset of a row's nth GROUP columns.
+// ---- Scales, as [g][r] items. `exact` gives the scale and the offset of a row's nth GROUP columns.
 
 // One word, from which `Word::decode` gives the scale for each h.
 template <class Word> struct TwoScales {

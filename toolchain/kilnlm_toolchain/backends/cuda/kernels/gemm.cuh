@@ -39,7 +39,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
   static INLINE int tasks(const Block& block) { return Waves(block).tasks(); }
 
-  static INLINE void fetch(Block& block, const Record& op, int first_task) {
+  static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     for_each_task(block, first_task, [&](const Task& task) {
       P::with_sides(task.part, [&](auto first, auto last) {
         NO_UNROLL for (int run = task.first_run; run < task.end_run; run++) {
@@ -50,7 +50,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
     });
   }
 
-  static INLINE void fetch_inputs(Block& block, const Record&, int first_task) {
+  static INLINE void fetch_inputs(Block& block, const PlacedOp&, int first_task) {
     if (lane() == 0) block.poll(), fence_bulk_copies();
     __syncwarp();
     for_each_task(block, first_task, [&](const Task& task) {
@@ -62,7 +62,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
     });
   }
 
-  static INLINE void run(Block& block, const Record& op, int first_task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int first_task) {
     for_each_task(block, first_task, [&](const Task& task) {
       block.wait();
       int row = task.rows.first + thread() % ROWS;
@@ -120,7 +120,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
   // Tiles past the matrix's end are not fetched, and their sums are dropped.
   template <class Format>
-  static INLINE void fetch_strip(Block& block, const Record& op, const Task& task, int strip, int run) {
+  static INLINE void fetch_strip(Block& block, const PlacedOp& op, const Task& task, int strip, int run) {
     int tile = strip_tile(task, strip), real = max(0, min(WARPS, P::tiles(task.part) - tile));
     const u8* from = P::template tile_at<Format>(block, op, task.part + strip % SIDES, tile, task.rows.expert) +
         run * RUN * Format::BYTES;
@@ -196,7 +196,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
     return true;
   }
 
-  static INLINE void finish(const Block& block, const Record& op, const Task& task, const Sums& sums) {
+  static INLINE void finish(const Block& block, const PlacedOp& op, const Task& task, const Sums& sums) {
     Sink<Op> sink{block, op};
     int first_row = block.first_row + task.rows.first, first_own = thread() % 4 * 2;
     int first_output = (task.first_tile + thread() / 32) * TILE + thread() % 32 / 4;
@@ -225,13 +225,13 @@ template <class Op> struct Gemm : Stage {
 
   static INLINE bool is_wide(const Block& block) { return same<Narrow, Wide> || block.rows() > 64; }
   static INLINE int tasks(const Block& block) { return is_wide(block) ? Wide::tasks(block) : Narrow::tasks(block); }
-  static INLINE void fetch(Block& block, const Record& op, int task) {
+  static INLINE void fetch(Block& block, const PlacedOp& op, int task) {
     is_wide(block) ? Wide::fetch(block, op, task) : Narrow::fetch(block, op, task);
   }
-  static INLINE void fetch_inputs(Block& block, const Record& op, int task) {
+  static INLINE void fetch_inputs(Block& block, const PlacedOp& op, int task) {
     is_wide(block) ? Wide::fetch_inputs(block, op, task) : Narrow::fetch_inputs(block, op, task);
   }
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     is_wide(block) ? Wide::run(block, op, task) : Narrow::run(block, op, task);
   }
 };

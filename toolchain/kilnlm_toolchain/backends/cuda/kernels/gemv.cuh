@@ -32,7 +32,7 @@ template <class Op> struct Gemv : Stage {
 
   static INLINE int tasks(const Block& block) { return TASKS * shares(block); }
 
-  static INLINE void fetch(Block& block, const Record& op, int first_task) {
+  static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);
     for_each_group(block, first_task, [&](int, int task) {
       for_each_pass(block, task, [&](int part, int tile) {
@@ -52,7 +52,7 @@ template <class Op> struct Gemv : Stage {
     });
   }
 
-  static INLINE void run(Block& block, const Record& op, int first_task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int first_task) {
     Sink<Op> sink{block, op};
     for_each_group(block, first_task, [&](int row, int task) {
       u64 keys[RESULTS_EACH] = {};
@@ -135,7 +135,7 @@ template <class Op> struct Gemv : Stage {
 
   // ---- The three stages of a pass
 
-  static INLINE void stage(Block& block, const Record& op, int first_row, int panel, float& squares) {
+  static INLINE void stage(Block& block, const PlacedOp& op, int first_row, int panel, float& squares) {
     constexpr int LOADS = ceil_div(Op::PANEL * QUADS, THREADS / ROWS);  // for each lane, at most
     constexpr int BATCH = ceil_div(LOADS, ceil_div(LOADS, 16));
     int shift = warps_shift(block, first_row), row = thread() / 32 >> shift, share = thread() / 32 - (row << shift);
@@ -181,7 +181,7 @@ template <class Op> struct Gemv : Stage {
     });
   }
 
-  static INLINE void finish(const Block& block, const Record& op, int part, int tile, int first_row,
+  static INLINE void finish(const Block& block, const PlacedOp& op, int part, int tile, int first_row,
                             const float* partial, const Sink<Op>& sink, u64 (&keys)[RESULTS_EACH]) {
     UNROLL for (int each = 0; each < RESULTS_EACH; each++) {
       int i = result(each), row = i / TILE, n = tile * TILE + i % TILE;

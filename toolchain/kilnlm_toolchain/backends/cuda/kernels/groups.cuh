@@ -42,9 +42,9 @@ template <class Op, int ROWS> struct RowBlocks {
 // A GEMM over the groups. How many there are is known only after the wait, so every block takes part.
 template <class Gemm> struct OverGroups : Gemm {
   static INLINE int tasks(const Block& block) { return block.blocks; }
-  static INLINE void fetch(Block& block, const Record& op, int task) { agree(block), Gemm::fetch(block, op, task); }
-  static INLINE void run(Block& block, const Record& op, int task) { agree(block), Gemm::run(block, op, task); }
-  static INLINE void fetch_inputs(Block& block, const Record& op, int task) {
+  static INLINE void fetch(Block& block, const PlacedOp& op, int task) { agree(block), Gemm::fetch(block, op, task); }
+  static INLINE void run(Block& block, const PlacedOp& op, int task) { agree(block), Gemm::run(block, op, task); }
+  static INLINE void fetch_inputs(Block& block, const PlacedOp& op, int task) {
     agree(block), Gemm::fetch_inputs(block, op, task);
   }
 

@@ -25,7 +25,7 @@ template <class Op> struct Heads {
     u8* start;  // if the page were at 0
     u32 lowest, highest;
 
-    INLINE Keys(const Block& block, const Record& op, int slot, int head)
+    INLINE Keys(const Block& block, const PlacedOp& op, int slot, int head)
         : pages(block.pages(block.pool, op.cache, slot)),
           start(block.state + op.page_offset + head * (PAGE * PADDED * CACHE_BYTES)),
           lowest(block.pool.pool_start), highest(block.pool.pool_end - op.page_units) {}
@@ -36,15 +36,15 @@ template <class Op> struct Heads {
     }
   };
 
-  static INLINE float* input(const Memory& memory, const Record& op, Role role, int row, int head) {
+  static INLINE float* input(const Memory& memory, const PlacedOp& op, Role role, int row, int head) {
     return memory.activation(op.in[role], (role == QUERY ? Op::HEADS : Op::KV_HEADS) * SIZE, row) + head * SIZE;
   }
 
-  static INLINE float* output(const Memory& memory, const Record& op, int row, int head) {
+  static INLINE float* output(const Memory& memory, const PlacedOp& op, int row, int head) {
     return memory.activation(op.out[0], Op::HEADS * SIZE, row) + head * SIZE;
   }
 
-  static INLINE int first_seen(const Record& op, int position) {
+  static INLINE int first_seen(const PlacedOp& op, int position) {
     return op.window ? max(0, position + 1 - (int)op.window) : 0;
   }
 
@@ -52,12 +52,12 @@ template <class Op> struct Heads {
   static INLINE float final_score(float scaled) { return capped(scaled, Op::CAP * LOG2_E); }
 
   // What a head's values are divided by, if `top` is its highest score.
-  static INLINE float with_sink(const Memory& memory, const Record& op, int head, float top, float total) {
+  static INLINE float with_sink(const Memory& memory, const PlacedOp& op, int head, float top, float total) {
     return Op::SINKS ? total + fast_exp2(memory.vector(op.bias[0])[head] * LOG2_E - top) : total;
   }
 
   // A warp normalises and rotates one head. Element lane + 32n ends in out[n]. No load waits for another.
-  static INLINE void prepare(const Memory& memory, const Record& op, Role role, int row, int head, float (&out)[EACH]) {
+  static INLINE void prepare(const Memory& memory, const PlacedOp& op, Role role, int row, int head, float (&out)[EACH]) {
     constexpr int PAIRS = Op::ROTATED / 2;
     const float* x = input(memory, op, role, row, head);
     const float* angles = memory.activation(op.in[3], Op::ROTATED, row);
@@ -102,7 +102,7 @@ template <class Op> struct StoreHeads : Stage {
 
   static INLINE int tasks(const Block& block) { return ceil_div(block.end_row * BUNCHES, WARPS); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     NO_UNROLL for (int i = task * WARPS + thread() / 32; i < block.end_row * BUNCHES; i += block.blocks * WARPS) {
       int bunch = i % BUNCHES;
@@ -113,7 +113,7 @@ template <class Op> struct StoreHeads : Stage {
   }
 
  private:
-  static INLINE void store(const Block& block, const Record& op, Role role, int row, int first) {
+  static INLINE void store(const Block& block, const PlacedOp& op, Role role, int row, int first) {
     int heads = role == QUERY ? Op::HEADS : Op::KV_HEADS, position = block.positions()[row] + block.step;
     typename H::Keys keys(block, op, block.slots()[row], first);
     u32 page = keys.page(position);

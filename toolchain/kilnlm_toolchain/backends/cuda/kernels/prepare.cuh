@@ -28,9 +28,9 @@ template <class Op> struct Prepare : Stage {
   }
   static INLINE int tasks(const Block& block) { return ceil_div(copies(block), teams(block)); }
 
-  static INLINE void fetch(Block& block, const Record& op, int) { P::prefetch_norm(block, op); }
+  static INLINE void fetch(Block& block, const PlacedOp& op, int) { P::prefetch_norm(block, op); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     int threads = THREADS / teams(block);
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
       block.wait();
@@ -59,7 +59,7 @@ template <class Op> struct Prepare : Stage {
  private:
   struct Team {
     const Block& block;
-    const Record& op;
+    const PlacedOp& op;
     int row, threads, quads;
 
     // Whole warps call `use`, with zeros past the row's end.

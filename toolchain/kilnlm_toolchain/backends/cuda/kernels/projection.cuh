@@ -47,21 +47,21 @@ template <class Op> struct Projection {
   }
 
   template <class Format>
-  static INLINE const u8* tile_at(const Memory& memory, const Record& op, int matrix, int tile, int expert = 0) {
+  static INLINE const u8* tile_at(const Memory& memory, const PlacedOp& op, int matrix, int tile, int expert = 0) {
     return memory.matrix(op.matrix[FIRST_MATRIX + matrix]) + (u64)(expert * tiles(0) + tile) * (SPANS * Format::BYTES);
   }
 
-  static INLINE const float* input(const Memory& memory, const Record& op, int row) {
+  static INLINE const float* input(const Memory& memory, const PlacedOp& op, int row) {
     return memory.activation(Op::ROUTING == CLOSING ? EXPERT_HIDDEN_AT / ALIGNMENT : op.in[0], Op::K, row);
   }
 
-  static INLINE float* output(const Memory& memory, const Record& op, int part, int row) {
+  static INLINE float* output(const Memory& memory, const PlacedOp& op, int part, int row) {
     constexpr u32 SCRATCH = (Op::ROUTING == OPENING ? EXPERT_HIDDEN_AT : EXPERT_OUTPUTS_AT) / ALIGNMENT;
     return memory.activation(Op::ROUTING == DENSE ? op.out[part] : SCRATCH, outputs(part), row);
   }
 
   // By a fetching warp. These weights would otherwise come from memory just when they are needed.
-  static INLINE void prefetch_norm(const Memory& memory, const Record& op) {
+  static INLINE void prefetch_norm(const Memory& memory, const PlacedOp& op) {
     NO_UNROLL for (int i = lane() * 32; Op::NORM && i < Op::K; i += 32 * 32)
       prefetch_line(memory.vector(op.norm[0]) + i);
   }
@@ -78,13 +78,13 @@ template <class Op> struct Projection {
     }
   }
 
-  static INLINE float bias(const Memory& memory, const Record& op, int matrix, int n, int expert) {
+  static INLINE float bias(const Memory& memory, const PlacedOp& op, int matrix, int n, int expert) {
     u32 place = op.bias[FIRST_MATRIX + matrix];
     return place == ABSENT ? 0 : __ldg(memory.vector(place) + expert * Op::N0 + n);
   }
 
   // Output n of a part, from the sum of each side.
-  static INLINE float value(const Memory& memory, const Record& op, int part, int n, float (&sums)[SIDES],
+  static INLINE float value(const Memory& memory, const PlacedOp& op, int part, int n, float (&sums)[SIDES],
                             int expert = 0) {
     UNROLL for (int side = 0; Op::BIAS && side < SIDES; side++) sums[side] += bias(memory, op, part + side, n, expert);
     return Op::GATE == UNGATED ? capped(sums[0], Op::CAP) : gated<Op::GATE>(sums[0], sums[SIDES - 1]);
@@ -94,7 +94,7 @@ template <class Op> struct Projection {
 // Where the values go. The head's `put` also raises a thread's `key`, and `nominate` gets the best.
 template <class Op, bool HEAD = Op::HEAD> struct Sink {
   const Block& block;
-  const Record& op;
+  const PlacedOp& op;
 
   INLINE float* row(int part, int row) const { return Projection<Op>::output(block, op, part, row); }
 
@@ -109,7 +109,7 @@ template <class Op> struct Sink<Op, true> {
   float* logits = nullptr;  // unless only the greedy choice is wanted
   int first_row = 0, stride = 0;
 
-  INLINE Sink(const Block& block, const Record&) {
+  INLINE Sink(const Block& block, const PlacedOp&) {
     const Control& control = block.control();
     if (control.result == LOGITS) logits = (float*)block.output, first_row = control.skip, stride = VOCAB;
     else if (!control.is_plain()) logits = block.logits(0), first_row = block.first_row, stride = 2 * PADDED_VOCAB;

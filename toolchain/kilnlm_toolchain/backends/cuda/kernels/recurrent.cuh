@@ -20,7 +20,7 @@ template <int PARTS> struct Recurrence : Stage {
   static INLINE int tasks(const Block& block) { return PARTS * shares(block); }
 
   // The whole block calls use(part, run). Earlier steps wrote the state, so `use` may load it before it waits.
-  template <class Use> static INLINE void for_each_run(Block& block, const Record& op, int task, Use use) {
+  template <class Use> static INLINE void for_each_run(Block& block, const PlacedOp& op, int task, Use use) {
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
       NO_UNROLL for (int row = block.first_row, end; row < block.end_row; row = end) {
         int slot = block.slots()[row];
@@ -49,7 +49,7 @@ template <int PARTS> struct Recurrence : Stage {
 template <class Op> struct Convolve : Recurrence<ceil_div(Op::WIDTH, THREADS)> {
   static constexpr int KEPT = Op::TAPS - 1, BATCH = least(Op::ROWS, 16);
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     Convolve::for_each_run(block, op, task, [&](int part, const Run& run) {
       bool real = part * THREADS + thread() < Op::WIDTH;
       int channel = min(part * THREADS + thread(), Op::WIDTH - 1);
@@ -87,7 +87,7 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
   struct alignas(16) Position { float query[32 * EACH], key[32 * EACH], values[32], decay, strength; };
   static constexpr int WORK_BYTES = BATCH * sizeof(Position);
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     DeltaRule::for_each_run(block, op, task, [&](int part, const Run& run) {
       int head = part / EACH, first_element = part % EACH * 32, element = first_element + thread() / CREW;
       float *kept = run.state + (head * SIZE + element) * SIZE + own_keys(), state[EACH][4] = {};
@@ -118,7 +118,7 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
   static INLINE int own_keys() { return thread() % CREW * 4; }
 
   // By one warp.
-  static INLINE void stage(const Memory& memory, const Record& op, int row, int head, int first_element, float rate,
+  static INLINE void stage(const Memory& memory, const PlacedOp& op, int row, int head, int first_element, float rate,
                            float bias, Position& to) {
     const float* qkv = memory.activation(op.in[0], (2 * Op::KEY_HEADS + Op::HEADS) * SIZE, row);
     float x[2][EACH];
@@ -166,7 +166,7 @@ template <class Op> struct GateHeads : Stage {
 
   static INLINE int tasks(const Block& block) { return ceil_div(block.rows() * Op::HEADS, WARPS); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     float weights[EACH];
     UNROLL for (int n = 0; n < EACH; n++) weights[n] = block.vector(op.norm[0])[min(32 * n + lane(), SIZE - 1)];
     block.wait();

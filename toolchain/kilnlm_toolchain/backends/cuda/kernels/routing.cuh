@@ -8,14 +8,14 @@
 template <class Op> struct Route : Stage {
   static INLINE int tasks(const Block& block) { return ceil_div(block.rows(), WARPS); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     int first = block.first_row + task * WARPS + thread() / 32;
     NO_UNROLL for (int row = first; row < block.end_row; row += block.blocks * WARPS) route(block, op, row);
   }
 
  private:
-  static INLINE void route(const Memory& memory, const Record& op, int row) {
+  static INLINE void route(const Memory& memory, const PlacedOp& op, int row) {
     constexpr int EACH = ceil_div(Op::COUNT, 32);
     const float* scores = memory.activation(op.in[0], Op::COUNT, row);
     u32 keys[EACH];  // 0 for an expert that is taken, or does not exist
@@ -44,12 +44,12 @@ template <class Op> struct Route : Stage {
   }
 };
 
-template <class Op> INLINE int chosen_expert(const Memory& memory, const Record& op, int row, int choice) {
+template <class Op> INLINE int chosen_expert(const Memory& memory, const PlacedOp& op, int row, int choice) {
   u32 expert = __ldcg(memory.activation(op.in[1], 2 * Op::USED, row) + choice);
   return min(expert, Op::COUNT - 1);  // out of range only after a timeout
 }
 
-template <class Op> INLINE float chosen_share(const Memory& memory, const Record& op, int row, int choice) {
+template <class Op> INLINE float chosen_share(const Memory& memory, const PlacedOp& op, int row, int choice) {
   return __ldcg(memory.activation(op.in[1], 2 * Op::USED, row) + Op::USED + choice);
 }
 
@@ -61,7 +61,7 @@ template <class Op> struct GroupRows : Stage {
 
   static INLINE int tasks(const Block&) { return 1; }
 
-  static INLINE void run(Block& block, const Record& op, int) {
+  static INLINE void run(Block& block, const PlacedOp& op, int) {
     int *own = (int*)work_area(), *places = own + Op::COUNT, *blocks = places + 1;
     Groups& groups = groups_of(block);
     NO_UNROLL for (int i = thread(); i < Op::COUNT + 2; i += THREADS) own[i] = 0;
@@ -77,7 +77,7 @@ template <class Op> struct GroupRows : Stage {
   }
 
  private:
-  template <class Use> static INLINE void for_each_copy(const Block& block, const Record& op, Use use) {
+  template <class Use> static INLINE void for_each_copy(const Block& block, const PlacedOp& op, Use use) {
     int copies = block.rows() * Op::USED;
     NO_UNROLL for (int first = thread(); first < copies; first += BATCH * THREADS) {
       int experts[BATCH];
@@ -98,7 +98,7 @@ template <class Op> struct MixCopies : Stage {
 
   static INLINE int tasks(const Block& block) { return ceil_div(block.rows() * RUNS, WARPS); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     NO_UNROLL for (int i = task * WARPS + thread() / 32; i < block.rows() * RUNS; i += block.blocks * WARPS) {
       int row = i / RUNS, column = i % RUNS * 128 + thread() % 32 * 4;

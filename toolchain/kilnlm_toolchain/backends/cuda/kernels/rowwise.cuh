@@ -5,7 +5,7 @@
 
 // matrix[0]: the table. out[0]: the residual stream.
 template <class Op> struct Embed : TaskPerRow {
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     constexpr int SPANS = ceil_div(Op::WIDTH, SPAN);
     using Format = typename Op::Format;
     block.wait();
@@ -27,7 +27,7 @@ template <class Op> struct Embed : TaskPerRow {
 
 // norm[0]: the frequencies. out[0]: their cosines, then their sines.
 template <class Op> struct Rotation : TaskPerRow {
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     NO_UNROLL for (int row = block.first_row + task; row < block.end_row; row += block.blocks) {
       float* out = block.activation(op.out[0], Op::WIDTH, row);
@@ -51,7 +51,7 @@ template <class Op> struct AddNorm : Stage {
 
   static INLINE int tasks(const Block& block) { return block.rows() * RUNS; }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     constexpr int EACH = ceil_div(Op::RUN, THREADS);
     float weights[EACH], factor = Op::SCALED ? *block.vector(op.bias[0]) : 1;
     UNROLL for (int n = 0; n < EACH; n++) weights[n] = block.vector(op.norm[0])[min(n * THREADS + thread(), Op::RUN - 1)];
@@ -77,7 +77,7 @@ template <class Op> struct Multiply : Stage {
 
   static INLINE int tasks(const Block& block) { return block.rows() * RUNS; }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
       int row = block.first_row + task / RUNS, first = task % RUNS * EACH * THREADS + thread();

@@ -17,7 +17,7 @@ template <class Op> struct FloatGemm : Stage {
 
   static INLINE int tasks(const Block& block) { return GROUPS * Blocks::count(block); }
 
-  static INLINE void run(Block& block, const Record& op, int task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     int row_blocks = Blocks::count(block);
     NO_UNROLL for (; task < tasks(block); task += block.blocks) {
@@ -42,7 +42,7 @@ template <class Op> struct FloatGemm : Stage {
   static INLINE int own_rows() { return thread() / TILE * 4; }
 
   // Past the matrix's end, the last tile is read again, and its sums are dropped.
-  static INLINE void stage(const Memory& memory, const Record& op, int part, int first_tile, RowBlock rows, int span) {
+  static INLINE void stage(const Memory& memory, const PlacedOp& op, int part, int first_tile, RowBlock rows, int span) {
     int matrix = part + warp() % SIDES, tile = min(first_tile + warp() / SIDES, P::tiles(part) - 1);
     Float2 w[PAIRS];
     P::with_format(matrix, [&](auto format) {
@@ -69,7 +69,7 @@ template <class Op> struct FloatGemm : Stage {
     }
   }
 
-  static INLINE void finish(const Block& block, const Record& op, int part, int first_tile, RowBlock rows,
+  static INLINE void finish(const Block& block, const PlacedOp& op, int part, int first_tile, RowBlock rows,
                             const float (&sums)[4][TILES]) {
     Sink<Op> sink{block, op};
     int first_row = rows.first + own_rows();

@@ -1,4 +1,4 @@
-// What every kernel shares: the table's records, and the state buffer. `memory.py` lays out the scratch,
+// What every kernel shares: the table's ops, and the state buffer. `memory.py` lays out the scratch,
 // which lies between the page table and the pool:
 //
 //     Control | rows[3][CHUNK] | segments | clocks[OPS + 1] | winners[CHUNK] | attention's splits | activations
@@ -15,7 +15,7 @@ constexpr int THREADS = 32 * WARPS;  // that compute; a step kernel may have mor
 constexpr u32 ABSENT = ~0u;
 
 // One op of the step. Offsets count ALIGNMENT bytes: into the state for `in` and `out`, else the weights.
-struct Record {
+struct PlacedOp {
   u32 kind;        // its place in the list Kinds
   u32 waits;       // whether all earlier ops must be complete
   u32 first_task;  // spreads the tasks of small ops over different blocks
@@ -24,7 +24,7 @@ struct Record {
   u32 window;  // of attention, or where a Multiply's first input starts
   u32 page_units, page_offset;  // the last is where this layer starts in a page, in bytes
 };
-static_assert(sizeof(Record) == RECORD_BYTES);
+static_assert(sizeof(PlacedOp) == PLACED_OP_BYTES);
 
 // As in `kilnlm_runtime.bundle.state`.
 struct alignas(16) Header { u32 slots, pages, pool_start, pool_end; };

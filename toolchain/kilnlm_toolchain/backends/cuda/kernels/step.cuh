@@ -52,10 +52,10 @@ template <class All, int ROWS> struct Stepper {
   static constexpr int WEIGHT_FETCHERS = MANY && WARPGROUPS ? 3 : 1;
 
   Block block;
-  const Record* table;
+  const PlacedOp* table;
   Extent extent;
 
-  INLINE Stepper(const Bindings& bindings, const Record* table, Extent extent)
+  INLINE Stepper(const Bindings& bindings, const PlacedOp* table, Extent extent)
       : block(bindings, All::WORK_BYTES, WEIGHT_FETCHERS), table(table), extent(extent) {}
 
   INLINE void run() {
@@ -116,7 +116,7 @@ template <class All, int ROWS> struct Stepper {
   }
 
   template <Duty DUTY> INLINE void run_op(int index, bool timed) {
-    const Record& op = table[index];
+    const PlacedOp& op = table[index];
     int task = block.first_task(op);
     All::with(op.kind, [&](auto kind) {
       kind.for_each(extent.stage, [&](auto* stage) {

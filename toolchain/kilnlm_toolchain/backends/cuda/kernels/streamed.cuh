@@ -77,7 +77,7 @@ template <class Op> struct StreamedGemv : Stage {
 
   static INLINE int tasks(const Block&) { return TASKS; }
 
-  static INLINE void fetch(Block& block, const Record& op, int first_task) {
+  static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);
     for_each_task(block, first_task, [&](const Task& task) {
       P::with_sides(task.part, [&](auto first, auto last) {
@@ -90,7 +90,7 @@ template <class Op> struct StreamedGemv : Stage {
     });
   }
 
-  static INLINE void run(Block& block, const Record& op, int first_task) {
+  static INLINE void run(Block& block, const PlacedOp& op, int first_task) {
     Sink<Op> sink{block, op};
     for_each_task(block, first_task, [&](const Task& task) {
       block.wait();
@@ -141,7 +141,7 @@ template <class Op> struct StreamedGemv : Stage {
 
   // Tiles past the matrix's end are not fetched, and their sums are dropped.
   template <class Format>
-  static INLINE void fetch_side(Block& block, const Record& op, int part, int side, int first_tile, int round) {
+  static INLINE void fetch_side(Block& block, const PlacedOp& op, int part, int side, int first_tile, int round) {
     NO_UNROLL for (int tile = 0; tile < TILES; tile += TOGETHER) {
       int room = min(TOGETHER, TILES - tile), real = max(0, min(room, P::tiles(part) - first_tile - tile));
       const u8* from = P::template tile_at<Format>(block, op, part + side, first_tile + tile);
@@ -150,7 +150,7 @@ template <class Op> struct StreamedGemv : Stage {
     }
   }
 
-  static INLINE void start_inputs(const Block& block, const Record& op, const Task& task, int turn) {
+  static INLINE void start_inputs(const Block& block, const PlacedOp& op, const Task& task, int turn) {
     int round = task.round(turn);
     constexpr int ROW_FLOATS = P::SPANS * SPAN;
     int row = lane() / QUADS, quad = lane() % QUADS, column = warp() * SPAN + quad * 4, done = round * WARPS * SPAN;
@@ -219,7 +219,7 @@ template <class Op> struct StreamedGemv : Stage {
   }
 
   // A thread keeps to one row.
-  static INLINE void finish(const Block& block, const Record& op, const Task& task, const Sink<Op>& sink) {
+  static INLINE void finish(const Block& block, const PlacedOp& op, const Task& task, const Sink<Op>& sink) {
     constexpr int EACH = ceil_div(TILES * RESULTS, THREADS);
     int own = thread() % RESULTS / TILE, row = task.first_row + own;
     float scale = P::norm_scale(Op::NORM ? over_warps(SQUARES_AT + own) : 0), sums[EACH][SIDES] = {};
