@@ -20,14 +20,33 @@ def step():
 
     x, angles, norm = value(WIDTH), value(16), Norm(Weight("norm", 1, WIDTH, "F32"), 1e-5)
     table = linear("table", VOCAB, WIDTH)
-    ops = [Embed(x, table.matrix, 8.0), Rotation(angles, Weight("frequencies", 1, 8, "F32"), 1.0)]
+    ops = [
+        Embed(out=x, table=table.matrix, scale=8.0),
+        Rotation(out=angles, frequencies=Weight("frequencies", 1, 8, "F32"), magnitude=1.0),
+    ]
     for layer, (heads, kv_heads, size, window) in zip(range(LAYERS), itertools.cycle(_SHAPES)):
         q, k, v, mixed = (value(count * size) for count in (heads, kv_heads, kv_heads, heads))
         parts = tuple(linear(f"{layer}.{n}", each.width, WIDTH) for n, each in enumerate((q, k, v)))
         ops += [
-            Project((q, k, v), x, norm, parts),
-            Attend(mixed, q, k, v, angles, "halves", None, None, layer, size, size**-0.5, window),
-            Project((y := value(WIDTH),), mixed, None, (linear(f"{layer}.out", WIDTH, q.width),), residual=x),
+            Project(outs=(q, k, v), x=x, norm=norm, linears=parts),
+            Attend(
+                out=mixed,
+                q=q,
+                k=k,
+                v=v,
+                rotation=angles,
+                pairing="halves",
+                layer=layer,
+                head_size=size,
+                scale=size**-0.5,
+                window=window,
+            ),
+            Project(
+                outs=(y := value(WIDTH),),
+                x=mixed,
+                linears=(linear(f"{layer}.out", WIDTH, q.width),),
+                residual=x,
+            ),
         ]
         x = y
-    return Step((*ops, Head(x, norm, table)), 256, "f16")
+    return Step((*ops, Head(x=x, norm=norm, linear=table)), 256, "f16")

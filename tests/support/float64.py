@@ -53,29 +53,52 @@ class Builder:
 
     def embed(self, type):
         self.ops.append(
-            Embed(self.value(self.width), self.tensor(self.vocab, self.width, type), self.width**0.5)
+            Embed(
+                out=self.value(self.width),
+                table=self.tensor(self.vocab, self.width, type),
+                scale=self.width**0.5,
+            )
         )
         return self.ops[-1].out
 
     def rotation(self, pairs):
-        self.ops.append(Rotation(self.value(2 * pairs), self.tensor(1, pairs, name="frequencies"), 1.25))
+        self.ops.append(
+            Rotation(
+                out=self.value(2 * pairs),
+                frequencies=self.tensor(1, pairs, name="frequencies"),
+                magnitude=1.25,
+            )
+        )
         return self.ops[-1].out
 
     def project(self, x, matrices, norm=False, bias=False, gate=None, residual=None):
         linears = tuple(self.linear(rows, x.width, type, bias) for rows, type in matrices)
         outs = tuple(self.value(rows) for rows, _ in (matrices[:1] if gate else matrices))
-        self.ops.append(Project(outs, x, self.norm(x.width) if norm else None, linears, gate, residual))
+        self.ops.append(
+            Project(
+                outs=outs,
+                x=x,
+                norm=self.norm(x.width) if norm else None,
+                linears=linears,
+                gate=gate,
+                residual=residual,
+            )
+        )
         return outs
 
     def add(self, x, type="F32"):
         (self.stream,) = self.project(x, [(self.width, type)], residual=self.stream)
 
     def add_norm(self, x):
-        self.ops.append(AddNorm(self.value(self.width), x, self.norm(self.width), self.stream))
+        self.ops.append(
+            AddNorm(out=self.value(self.width), x=x, norm=self.norm(self.width), residual=self.stream)
+        )
         self.stream = self.ops[-1].out
 
     def finish(self, context, cache_type="f32"):
-        head = Head(self.stream, self.norm(self.width), self.linear(self.vocab, self.width, "F32", True))
+        head = Head(
+            x=self.stream, norm=self.norm(self.width), linear=self.linear(self.vocab, self.width, "F32", True)
+        )
         return Step((*self.ops, head), context, cache_type)
 
 

@@ -15,7 +15,9 @@ def start(width):
     """A step needs attention, to lay out its cache."""
     builder = Builder(VOCAB, width)
     q, k, v = builder.project(builder.stream, [(8, "F32")] * 3, norm=True)
-    builder.ops.append(Attend(builder.value(8), q, k, v, None, "halves", None, None, 0, 8, 0.3, 0))
+    builder.ops.append(
+        Attend(out=builder.value(8), q=q, k=k, v=v, pairing="halves", layer=0, head_size=8, scale=0.3)
+    )
     builder.add(builder.ops[-1].out)
     return builder
 

@@ -1,16 +1,14 @@
 """A mixture of experts, as a layer."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from kilnlm_exporter.models.family import Stream
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
-from kilnlm_exporter.models.layers import Block, width_of
+from kilnlm_exporter.models.layers import Block
 from kilnlm_exporter.models.weights import Derived
-from kilnlm_toolchain.ir.step import Gate
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation, Experts, Gate, Linear, Route, unnumbered
+from kilnlm_toolchain.ir.tensors import Weight
 
 MAX_EXPERTS = 4096
 
@@ -24,7 +22,7 @@ class Mixture:
     shared_width: int  # of an expert that every row passes through; 0 for none
 
     def layer(
-        self, x: "Tensor", block: Block, norm: str, gate: Gate = "silu", switch: str | None = None
+        self, x: Activation, block: Block, norm: str, gate: Gate = "silu", switch: str | None = None
     ) -> Stream:
         """`switch` is a matrix of one row, which says how much of the shared expert to take."""
         scores, *switches = block.project(
@@ -42,36 +40,33 @@ class Mixture:
 
     def mixed(
         self,
-        x: "Tensor",
+        x: Activation,
         block: Block,
         norm: str,
-        scores: "Tensor",
+        scores: Activation,
         gate: Gate,
-        scales: "Tensor | None" = None,
-        residual: "Tensor | None" = None,
-    ) -> "Tensor":
-        ops, weights, up = block.run.ops, block.run.weights, (self.count, self.width, width_of(x))
+        scales: Weight | None = None,
+        residual: Activation | None = None,
+    ) -> Activation:
+        run, weights, up = block.run, block.run.weights, (self.count, self.width, x.width)
         shapes = {
             "ffn_gate_exps": up,
             "ffn_up_exps": up,
-            "ffn_down_exps": (self.count, width_of(x), self.width),
+            "ffn_down_exps": (self.count, x.width, self.width),
         }
         first_two = {block.name(name): up for name in list(shapes)[:2]}
         weights.allow_fused(block.name("ffn_gate_up_exps"), {**first_two}, self.count)
 
-        def bias(name: str, shape: tuple[int, ...]) -> "Tensor | None":
+        def linear(name: str, shape: tuple[int, ...]) -> Linear:
             origin = block.name(name, "bias")
-            return weights.derive(Derived(f"{origin}.flat", shape, origin, optional=True))
+            bias = Derived(f"{origin}.flat", shape[:2], origin, optional=True)
+            return Linear(block.weight(name, *shape), weights.derive(bias))
 
-        return ops.experts(
-            x,
-            block.weight(norm, width_of(x)),
-            block.epsilon,
-            ops.route(scores, self.used, self.normalise, scales),
-            [block.weight(name, *shape) for name, shape in shapes.items()],
-            [bias(name, shape[:2]) for name, shape in shapes.items()],
-            gate,
-            residual,
+        route = Route(out=unnumbered(2 * self.used), scores=scores, normalise=self.normalise, scales=scales)
+        routes, own_norm = run.apply(route), block.norm(norm, x.width)
+        linears: Any = tuple(map(linear, shapes, shapes.values()))
+        return run.apply(
+            Experts(x=x, norm=own_norm, routes=routes, linears=linears, gate=gate, residual=residual)
         )
 
 

@@ -2,20 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from kilnlm_exporter.models.hf_config import HFConfig
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Run
 from kilnlm_exporter.models.rope import Rope
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation, Embed, Head, Linear, Norm
+from kilnlm_toolchain.ir.tensors import Weight
 
 MAX_LAYERS = 1024
 Checkpoints = tuple[type[HFConfig], ...]
 # Each new value of the residual stream, with the name of the part of the model that made it.
-Stream = Iterator[tuple[str, "Tensor"]]
+Stream = Iterator[tuple[str, Activation]]
 
 
 class Family(ABC):
@@ -44,12 +42,16 @@ class Family(ABC):
     def read_epsilon(self, keys: Hyperparameters) -> float:
         return keys.real("attention.layer_norm_rms_epsilon")
 
-    def forward(self, run: Run) -> "Tensor":
-        *_, (_, x) = self.stream(run)
-        return self.head(x, run)
+    def forward(self, run: Run) -> dict[Activation, str]:
+        """Records the ops, and returns each value of the residual stream with the part that made it."""
+        stream = {x: part for part, x in self.stream(run)}
+        own, bias = run.weights.find("output.weight", run.vocab, self.width), self.output_bias(run)
+        norm, linear = Norm(self.output_norm(run), self.epsilon), Linear(own or self._embedding(run), bias)
+        run.recorder.add(Head(x=[*stream][-1], norm=norm, linear=linear, cap=self.logit_cap))
+        return stream
 
     def stream(self, run: Run) -> Stream:
-        x = run.ops.embed(run.tokens, self._embedding(run), self.embedding_scale)
+        x = run.apply(Embed(table=self._embedding(run), scale=self.embedding_scale))
         yield "the embedding", x
         run.rotate(self.ropes)
         for index in range(self.depth):
@@ -58,18 +60,13 @@ class Family(ABC):
                 yield f"layer {index} ({part})", x
 
     @abstractmethod
-    def layer(self, x: "Tensor", block: Block) -> Stream: ...
+    def layer(self, x: Activation, block: Block) -> Stream: ...
 
-    def head(self, x: "Tensor", run: Run) -> "Tensor":
-        own, bias = run.weights.find("output.weight", run.vocab, self.width), self.output_bias(run)
-        matrix = self._embedding(run) if own is None else own
-        return run.ops.head(x, self.output_norm(run), self.epsilon, matrix, bias, self.logit_cap)
-
-    def output_norm(self, run: Run) -> "Tensor":
+    def output_norm(self, run: Run) -> Weight:
         return run.weights.need("output_norm.weight", self.width)
 
-    def output_bias(self, run: Run) -> "Tensor | None":
+    def output_bias(self, run: Run) -> Weight | None:
         return run.weights.find("output.bias", run.vocab)
 
-    def _embedding(self, run: Run) -> "Tensor":
+    def _embedding(self, run: Run) -> Weight:
         return run.weights.need("token_embd.weight", run.vocab, self.width)

@@ -1,24 +1,36 @@
 """The layers that families share: each fused op, joined to the weights that it takes.
 
-Nothing here imports torch. The same code runs on tensors, to compute or to be traced, and on descriptions of
-them, which is how `kilnlm inspect` learns a model's shapes in a moment.
+Nothing here imports torch, which is how `kilnlm inspect` learns a model's shapes in a moment.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
+from kilnlm_exporter.models.recorder import Recorder
 from kilnlm_exporter.models.rope import Rope
 from kilnlm_exporter.models.weights import Derived, Shapes, Weights
 from kilnlm_runtime.errors import ModelFileError
-from kilnlm_toolchain.ir.step import Activation, Gate, Pairing
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import (
+    Activation,
+    AddNorm,
+    Attend,
+    Convolve,
+    Gate,
+    Linear,
+    Multiply,
+    Norm,
+    Op,
+    Pairing,
+    Project,
+    Rotation,
+    unnumbered,
+)
+from kilnlm_toolchain.ir.tensors import Weight
 
 MAX_HEAD_SIZE = 4096
 MAX_TAPS = 16  # of a convolution
@@ -82,24 +94,27 @@ def read_windows(keys: Hyperparameters, depth: int, period: int, default: int = 
 
 @dataclass
 class Run:
-    """One forward pass. `ops` is the module of that name, or a stand-in for it."""
+    """One forward pass."""
 
-    ops: Any
+    recorder: Recorder
     weights: Weights
     vocab: int
-    tokens: Any = None
-    slots: Any = None
-    positions: Any = None
-    states: dict[int, Any] = field(default_factory=dict)  # in order of use; each is replaced by its update
     states_used: int = 0
     notes: dict[Any, Any] = field(default_factory=dict)  # what a layer leaves for later ones
+
+    def apply(self, op: Op) -> Activation:
+        """For an op with one output."""
+        (out,) = self.recorder.add(op)
+        return out
 
     def rotate(self, ropes: Iterable[Rope | None]) -> None:
         """Work out each RoPE's angles once, for all the layers that use it."""
         for rope in dict.fromkeys(filter(None, ropes)):
             ones, divide = np.ones_like(rope.frequencies), partial(_divided, rope)
             vector = Derived(rope.name, ones.shape, rope.divisors, divide, not rope.needs_divisors, ones)
-            self.notes[rope] = self.ops.rotation(self.positions, self.weights.derive(vector), rope.magnitude)
+            self.notes[rope] = self.apply(
+                Rotation(frequencies=self.weights.derive(vector), magnitude=rope.magnitude)
+            )
 
     def next_state(self) -> int:
         self.states_used += 1
@@ -120,8 +135,11 @@ class Block:
     def has(self, name: str) -> bool:
         return self.run.weights.has(self.name(name))
 
-    def weight(self, name: str | None, *shape: int) -> "Tensor | None":
-        return None if name is None else self.run.weights.need(self.name(name), *shape)
+    def weight(self, name: str, *shape: int) -> Weight:
+        return self.run.weights.need(self.name(name), *shape)
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self.weight(name, size), self.epsilon)
 
     def fuse(
         self, name: str, rows: dict[str, int], columns: int, groups: int = 1, always: bool = False
@@ -134,92 +152,91 @@ class Block:
 
     def project(
         self,
-        x: "Tensor",
+        x: Activation,
         rows: dict[str, int],
         norm: str | None = None,
         gate: Gate | None = None,
-        residual: "Tensor | None" = None,
-    ) -> list["Tensor"]:
+        residual: Activation | None = None,
+    ) -> list[Activation]:
         """`rows` gives each matrix's name and height. Any may have a bias."""
-        return self.run.ops.project(
-            x,
-            self.weight(norm, width_of(x)),
-            self.epsilon,
-            [self.weight(name, count, width_of(x)) for name, count in rows.items()],
-            [self.run.weights.find(self.name(name, "bias"), count) for name, count in rows.items()],
-            gate,
-            residual,
+        own_norm = self.norm(norm, x.width) if norm else None
+        linears = tuple(
+            Linear(self.weight(name, count, x.width), self.run.weights.find(self.name(name, "bias"), count))
+            for name, count in rows.items()
+        )
+        return self.run.recorder.add(
+            Project(x=x, norm=own_norm, linears=linears, gate=gate, residual=residual)
         )
 
-    def attention(self, x: "Tensor", heads: Heads, *arguments: Any, **options: Any) -> "Tensor":
+    def attention(self, x: Activation, heads: Heads, *arguments: Any, **options: Any) -> Activation:
         """From the stream to the heads' mixed values. The rest is for `attend`."""
-        self.fuse("attn_qkv", heads.rows, width_of(x))
+        self.fuse("attn_qkv", heads.rows, x.width)
         q, k, v = self.project(x, heads.rows, "attn_norm")
         return self.attend(q, (k, v), heads, *arguments, **options)
 
     def attend(
         self,
-        q: "Tensor",
-        entries: "tuple[Tensor, Tensor] | int",
+        q: Activation,
+        entries: tuple[Activation, Activation] | int,
         heads: Heads,
         rope: Rope | None,
         pairing: Pairing,
         window: int = 0,
         *,
         scale: float | None = None,
-        norms: tuple[str | None, str | None] = (None, None),
+        norms: tuple[str, str] | None = None,
         v_norm: bool = False,
-        cap: float = 0.0,
-        sinks: "Tensor | None" = None,
-    ) -> "Tensor":
-        """`entries` are K and V, or the earlier layer whose own are read. `norms` are for Q and K."""
+        **scoring: Any,
+    ) -> Activation:
+        """`entries` are K and V, or the earlier layer whose own are read. `norms` are for Q and K.
+
+        `scoring` has further fields of `Attend`, such as `cap`.
+        """
         run, size = self.run, heads.size
         if not isinstance(entries, int):
-            run.notes[self.index] = *entries, self.weight(norms[1], size), run.next_state()
-        k, v, k_norm, state = run.notes[entries if isinstance(entries, int) else self.index]
-        kept = run.slots, run.positions, run.states.get(state)
-        placing = (
-            size,
-            run.notes[rope] if rope else None,
-            pairing,
-            self.weight(norms[0], size),
-            k_norm,
-            self.epsilon,
+            run.notes[self.index] = *entries, norms and self.norm(norms[1], size), run.next_state()
+        k, v, k_norm, layer = run.notes[entries if isinstance(entries, int) else self.index]
+        op = Attend(
+            q=q,
+            k=k,
+            v=v,
+            rotation=run.notes[rope] if rope else None,
+            pairing=pairing,
+            q_norm=norms and self.norm(norms[0], size),
+            k_norm=k_norm,
+            layer=layer,
+            head_size=size,
+            scale=scale or size**-0.5,
+            window=window,
+            v_epsilon=self.epsilon if v_norm else None,
+            shared=isinstance(entries, int),
+            **scoring,
         )
-        scoring = scale or size**-0.5, window, cap, sinks, v_norm
-        mixed, run.states[state] = run.ops.attend(q, k, v, *kept, *placing, *scoring)
-        return mixed
+        return run.apply(op)
 
-    def recur(self, op: Callable, *arguments: Any) -> "Tensor":
-        """Call a recurrent op, with a state of its own."""
-        run, state = self.run, self.run.next_state()
-        result, run.states[state] = op(*arguments, run.slots, run.positions, run.states.get(state))
-        return result
+    def convolve(self, x: Activation, name: str, taps: int, gate: Gate = "identity") -> Activation:
+        run, by_tap = (
+            self.run,
+            Derived(self.name(name, "by_tap"), (x.width, taps), self.name(name), np.transpose),
+        )
+        return run.apply(Convolve(x=x, weights=run.weights.derive(by_tap), gate=gate, layer=run.next_state()))
 
-    def convolve(self, x: "Tensor", name: str, taps: int, gate: Gate = "identity") -> "Tensor":
-        by_tap = Derived(self.name(name, "by_tap"), (width_of(x), taps), self.name(name), np.transpose)
-        return self.recur(self.run.ops.convolve, x, self.run.weights.derive(by_tap), gate)
-
-    def gated(self, x: "Tensor", width: int, gate: Gate, norm: str = "ffn_norm") -> "Tensor":
+    def gated(self, x: Activation, width: int, gate: Gate, norm: str = "ffn_norm") -> Activation:
         """From the stream to the hidden values of a feed-forward layer."""
         return self.project(x, {"ffn_gate": width, "ffn_up": width}, norm, gate)[0]
 
-    def multiply(self, x: "Tensor", by: "Tensor", gate: Gate = "identity") -> "Tensor":
-        return self.run.ops.multiply(x, 0, width_of(x), by, gate)
+    def multiply(self, x: Activation, by: Activation, gate: Gate = "identity") -> Activation:
+        return self.run.apply(Multiply(out=unnumbered(x.width), x=x, by=by, gate=gate))
 
-    def add(self, x: "Tensor", branch: "Tensor", matrix: str, norm: str | None = None) -> "Tensor":
+    def add(self, x: Activation, branch: Activation, matrix: str, norm: str | None = None) -> Activation:
         """The next value of the stream: `x + norm(matrix(branch))`."""
-        (result,) = self.project(branch, {matrix: width_of(x)}, residual=None if norm else x)
+        (result,) = self.project(branch, {matrix: x.width}, residual=None if norm else x)
         return self.add_norm(result, norm, x) if norm else result
 
     def add_norm(
-        self, branch: "Tensor", norm: str, x: "Tensor | None" = None, scale: "Tensor | None" = None
-    ) -> "Tensor":
-        return self.run.ops.add_norm(branch, self.weight(norm, width_of(branch)), self.epsilon, x, scale)
-
-
-def width_of(x: "Tensor | Activation") -> int:
-    return x.width if isinstance(x, Activation) else x.shape[-1]
+        self, branch: Activation, norm: str, x: Activation | None = None, scale: Weight | None = None
+    ) -> Activation:
+        return self.run.apply(AddNorm(x=branch, norm=self.norm(norm, branch.width), residual=x, scale=scale))
 
 
 def _divided(rope: Rope, divisors: np.ndarray) -> np.ndarray:

@@ -1,45 +1,55 @@
-"""A family's forward pass as a torch module, for every graph and for the reference."""
+"""A family's forward pass as a torch graph. Export reads its step from that, and the reference runs it."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from kilnlm_exporter.models import ops as plain_ops
 from kilnlm_exporter.models.architectures import family_of
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.layers import Run
+from kilnlm_exporter.models.ops import Call
+from kilnlm_exporter.models.recorder import Recorder
 from kilnlm_exporter.models.weights import Weights
+from kilnlm_toolchain.ir.step import Activation, Op, inputs, outputs
+from kilnlm_toolchain.ir.tensors import Weight
+
+
+class Fused(torch.nn.Module):
+    """One op, which a trace keeps whole."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.op = op
+
+    def forward(self, call: Call, *operands: Tensor) -> list[Tensor]:
+        return call.run(self.op, dict(zip(inputs(self.op), operands, strict=True)))
 
 
 class Transformer(torch.nn.Module):
-    """`weights` has the names of the model's source. `ops` is the module of that name, or a stand-in."""
-
-    def __init__(self, config: ModelConfig, weights: Mapping[str, Any], ops: Any = plain_ops) -> None:
+    def __init__(self, config: ModelConfig, weights: Mapping[str, Weight]) -> None:
         super().__init__()
-        self.family, self.vocab, self.weights, self.ops = (
-            family_of(config),
-            config.vocab,
-            Weights(weights),
-            ops,
-        )
+        recorder = Recorder()
+        self.stream = family_of(config).forward(Run(recorder, Weights(weights), config.vocab))
+        self.layers: Any = torch.nn.ModuleList(map(Fused, recorder.ops))
 
-    def start(self, tokens: Tensor, slots: Tensor, positions: Tensor, states: dict[int, Tensor]) -> Run:
-        return Run(self.ops, self.weights, self.vocab, tokens, slots, positions, states)
+    def forward(self, call: Call, rows: Any) -> tuple[list[Tensor], Tensor]:
+        """Each value of the residual stream, and the logits, of the call's chosen `rows`."""
+        *layers, head = self.layers
+        values: dict[Activation, Tensor] = {}
+        stream = []
+        for layer in layers:
+            results = layer(call, *(values[each] for each in inputs(layer.op)))
+            values |= {out: results[index] for index, out in enumerate(outputs(layer.op))}
+            stream += [values[out][rows] for out in outputs(layer.op) if out in self.stream]
+        return stream, head(call, stream[-1])[0]
 
-    def forward(self, tokens: Tensor, slots: Tensor, positions: Tensor, states: dict[int, Tensor]) -> Tensor:
-        """Logits for each row. The entries of `states` are replaced by their updates."""
-        return self.family.forward(self.start(tokens, slots, positions, states))
+    def traced(self) -> fx.GraphModule:
+        """Unlike the module itself, its graph lets go of each value after the last use."""
+        return fx.GraphModule(self, _Tracer().trace(self))
 
 
-def new_states(
-    config: ModelConfig, context: int, dtype: torch.dtype, cache_dtype: torch.dtype
-) -> dict[int, Tensor]:
-    """For one slot."""
-    return {
-        index: torch.zeros(1, *state.shape, dtype=dtype)
-        if state.recurrent
-        else torch.zeros(1, context, *state.shape, dtype=cache_dtype)
-        for index, state in enumerate(config.states)
-    }
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: torch.nn.Module, name: str) -> bool:
+        return isinstance(module, Fused)

@@ -1,19 +1,73 @@
 """The fused ops, in plain torch. They are the oracle for every kernel, and what stock exports compile.
 
-Each works in the type of its inputs. `kilnlm_toolchain.ir.step` has the matching records.
+Each takes its op from `kilnlm_toolchain.ir.step` and a `Call` to read from, and works in its inputs' type.
 """
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import singledispatch
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, L2_EPSILON
+from kilnlm_toolchain.ir import step
+from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, L2_EPSILON, Activation, Linear, Norm
+from kilnlm_toolchain.ir.tensors import Weight
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    if weight is None:
-        return x
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon) * weight
+class Call:
+    """What ops read. `rows` is [token, slot, position][row], and `weight` gives a weight's values.
+
+    `states` has each `layer`'s, as [slot][position, for attention][its state_shape]. Ops update them.
+    """
+
+    def __init__(self, rows: Tensor, weight: Callable[[Weight], Tensor], states: dict[int, Tensor]) -> None:
+        self.rows, self.weight, self.states = rows, weight, states
+        self.activations: Mapping[Activation, Tensor] = {}
+
+    def run(self, op: step.Op, activations: Mapping[Activation, Tensor]) -> list[Tensor]:
+        self.activations = activations
+        return self.compute(op)
+
+    def compute(self, op: step.Op) -> list[Tensor]:
+        """A subclass may have its own way for some ops."""
+        return definition(op, self)
+
+    def __getitem__(self, value: Activation | Weight) -> Tensor:
+        return self.activations[value] if isinstance(value, Activation) else self.weight(value)
+
+    def normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return unit_rms(x, norm.epsilon) * self[norm.weight] if norm else x
+
+    def products(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+        return [
+            F.linear(
+                x, torch.atleast_2d(self[each.matrix].to(x.dtype)), self[each.bias] if each.bias else None
+            )
+            for each in linears
+        ]
+
+
+def new_states(
+    ops: Sequence[step.Op], slots: int, context: int, dtype: torch.dtype, cache_dtype: torch.dtype
+) -> dict[int, Tensor]:
+    return {
+        op.layer: torch.zeros(slots, context, *op.state_shape, dtype=cache_dtype)
+        if isinstance(op, step.Attend)
+        else torch.zeros(slots, *op.state_shape, dtype=dtype)
+        for op in step.stateful(ops)
+    }
+
+
+@singledispatch
+def definition(op: Any, call: Call) -> list[Tensor]:
+    """The op's outputs."""
+    raise NotImplementedError(type(op).__name__)
+
+
+def unit_rms(x: Tensor, epsilon: float) -> Tensor:
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon)
 
 
 def opened(gate: str, x: Tensor) -> Tensor:
@@ -33,37 +87,29 @@ def capped(x: Tensor, cap: float) -> Tensor:
     return cap * (x / cap).tanh() if cap else x
 
 
-def embed(tokens: Tensor, table: Tensor, scale: float) -> Tensor:
-    return F.embedding(tokens, table).to(torch.promote_types(table.dtype, torch.float32)) * scale
+@definition.register
+def embed(op: step.Embed, call: Call) -> list[Tensor]:
+    table = call[op.table]
+    return [F.embedding(call.rows[0], table).to(torch.promote_types(table.dtype, torch.float32)) * op.scale]
 
 
-def rotation(positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
-    angles = positions.to(frequencies.dtype)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], -1) * magnitude
+@definition.register
+def rotation(op: step.Rotation, call: Call) -> list[Tensor]:
+    frequencies = call[op.frequencies]
+    angles = call.rows[2].to(frequencies.dtype)[:, None] * frequencies
+    return [torch.cat([angles.cos(), angles.sin()], -1) * op.magnitude]
 
 
-def project(
-    x: Tensor,
-    norm: Tensor | None,
-    epsilon: float,
-    matrices: list[Tensor],
-    biases: list[Tensor | None],
-    gate: str | None,
-    residual: Tensor | None,
-) -> list[Tensor]:
-    x = rms_norm(x, norm, epsilon)
-    outs = [
-        F.linear(x, torch.atleast_2d(matrix), bias) for matrix, bias in zip(matrices, biases, strict=True)
-    ]
-    if gate is not None:
-        return [gated(gate, *outs)]
-    return outs if residual is None else [residual + outs[0]]
+@definition.register
+def project(op: step.Project, call: Call) -> list[Tensor]:
+    outs = call.products(call.normed(call[op.x], op.norm), op.linears)
+    if op.gate:
+        return [gated(op.gate, *outs)]
+    return [call[op.residual] + outs[0]] if op.residual else outs
 
 
-def rotate(heads: Tensor, rotation: Tensor | None, pairing: str) -> Tensor:
+def rotate(heads: Tensor, rotation: Tensor, pairing: str) -> Tensor:
     """Turn the leading pairs of each of `heads`, which is [rows, heads, head_size]."""
-    if rotation is None:
-        return heads
     cos, sin = rotation[:, None].chunk(2, -1)
     turned, kept = heads[..., : rotation.shape[1]], heads[..., rotation.shape[1] :]
     a, b = turned.chunk(2, -1) if pairing == "halves" else turned.unflatten(-1, (-1, 2)).unbind(-1)
@@ -71,23 +117,13 @@ def rotate(heads: Tensor, rotation: Tensor | None, pairing: str) -> Tensor:
     return torch.cat([pairs.flatten(-2), kept], -1)
 
 
-def queries_and_entries(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    size: int,
-    rotation: Tensor | None,
-    pairing: str,
-    q_norm: Tensor | None,
-    k_norm: Tensor | None,
-    epsilon: float,
-    v_norm: bool,
-) -> tuple[Tensor, Tensor]:
+def queries_and_entries(op: step.Attend, call: Call) -> tuple[Tensor, Tensor]:
     """Queries as [rows, heads, size], and what the cache keeps as [rows, 2, kv_heads, size]."""
-    q = rotate(rms_norm(q.unflatten(1, (-1, size)), q_norm, epsilon), rotation, pairing)
-    k = rotate(rms_norm(k.unflatten(1, (-1, size)), k_norm, epsilon), rotation, pairing)
-    v = v.unflatten(1, (-1, size))
-    return q, torch.stack([k, rms_norm(v, v.new_ones(size) if v_norm else None, epsilon)], 1)
+    q, k, v = (call[each].unflatten(1, (-1, op.head_size)) for each in (op.q, op.k, op.v))
+    q, k = call.normed(q, op.q_norm), call.normed(k, op.k_norm)
+    if op.rotation:
+        q, k = (rotate(each, call[op.rotation], op.pairing) for each in (q, k))
+    return q, torch.stack([k, v if op.v_epsilon is None else unit_rms(v, op.v_epsilon)], 1)
 
 
 def visible(own: Tensor, positions: Tensor, places: Tensor, window: int) -> Tensor:
@@ -97,154 +133,115 @@ def visible(own: Tensor, positions: Tensor, places: Tensor, window: int) -> Tens
     return seen.logical_and(age < window) if window else seen
 
 
-def mix(q: Tensor, entries: Tensor, seen: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
+def mix(op: step.Attend, call: Call, q: Tensor, entries: Tensor, seen: Tensor) -> Tensor:
     """Each row is scored against every entry, and masked. That spares a copy of the cache for each row."""
     keys, values = entries.to(q.dtype).unbind(1)
-    scores = torch.einsum("rhgd,phd->rhgp", q.unflatten(1, (keys.shape[1], -1)), keys) * scale
-    scores = capped(scores, cap).masked_fill(~seen[:, None, None], -torch.inf)
+    scores = torch.einsum("rhgd,phd->rhgp", q.unflatten(1, (keys.shape[1], -1)), keys) * op.scale
+    scores = capped(scores, op.cap).masked_fill(~seen[:, None, None], -torch.inf)
     weights = scores.softmax(-1)
-    if sinks is not None:
+    if op.sinks:
         top = scores.amax(-1, keepdim=True)
         total = (scores - top).exp().sum(-1, keepdim=True)
-        weights = weights * total / (total + (sinks.view(*scores.shape[1:3], 1) - top).exp())
+        weights = weights * total / (total + (call[op.sinks].view(*scores.shape[1:3], 1) - top).exp())
     return torch.einsum("rhgp,phd->rhgd", weights, values).flatten(1)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    slots: Tensor,
-    positions: Tensor,
-    cache: Tensor,
-    size: int,
-    rotation: Tensor | None,
-    pairing: str,
-    q_norm: Tensor | None,
-    k_norm: Tensor | None,
-    epsilon: float,
-    scale: float,
-    window: int,
-    cap: float,
-    sinks: Tensor | None,
-    v_norm: bool,
-) -> tuple[Tensor, Tensor]:
-    """Return the mixed values and the layer's new cache, which is [slots, context, 2, kv_heads, size].
-
-    A layer that shares another's keys and values is given those, and its cache. It stores the same again.
-    """
+def store_and_mix(op: step.Attend, call: Call, q: Tensor, entries: Tensor) -> Tensor:
+    """A layer that shares another's keys and values stores the same again."""
+    (_, slots, positions), cache = call.rows, call.states[op.layer]
     count, context = cache.shape[:2]
-    q, entries = queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
-    cache = cache.index_put((slots, positions), entries.to(cache.dtype))
-    places = torch.arange(count * context, device=q.device)
-    seen = visible(slots * context + positions, positions, places, window)
-    return mix(q, cache.flatten(0, 1), seen, scale, cap, sinks), cache
+    call.states[op.layer] = cache = cache.index_put((slots, positions), entries.to(cache.dtype))
+    seen = visible(slots * context + positions, positions, torch.arange(count * context), op.window)
+    return mix(op, call, q, cache.flatten(0, 1), seen)
 
 
-def add_norm(
-    x: Tensor, norm: Tensor, epsilon: float, residual: Tensor | None, scale: Tensor | None
-) -> Tensor:
-    x = rms_norm(x.unflatten(1, (-1, norm.shape[0])), norm, epsilon).flatten(1)
-    x = x if residual is None else residual + x
-    return x if scale is None else x * scale
+@definition.register
+def attend(op: step.Attend, call: Call) -> list[Tensor]:
+    return [store_and_mix(op, call, *queries_and_entries(op, call))]
 
 
-def multiply(x: Tensor, start: int, width: int, by: Tensor, gate: str) -> Tensor:
-    return x[:, start : start + width] * opened(gate, by)
+@definition.register
+def add_norm(op: step.AddNorm, call: Call) -> list[Tensor]:
+    x = call.normed(call[op.x].unflatten(1, (-1, op.norm.weight.columns)), op.norm).flatten(1)
+    x = call[op.residual] + x if op.residual else x
+    return [x * call[op.scale] if op.scale else x]
 
 
-def route(scores: Tensor, used: int, normalise: bool, scales: Tensor | None) -> Tensor:
+@definition.register
+def multiply(op: step.Multiply, call: Call) -> list[Tensor]:
+    return [call[op.x][:, op.start : op.start + op.out.width] * opened(op.gate, call[op.by])]
+
+
+@definition.register
+def route(op: step.Route, call: Call) -> list[Tensor]:
     """By counting, since `topk` promises nothing about ties. The lowest number wins one."""
-    numbers, own, other = (
-        torch.arange(scores.shape[1], device=scores.device),
-        scores[..., None],
-        scores[:, None],
-    )
+    scores = call[op.scores]
+    numbers = torch.arange(scores.shape[1], device=scores.device)
+    own, other = scores[..., None], scores[:, None]
     ahead = (other > own).logical_or((other == own).logical_and(numbers < numbers[:, None]))
-    chosen = (ahead.int().sum(-1)[:, None] == numbers[:used, None]).to(scores.dtype)  # [row, rank, expert]
+    chosen = (ahead.int().sum(-1)[:, None] == numbers[: op.used, None]).to(
+        scores.dtype
+    )  # [row, rank, expert]
     shares = scores.softmax(-1)[:, None] * chosen
-    if normalise:
+    if op.normalise:
         shares = shares / shares.sum((1, 2), keepdim=True)
-    shares = shares if scales is None else shares * scales
-    return torch.cat([(chosen * numbers).amax(-1), shares.sum(-1)], 1)
+    shares = shares * call[op.scales] if op.scales else shares
+    return [torch.cat([(chosen * numbers).amax(-1), shares.sum(-1)], 1)]
 
 
-def experts(
-    x: Tensor,
-    norm: Tensor,
-    epsilon: float,
-    routes: Tensor,
-    matrices: list[Tensor],
-    biases: list[Tensor | None],
-    gate: str,
-    residual: Tensor | None,
-) -> Tensor:
+@definition.register
+def experts(op: step.Experts, call: Call) -> list[Tensor]:
     """Every expert is computed for every row, and those that the row did not choose get no weight."""
-    count = matrices[2].shape[0] // x.shape[1]
-    numbers, shares = routes[..., None].chunk(2, 1)
+    x, down = call[op.x], op.linears[2]
+    matrices = call[down.matrix].to(x.dtype).unflatten(0, (-1, op.x.width))
+    count, (numbers, shares) = len(matrices), call[op.routes][..., None].chunk(2, 1)
     weights = (shares * (numbers == torch.arange(count, dtype=x.dtype, device=x.device))).sum(1)
-    (hidden,) = project(x, norm, epsilon, matrices[:2], biases[:2], gate, None)
-    outs = torch.einsum(
-        "reh,ewh->rew", hidden.unflatten(1, (count, -1)), matrices[2].unflatten(0, (count, -1))
-    )
-    outs = outs if biases[2] is None else outs + biases[2].unflatten(0, (count, -1))
+    hidden = gated(op.gate, *call.products(call.normed(x, op.norm), op.linears[:2]))
+    outs = torch.einsum("reh,ewh->rew", hidden.unflatten(1, (count, -1)), matrices)
+    outs = outs + call[down.bias].unflatten(0, (count, -1)) if down.bias else outs
     mixed = (outs * weights[..., None]).sum(1)
-    return mixed if residual is None else residual + mixed
+    return [call[op.residual] + mixed if op.residual else mixed]
 
 
-def convolve(
-    x: Tensor, weights: Tensor, gate: str, slots: Tensor, positions: Tensor, states: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Also returns the new `states`, which are [slots, taps - 1, channels]."""
-    states, sums = states.clone(), []
-    for row, slot, position in zip(x, slots.tolist(), positions.tolist(), strict=True):
+@definition.register
+def convolve(op: step.Convolve, call: Call) -> list[Tensor]:
+    states, weights, sums = call.states[op.layer], call[op.weights], []
+    for row, slot, position in zip(call[op.x], *call.rows[1:].tolist(), strict=True):
         window = torch.cat([states[slot] if position else torch.zeros_like(states[slot]), row[None]])
         states[slot] = window[1:]
         sums.append((window * weights.view(window.shape)).sum(0))
-    return opened(gate, torch.stack(sums)), states
+    return [opened(op.gate, torch.stack(sums))]
 
 
-def delta_inputs(
-    qkv: Tensor, decays: Tensor, strengths: Tensor, rates: Tensor, biases: Tensor, key_heads: int
-) -> list[Tensor]:
+def delta_inputs(op: step.DeltaRule, call: Call) -> list[Tensor]:
     """Each head's query, key and value, the logarithm of its decay, and its strength."""
-    heads = decays.shape[1]
-    parts = qkv.unflatten(1, (2 * key_heads + heads, -1)).split([key_heads, key_heads, heads], 1)
+    heads, key_heads = op.decays.width, op.key_heads
+    parts = call[op.qkv].unflatten(1, (2 * key_heads + heads, -1)).split([key_heads, key_heads, heads], 1)
     q, k = (
         torch.cat([x * torch.rsqrt((x * x).sum(-1, keepdim=True) + L2_EPSILON)] * (heads // key_heads), 1)
         for x in parts[:2]
     )
-    return [q * q.shape[2] ** -0.5, k, parts[2], rates * F.softplus(decays + biases), strengths.sigmoid()]
+    logs = call[op.rates] * F.softplus(call[op.decays] + call[op.biases])
+    return [q * q.shape[2] ** -0.5, k, parts[2], logs, call[op.strengths].sigmoid()]
 
 
-def delta_output(read: Tensor, gates: Tensor, norm: Tensor, epsilon: float) -> Tensor:
-    return rms_norm(read, norm, epsilon).flatten(1) * F.silu(gates)
+def delta_output(op: step.DeltaRule, call: Call, read: Tensor) -> Tensor:
+    return call.normed(read, op.norm).flatten(1) * F.silu(call[op.gates])
 
 
-def delta_rule(
-    qkv: Tensor,
-    decays: Tensor,
-    strengths: Tensor,
-    gates: Tensor,
-    rates: Tensor,
-    biases: Tensor,
-    norm: Tensor,
-    epsilon: float,
-    slots: Tensor,
-    positions: Tensor,
-    states: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Also returns the new `states`, which are [slots, heads, key elements, value elements]."""
-    states, reads, key_heads = states.clone(), [], (qkv.shape[1] - gates.shape[1]) // (2 * norm.shape[0])
-    inputs = delta_inputs(qkv, decays, strengths, rates, biases, key_heads)
+@definition.register
+def delta_rule(op: step.DeltaRule, call: Call) -> list[Tensor]:
+    """A head's state is [key elements, value elements]."""
+    states, reads = call.states[op.layer], []
     for slot, position, q, k, v, log, strength in zip(
-        slots.tolist(), positions.tolist(), *inputs, strict=True
+        *call.rows[1:].tolist(), *delta_inputs(op, call), strict=True
     ):
         state = states[slot].mul_(log.exp()[:, None, None]) if position else states[slot].zero_()
         state.baddbmm_(k[..., None], (v[:, None] - k[:, None] @ state) * strength[:, None, None])
         reads.append((q[:, None] @ state)[:, 0])
-    return delta_output(torch.stack(reads), gates, norm, epsilon), states
+    return [delta_output(op, call, torch.stack(reads))]
 
 
-def head(x: Tensor, norm: Tensor, epsilon: float, matrix: Tensor, bias: Tensor | None, cap: float) -> Tensor:
-    return capped(F.linear(rms_norm(x, norm, epsilon), matrix, bias), cap)
+@definition.register
+def head(op: step.Head, call: Call) -> list[Tensor]:
+    return [capped(call.products(call.normed(call[op.x], op.norm), [op.linear])[0], op.cap)]

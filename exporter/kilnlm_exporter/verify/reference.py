@@ -1,17 +1,17 @@
-"""The float reference: the plain torch model over dequantised weights, held one op's worth at a time."""
+"""The float reference: the plain torch model over dequantised weights, held a block of rows at a time."""
 
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 import torch
+from torch import Tensor
 
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_exporter.models.model import Transformer, new_states
-from kilnlm_toolchain.ir.step import CacheType
+from kilnlm_exporter.models.model import Transformer
+from kilnlm_toolchain.ir.step import Attend, CacheType, Embed, Experts, Linear, Op, Route
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize, row_blocks
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -37,25 +37,12 @@ class Reference:
         source: WeightSource,
         dtype: torch.dtype = torch.float32,
         rounding: CacheType | None = None,
-        round_input: Callable[[torch.Tensor, str], torch.Tensor] | None = None,
+        round_input: Callable[[Tensor, str], Tensor] | None = None,
     ) -> None:
-        self._round_input = round_input or (_round_for if rounding else lambda x, _: x)
-        self._config, self._source, self._dtype, self._rounding = config, source, dtype, rounding
-        # A matrix stays a description until one of the ops below needs its values.
-        weights: dict[str, Any] = {
-            name: self._rows(tensor, 0, 1)[0] if tensor.rows == 1 else tensor
-            for name, tensor in source.tensors.items()
-        }
-        loading = {
-            "embed": self._embed,
-            "project": self._project,
-            "head": self._head,
-            "route": self._route,
-            "experts": self._experts,
-        }
-        if rounding == "q8_0":
-            loading["attend"] = _attend_in_8_bits
-        self._model = Transformer(config, weights, SimpleNamespace(**vars(ops) | loading))
+        self.round_input = round_input or (_round_for if rounding else lambda x, _: x)
+        self.source, self.dtype, self.rounding = source, dtype, rounding
+        self._model = Transformer(config, source.tensors)
+        self._graph = self._model.traced()
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         return self.trace(tokens).logits
@@ -66,108 +53,89 @@ class Reference:
     def trace(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> Trace:
         """Of the positions `rows` alone, if they are given."""
         kept = slice(None) if rows is None else [int(row) for row in rows]
-        ids, positions = torch.tensor([int(token) for token in tokens]), torch.arange(len(tokens))
-        caches = new_states(
-            self._config, len(tokens), self._dtype, torch.float16 if self._rounding == "f16" else self._dtype
+        fused, count = [layer.op for layer in self._model.layers], len(tokens)
+        states = ops.new_states(
+            fused, 1, count, self.dtype, torch.float16 if self.rounding == "f16" else self.dtype
         )
-        family, run = (
-            self._model.family,
-            self._model.start(ids, torch.zeros_like(positions), positions, caches),
+        call = _Call(
+            self, torch.tensor([[int(token) for token in tokens], [0] * count, range(count)]), states
         )
-        parts, stream = zip(*((part, x[kept]) for part, x in family.stream(run)), strict=True)
-        return Trace([x.numpy() for x in stream], family.head(stream[-1], run).numpy(), list(parts))
+        stream, logits = self._graph(call, kept)
+        return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
 
-    def _embed(self, tokens: torch.Tensor, table: Weight, scale: float) -> torch.Tensor:
-        used, indices = tokens.unique(return_inverse=True)
-        rows = [self._rows(table, token, token + 1) for token in used.tolist()]
-        return ops.embed(indices, torch.cat(rows), scale)
 
-    def _project(
-        self, x: torch.Tensor, norm: torch.Tensor | None, epsilon: float, matrices: list[Weight], *rest: Any
-    ) -> list[torch.Tensor]:
-        x = self._rounded(
-            ops.rms_norm(x, norm, epsilon), [each for each in matrices if isinstance(each, Weight)]
-        )
-        values = [
-            torch.cat([self._rows(each, *rows) for rows in row_blocks(each)])
-            if isinstance(each, Weight)
-            else each
-            for each in matrices
+class _Call(ops.Call):
+    """Reads only the rows of a matrix that it needs at the moment, as one alone can take gigabytes."""
+
+    def __init__(self, reference: Reference, rows: Tensor, states: dict[int, Tensor]) -> None:
+        super().__init__(rows, lambda vector: _read(reference, vector, 0, 1)[0], states)
+        self._reference = reference
+
+    def compute(self, op: Op) -> list[Tensor]:
+        match op:
+            case Embed():
+                used, indices = self.rows[0].unique(return_inverse=True)
+                rows = [_read(self._reference, op.table, token, token + 1) for token in used.tolist()]
+                return [torch.cat(rows)[indices] * op.scale]
+            case Route():  # a few rows at a time, as it compares every two experts of each
+                plain = ops.Call(self.rows, self.weight, {})
+                return [
+                    torch.cat([plain.run(op, {op.scores: rows})[0] for rows in self[op.scores].split(64)])
+                ]
+            case Experts():
+                return [self._experts(op)]
+            case Attend() if self._reference.rounding == "q8_0":
+                return [
+                    ops.store_and_mix(op, self, *map(_heads_in_8_bits, ops.queries_and_entries(op, self)))
+                ]
+        return super().compute(op)
+
+    def products(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+        x = self._rounded(x, linears)
+        return [
+            torch.cat([self._product(x, each, *rows) for rows in row_blocks(each.matrix)], 1)
+            for each in linears
         ]
-        return ops.project(x, None, epsilon, values, *rest)
 
-    def _route(self, scores: torch.Tensor, used: int, *rest: Any) -> torch.Tensor:
-        """A few rows at a time, as it compares every two experts of each."""
-        return torch.cat([ops.route(rows, used, *rest) for rows in scores.split(64)])
-
-    def _experts(
-        self, x: torch.Tensor, norm: torch.Tensor, epsilon: float, routes: torch.Tensor, *rest: Any
-    ) -> torch.Tensor:
+    def _experts(self, op: Experts) -> Tensor:
         """One expert at a time, on the rows that chose it."""
-        matrices, biases, gate, residual = rest
-        count, (numbers, shares) = matrices[2].rows // x.shape[1], routes.chunk(2, 1)
-        x, mixed = self._rounded(ops.rms_norm(x, norm, epsilon), matrices[:2]), torch.zeros_like(x)
+
+        def product(x: Tensor, linear: Linear, expert: int) -> Tensor:
+            height = linear.matrix.rows // op.count
+            return self._product(x, linear, expert * height, (expert + 1) * height)
+
+        numbers, shares = self[op.routes].chunk(2, 1)
+        x = self._rounded(self.normed(self[op.x], op.norm), op.linears[:2])
+        mixed = torch.zeros_like(x)
         for expert in numbers.unique().int().tolist():
             rows, ranks = (numbers == expert).nonzero(as_tuple=True)
-            own = [
-                self._rows(each, expert * each.rows // count, (expert + 1) * each.rows // count)
-                for each in matrices
-            ]
-            added = [None if bias is None else bias.view(count, -1)[expert] for bias in biases]
-            (hidden,) = ops.project(x[rows], None, epsilon, own[:2], added[:2], gate, None)
-            (out,) = ops.project(
-                self._rounded(hidden, matrices[2:]), None, epsilon, own[2:], added[2:], None, None
-            )
+            hidden = ops.gated(op.gate, *(product(x[rows], each, expert) for each in op.linears[:2]))
+            out = product(self._rounded(hidden, op.linears[2:]), op.linears[2], expert)
             mixed.index_add_(0, rows, out * shares[rows, ranks, None])
-        return mixed if residual is None else residual + mixed
+        return self[op.residual] + mixed if op.residual else mixed
 
-    def _head(
-        self,
-        x: torch.Tensor,
-        norm: torch.Tensor,
-        epsilon: float,
-        matrix: Weight,
-        bias: torch.Tensor | None,
-        cap: float,
-    ) -> torch.Tensor:
-        """In blocks of rows, since this matrix alone can take gigabytes as floats."""
-        x = self._rounded(ops.rms_norm(x, norm, epsilon), [matrix])
-        logits = torch.cat([x @ self._rows(matrix, *rows).T for rows in row_blocks(matrix)], 1)
-        return ops.capped(logits if bias is None else logits + bias, cap)
+    def _product(self, x: Tensor, linear: Linear, start: int, stop: int) -> Tensor:
+        bias = self[linear.bias][start:stop] if linear.bias else None
+        return torch.nn.functional.linear(x, _read(self._reference, linear.matrix, start, stop), bias)
 
-    def _rows(self, tensor: Weight, start: int, stop: int) -> torch.Tensor:
-        values = dequantize(self._source.read(tensor.name, start, stop), tensor.type)
-        return torch.tensor(values, dtype=self._dtype)
-
-    def _rounded(self, x: torch.Tensor, matrices: list[Weight]) -> torch.Tensor:
-        for type in sorted({matrix.type for matrix in matrices}):
-            x = self._round_input(x, type)
+    def _rounded(self, x: Tensor, linears: Sequence[Linear]) -> Tensor:
+        for type in sorted({each.matrix.type for each in linears if each.matrix.rows > 1}):
+            x = self._reference.round_input(x, type)
         return x
 
 
-def _attend_in_8_bits(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *arguments: Any) -> Any:
-    *rows, size, rotation, pairing, q_norm, k_norm, epsilon, scale, window, cap, sinks, v_norm = arguments
-    q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
-    heads = (torch.nn.functional.pad(x, (0, -size % 32)) for x in (q, *entries.unbind(1)))
-    q, k, v = (_round_for(x.flatten(1), "Q8_0").view_as(x)[..., :size].flatten(1) for x in heads)
-    without_norms: tuple[Any, ...] = (
-        *rows,
-        size,
-        None,
-        pairing,
-        None,
-        None,
-        epsilon,
-        scale,
-        window,
-        cap,
-        sinks,
-        False,
-    )
-    return ops.attend(q, k, v, *without_norms)
+def _read(reference: Reference, tensor: Weight, start: int, stop: int) -> Tensor:
+    values = dequantize(reference.source.read(tensor.name, start, stop), tensor.type)
+    return torch.tensor(values, dtype=reference.dtype)
 
 
-def _round_for(x: torch.Tensor, type: str) -> torch.Tensor:
+def _heads_in_8_bits(heads: Tensor) -> Tensor:
+    size = heads.shape[-1]
+    padded = torch.nn.functional.pad(heads, (0, -size % 32))
+    return _round_for(padded.flatten(1), "Q8_0").view_as(padded)[..., :size]
+
+
+def _round_for(x: Tensor, type: str) -> Tensor:
     if type in _FLOATS:
         return x.to(_FLOATS[type]).to(x.dtype).where(x.abs() < torch.finfo(_FLOATS[type]).max, x)
     blocks = x.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0]))

@@ -30,13 +30,16 @@ def step() -> Step:
     ops: list[Op] = []
     for n, k in itertools.chain(*SHAPES.values()):
         x = Activation(next(ids), k)
-        ops.append(Embed(x, Weight(f"table {k}", _VOCAB, k, "BF16"), 1.0))
+        ops.append(Embed(out=x, table=Weight(f"table {k}", _VOCAB, k, "BF16"), scale=1.0))
         for copy in range(copies((n, k))):  # their outputs share a place, which makes each wait
             linear = Linear(Weight(f"{n} {k} {copy}", n, k, "BF16"))
-            ops.append(Project((Activation(next(ids), n),), x, None, (linear,)))
+            ops.append(Project(outs=(Activation(next(ids), n),), x=x, linears=(linear,)))
     x = Activation(next(ids), 4096)
     table = Weight("table 4096", _VOCAB, x.width, "BF16")
-    ops += [Embed(x, table, 1.0), Head(x, Norm(Weight("norm", 1, x.width, "F32"), 1e-5), Linear(table))]
+    ops += [
+        Embed(out=x, table=table, scale=1.0),
+        Head(x=x, norm=Norm(Weight("norm", 1, x.width, "F32"), 1e-5), linear=Linear(table)),
+    ]
     return Step(tuple(ops), 16, "f16")
 
 

@@ -3,6 +3,8 @@
 `kilnlm_exporter.models.ops` holds the torch definition of each. Every op works on a number of rows that is
 known only at run time, and each row has a token, a cache slot and a position. Vectors (norm weights,
 biases, RoPE frequencies) are always F32. A step is plain data, so it can be stored as JSON.
+
+An op states the `widths` of its outputs and, if it keeps a part of a sequence's state, its `state_shape`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -33,6 +35,11 @@ class Activation(Strict, frozen=True):
     width: int
 
 
+def unnumbered(width: int = 0) -> Activation:
+    """Stands for an output until its op is recorded."""
+    return Activation(-1, width)
+
+
 class Norm(Strict, frozen=True):
     """RMS normalisation."""
 
@@ -45,56 +52,77 @@ class Linear(Strict, frozen=True):
     bias: Weight | None = None
 
 
-class Embed(Strict, frozen=True, tag=True):
+class Embed(Strict, frozen=True, tag=True, kw_only=True):
     """`table[token] * scale`. The first starts the residual stream."""
 
-    out: Activation
+    out: Activation = unnumbered()
     table: Weight
     scale: float
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.table.columns,)
 
-class Rotation(Strict, frozen=True, tag=True):
+
+class Rotation(Strict, frozen=True, tag=True, kw_only=True):
     """`magnitude * [cos | sin](position * frequencies)`."""
 
-    out: Activation
+    out: Activation = unnumbered()
     frequencies: Weight
     magnitude: float
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (2 * self.frequencies.columns,)
 
-class Project(Strict, frozen=True, tag=True):
+
+class Project(Strict, frozen=True, tag=True, kw_only=True):
     """Up to three matrices, of any mix of types, applied to `norm(x)`.
 
     Plainly, each gives one output. With `gate` there are two, and one output: `gate(first) * second`.
     With `residual` there is one, and its output is the next value of the residual stream.
     """
 
-    outs: tuple[Activation, ...]
+    outs: tuple[Activation, ...] = ()
     x: Activation
-    norm: Norm | None
+    norm: Norm | None = None
     linears: tuple[Linear, ...]
     gate: Gate | None = None
     residual: Activation | None = None
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(each.matrix.rows for each in self.linears[: 1 if self.gate else None])
 
-class Attend(Strict, frozen=True, tag=True):
+
+class Attend(Strict, frozen=True, tag=True, kw_only=True):
     """Normalise and rotate each head of Q and K, store K and V in the cache, and attend causally."""
 
-    out: Activation
+    out: Activation = unnumbered()
     q: Activation
     k: Activation
     v: Activation
-    rotation: Activation | None  # turns the first `rotation.width` elements of each head
+    rotation: Activation | None = None  # turns the first `rotation.width` elements of each head
     pairing: Pairing
-    q_norm: Norm | None
-    k_norm: Norm | None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
     layer: int  # the number of its part of a sequence's state
     head_size: int
     scale: float
-    window: int  # positions that a row sees, its own included; 0 for all
+    window: int = 0  # positions that a row sees, its own included; 0 for all
     cap: float = 0.0  # unless 0, a score becomes `cap * tanh(score / cap)`
     sinks: Weight | None = None  # for each head, the score of a further position whose value is zero
     v_epsilon: float | None = None  # of a norm without weights on each head of V
     shared: bool = False  # an earlier op has stored these keys and values, under the same `layer`
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.q.width,)
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """Of one position."""
+        return 2, self.kv_heads, self.head_size
 
     @property
     def heads(self) -> int:
@@ -105,27 +133,35 @@ class Attend(Strict, frozen=True, tag=True):
         return self.k.width // self.head_size
 
 
-class AddNorm(Strict, frozen=True, tag=True):
+class AddNorm(Strict, frozen=True, tag=True, kw_only=True):
     """`(residual + norm(x)) * scale`, in `residual`'s place. A short norm applies to each run of its size."""
 
-    out: Activation
+    out: Activation = unnumbered()
     x: Activation
     norm: Norm
     residual: Activation | None
     scale: Weight | None = None  # one number
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x.width,)
 
-class Multiply(Strict, frozen=True, tag=True):
+
+class Multiply(Strict, frozen=True, tag=True, kw_only=True):
     """`x[start : start + out.width] * gate(by)`. A `by` of width 1 applies to the whole row."""
 
     out: Activation
     x: Activation
-    start: int
+    start: int = 0
     by: Activation
     gate: Gate
 
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.out.width,)
 
-class Route(Strict, frozen=True, tag=True):
+
+class Route(Strict, frozen=True, tag=True, kw_only=True):
     """The experts with the highest scores, best first, as [their numbers | their shares of a softmax]."""
 
     out: Activation
@@ -134,23 +170,31 @@ class Route(Strict, frozen=True, tag=True):
     scales: Weight | None = None  # a further factor for each expert
 
     @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.out.width,)
+
+    @property
     def used(self) -> int:
         return self.out.width // 2
 
 
-class Experts(Strict, frozen=True, tag=True):
+class Experts(Strict, frozen=True, tag=True, kw_only=True):
     """`residual` plus the weighted sum of a row's experts, each a gated feed-forward layer on `norm(x)`.
 
     Each matrix holds the rows of one expert after those of another, and so does each bias.
     """
 
-    out: Activation
+    out: Activation = unnumbered()
     x: Activation
     norm: Norm
     routes: Activation
     linears: tuple[Linear, Linear, Linear]  # gate, up, down
     gate: Gate
     residual: Activation | None
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x.width,)
 
     @property
     def count(self) -> int:
@@ -166,14 +210,18 @@ class Experts(Strict, frozen=True, tag=True):
         return [msgspec.structs.replace(each, rows=each.rows // self.count * experts) for each in whole]
 
 
-class Convolve(Strict, frozen=True, tag=True):
+class Convolve(Strict, frozen=True, tag=True, kw_only=True):
     """`gate` of each channel's weighted sum over the last positions. `weights` is [oldest first][channel]."""
 
-    out: Activation
+    out: Activation = unnumbered()
     x: Activation
     weights: Weight
     gate: Gate
     layer: int
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x.width,)
 
     @property
     def taps(self) -> int:
@@ -184,7 +232,7 @@ class Convolve(Strict, frozen=True, tag=True):
         return self.taps - 1, self.x.width
 
 
-class DeltaRule(Strict, frozen=True, tag=True):
+class DeltaRule(Strict, frozen=True, tag=True, kw_only=True):
     """Linear attention. Each head's matrix S fades, learns to map the row's key to its value, and is queried:
 
         S *= exp(rate * softplus(decay + bias));  S += k (v - S'k)' * sigmoid(strength)
@@ -193,7 +241,7 @@ class DeltaRule(Strict, frozen=True, tag=True):
     Q and K are first scaled to unit length. Head h has those of key head `h % key_heads`.
     """
 
-    out: Activation
+    out: Activation = unnumbered()
     qkv: Activation
     decays: Activation
     strengths: Activation
@@ -204,6 +252,10 @@ class DeltaRule(Strict, frozen=True, tag=True):
     layer: int
 
     @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.gates.width,)
+
+    @property
     def state_shape(self) -> tuple[int, ...]:
         return self.decays.width, self.norm.weight.columns, self.norm.weight.columns
 
@@ -212,13 +264,17 @@ class DeltaRule(Strict, frozen=True, tag=True):
         return (self.qkv.width - self.out.width) // (2 * self.norm.weight.columns)
 
 
-class Head(Strict, frozen=True, tag=True):
+class Head(Strict, frozen=True, tag=True, kw_only=True):
     """The last op: logits from `norm(x)`, or their argmax, where the lowest index wins a tie."""
 
     x: Activation
     norm: Norm
     linear: Linear
     cap: float = 0.0  # as in `Attend`
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return ()
 
 
 Recurrent = Convolve | DeltaRule
@@ -273,7 +329,7 @@ def decode_step(data: bytes, where: object) -> Step:
     return msgspec.convert(STEP_FORMAT.upgrade(document, version, where), Step)
 
 
-def parts(value: object, kind: type) -> Iterator:
+def parts(value: object, kind: type | tuple[type, ...]) -> Iterator:
     """Everything of type `kind` inside an op, in the order of its fields."""
     if isinstance(value, kind):
         yield value

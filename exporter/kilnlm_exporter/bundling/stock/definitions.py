@@ -1,4 +1,4 @@
-"""What is traced: `kilnlm_exporter.models.ops`, fitted to the module's arguments. Keywords are compiled in.
+"""What is traced beside the ops: paging, and the choice of tokens. Keywords are compiled in.
 
 The state is seen as a table of granules, so small that every page and entry is a whole number of them.
 A page is [position][layer][keys, values]. `paging` is the state's header and page table, as i32.
@@ -13,8 +13,6 @@ from torch import Tensor
 from kilnlm_exporter.models import ops
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.state import HEADER_BYTES
-
-Maybe = Tensor | None
 
 
 def _page(paging: Tensor, cache: int, slots: Tensor, pages: Tensor) -> Tensor:
@@ -91,92 +89,8 @@ def stored(cache: Tensor, places: Tensor, values: Tensor) -> Tensor:
     return cache.index_put((places.flatten(),), granules.to(cache.dtype))
 
 
-def embed(rows: Tensor, table: Tensor, *, scale: float) -> Tensor:
-    return ops.embed(rows[0], table, scale)
-
-
-def rotation(rows: Tensor, frequencies: Tensor, *, magnitude: float) -> Tensor:
-    return ops.rotation(rows[2], frequencies, magnitude)
-
-
-def project(
-    x: Tensor, norm: Maybe, residual: Maybe, *weights: Tensor, epsilon: float, gate: str | None
-) -> list[Tensor]:
-    """`weights` alternates matrices and biases."""
-    matrices = [matrix.float() for matrix in weights[::2]]
-    return ops.project(x, norm, epsilon, matrices, list(weights[1::2]), gate, residual)
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rotation: Maybe,
-    q_norm: Maybe,
-    k_norm: Maybe,
-    sinks: Maybe,
-    own: Tensor,
-    sources: Tensor,
-    seen: Tensor,
-    layer: Tensor,
-    cache: Tensor,
-    *,
-    size: int,
-    pairing: str,
-    epsilon: float,
-    scale: float,
-    cap: float,
-    v_norm: bool,
-) -> list[Tensor]:
-    q, entries = ops.queries_and_entries(q, k, v, size, rotation, pairing, q_norm, k_norm, epsilon, v_norm)
-    within = layer + torch.arange(2 * k.shape[1] // cache.shape[1], dtype=torch.int32, device=k.device)
-    cache = stored(cache, own[:, None] + within, entries)
-    held = F.embedding(sources[:, None] + within, cache).flatten(1).unflatten(1, entries.shape[1:])
-    return [ops.mix(q, held, seen > 0, scale, cap, sinks), cache]
-
-
-def add_norm(x: Tensor, norm: Tensor, residual: Maybe, scale: Maybe, *, epsilon: float) -> Tensor:
-    return ops.add_norm(x, norm, epsilon, residual, scale)
-
-
-def multiply(x: Tensor, by: Tensor, *, start: int, width: int, gate: str) -> Tensor:
-    return ops.multiply(x, start, width, by, gate)
-
-
-def route(scores: Tensor, scales: Maybe, *, used: int, normalise: bool) -> Tensor:
-    return ops.route(scores, used, normalise, scales)
-
-
-def experts(
-    x: Tensor,
-    norm: Tensor,
-    residual: Maybe,
-    routes: Tensor,
-    *weights: Any,
-    epsilon: float,
-    gate: str,
-    alone: bool,
-) -> Tensor:
-    """`weights` alternates matrices and biases. A row that is `alone` reads only its own experts."""
-    if alone:
-        count, (numbers, shares) = weights[4].shape[0] // x.shape[1], routes[0].chunk(2)
-        weights = tuple(
-            None
-            if each is None
-            else F.embedding(numbers.int(), each.view(count, -1)).view(-1, *each.shape[1:])
-            for each in weights
-        )
-        routes = torch.cat([torch.arange(numbers.shape[0], dtype=x.dtype, device=x.device), shares])[None]
-    matrices = [matrix.float() for matrix in weights[::2]]
-    return ops.experts(x, norm, epsilon, routes, matrices, list(weights[1::2]), gate, residual)
-
-
 def hidden(x: Tensor, norm: Tensor, *, epsilon: float) -> Tensor:
-    return ops.rms_norm(x, norm, epsilon)
-
-
-def head(x: Tensor, norm: Tensor, matrix: Tensor, bias: Maybe, *, epsilon: float, cap: float) -> Tensor:
-    return ops.head(x, norm, epsilon, matrix.float(), bias, cap)
+    return ops.unit_rms(x, epsilon) * norm
 
 
 def greedy(logits: Tensor) -> Tensor:

@@ -3,29 +3,13 @@
 import math
 from collections.abc import Callable
 
-from kilnlm_exporter.bundling.stock import definitions, recurrent
+from kilnlm_exporter.bundling.stock import definitions
+from kilnlm_exporter.bundling.stock.fused import anonymous, fused, operands
 from kilnlm_exporter.bundling.stock.tracing import Tracer, Type, Value
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.state import UNIT, SequenceState
 from kilnlm_toolchain.ir.paging import ELEMENT_BYTES, scratch_start
-from kilnlm_toolchain.ir.step import (
-    Activation,
-    AddNorm,
-    Attend,
-    Convolve,
-    Embed,
-    Experts,
-    Multiply,
-    Norm,
-    Op,
-    Project,
-    Recurrent,
-    Rotation,
-    Route,
-    Step,
-    outputs,
-    stateful,
-)
+from kilnlm_toolchain.ir.step import Activation, Attend, Op, Recurrent, Step, outputs, stateful
 from kilnlm_toolchain.ir.tensors import Weight
 
 _NO_INLINING = "inlining_policy = #util.inline.never"
@@ -87,15 +71,15 @@ class Forward:
         rows, blank = _rows(count), Value("%blank", _PLACES)
         cache = given = Value("%cache", self.cache_type)
         located = [self._locate(index, rows, blank) for index in range(len(self._state.caches))]
-        values: dict[Activation | None, Value | None] = {None: None}
+        values: dict[Activation, Value] = {}
         for op in step.ops[:-1]:
-            types = [Type("f32", (count, out.width)) for out in outputs(op)]
+            types = [Type("f32", (count, width)) for width in op.widths]
             if isinstance(op, Attend | Recurrent):
                 layer = self._tracer.define(f"util.global.load @layer_{op.layer} : {_SCALAR}", _SCALAR)
                 kept = [*located[self._state.locate(op.layer)[0]], layer, cache]
-                *results, cache = self._stateful(op, values, kept, [*types, cache.type])
+                *results, cache = self._op(op, values, rows, [*types, cache.type], *kept)
             else:
-                results = self._stateless(op, values, rows, types)
+                results = self._op(op, values, rows, types)
             values.update(zip(outputs(op), results, strict=True))
         self._tracer.finish(f"layers_{name}", [rows, self._paging, blank, given], [results[0], cache])
 
@@ -103,12 +87,9 @@ class Forward:
         state, cache, count = self._state, self._state.caches[index], rows.type.shape[1]
         if cache.recurrent:
             arguments, own = [rows, self._paging], [Type("i32", (count,))]
-            return [
-                rows,
-                *self._tracer.call(
-                    definitions.locate_state, [*arguments], own, cache=index, unit=UNIT // self.granule
-                ),
-            ]
+            return self._tracer.call(
+                definitions.locate_state, arguments, own, cache=index, unit=UNIT // self.granule
+            )
         return self._tracer.call(
             definitions.locate,
             [rows, self._paging, blank],
@@ -119,83 +100,32 @@ class Forward:
             sizes=(UNIT // self.granule, cache.position_bytes // self.granule, state.page_units(cache)),
         )
 
-    def _stateless(self, op: Op, values: dict, rows: Value, types: list[Type]) -> list[Value]:
-        call, weight = self._tracer.call, self._weight
-        if isinstance(op, Embed):
-            return call(definitions.embed, [rows, weight(op.table)], types, scale=op.scale)
-        if isinstance(op, Rotation):
-            return call(definitions.rotation, [rows, weight(op.frequencies)], types, magnitude=op.magnitude)
-        if isinstance(op, Multiply):
-            inputs = [values[op.x], values[op.by]]
-            return call(definitions.multiply, inputs, types, start=op.start, width=op.out.width, gate=op.gate)
-        if isinstance(op, Route):
-            inputs = [values[op.scores], weight(op.scales)]
-            return call(definitions.route, inputs, types, used=op.used, normalise=op.normalise)
-        assert isinstance(op, Project | AddNorm | Experts)
-        inputs, epsilon = [values[op.x], weight(op.norm), values[op.residual]], _epsilon(op.norm)
-        if isinstance(op, AddNorm):
-            return call(definitions.add_norm, [*inputs, weight(op.scale)], types, epsilon=epsilon)
-        weights = [weight(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
-        if isinstance(op, Project):
-            return call(definitions.project, inputs + weights, types, epsilon=epsilon, gate=op.gate)
-        inputs += [values[op.routes], *weights]
-        return call(
-            definitions.experts, inputs, types, epsilon=epsilon, gate=op.gate, alone=rows.type.shape[1] == 1
-        )
-
-    def _stateful(
-        self, op: Attend | Recurrent, values: dict, kept: list[Value], types: list[Type]
+    def _op(
+        self, op: Op, values: dict[Activation, Value], rows: Value | None, types: list[Type], *kept: Value
     ) -> list[Value]:
         """`kept` locates the op's part of the state, and ends with the cache."""
-        call, weight = self._tracer.call, self._weight
-        if isinstance(op, Attend):
-            inputs = [values[activation] for activation in (op.q, op.k, op.v, op.rotation)]
-            return call(
-                definitions.attend,
-                [*inputs, *map(weight, (op.q_norm, op.k_norm, op.sinks)), *kept],
-                types,
-                size=op.head_size,
-                pairing=op.pairing,
-                epsilon=op.v_epsilon or _epsilon(op.q_norm or op.k_norm),
-                scale=op.scale,
-                cap=op.cap,
-                v_norm=op.v_epsilon is not None,
-            )
-        if isinstance(op, Convolve):
-            return call(recurrent.convolve, [values[op.x], weight(op.weights), *kept], types, gate=op.gate)
-        inputs = [values[activation] for activation in (op.qkv, op.decays, op.strengths, op.gates)]
-        inputs += [weight(op.rates), weight(op.biases), weight(op.norm), *kept]
-        most = 1 if types[0].shape[0] == 1 else self._chunk
-        return call(
-            recurrent.delta_rule,
-            inputs,
-            types,
-            key_heads=op.key_heads,
-            epsilon=op.norm.epsilon,
-            most_rows=most,
-        )
+        given = [self._weight(each) if isinstance(each, Weight) else values[each] for each in operands(op)]
+        most, name = 1 if types[0].shape[0] == 1 else self._chunk, type(op).__name__.lower()
+        return self._tracer.call(fused, [rows, *given, *kept], types, name, op=anonymous(op), most_rows=most)
 
     def _write_head(self, name: str, count: int | str) -> None:
         op, call = self._step.head, self._tracer.call
         x = Value("%x", Type("f32", (count, op.x.width)))
-        weights = map(self._weight, (op.norm, op.linear.matrix, op.linear.bias))
-        type = Type("f32", (count, self._step.vocab))
-        (logits,) = call(definitions.head, [x, *weights], [type], epsilon=op.norm.epsilon, cap=op.cap)
+        (logits,) = self._op(op, {op.x: x}, None, [Type("f32", (count, self._step.vocab))])
         (tokens,) = call(definitions.greedy, [logits], [Type("i32", (count,))])
         self._tracer.finish(f"head_{name}", [x], [logits, tokens])
         if name == "many":
-            hidden = call(definitions.hidden, [x, self._weight(op.norm)], [x.type], epsilon=op.norm.epsilon)
+            hidden = call(
+                definitions.hidden, [x, self._weight(op.norm.weight)], [x.type], epsilon=op.norm.epsilon
+            )
             self._tracer.finish("normalise", [x], hidden)
 
     def _write_call(
         self, name: str, function: Callable, arguments: list[Value], results: list[Type], **constants: object
     ) -> None:
-        self._tracer.finish(name, arguments, self._tracer.call(function, [*arguments], results, **constants))
+        self._tracer.finish(name, arguments, self._tracer.call(function, arguments, results, "", **constants))
 
-    def _weight(self, part: Weight | Norm | None) -> Value | None:
-        if part is None:
-            return None
-        tensor = part.weight if isinstance(part, Norm) else part
+    def _weight(self, tensor: Weight) -> Value:
         type = _type_of(tensor)
         return self._tracer.define(f"util.global.load {self._weights[tensor]} : {type}", type)
 
@@ -206,7 +136,3 @@ def _rows(count: int | str) -> Value:
 
 def _type_of(tensor: Weight) -> Type:
     return Type(tensor.type.lower(), (tensor.columns,) if tensor.rows == 1 else (tensor.rows, tensor.columns))
-
-
-def _epsilon(norm: Norm | None) -> float:
-    return norm.epsilon if norm else 0.0

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kilnlm_exporter.bundling.stock.definitions import stored
 from kilnlm_exporter.models import ops
+from kilnlm_toolchain.ir.step import Convolve, DeltaRule
 
 
 class _Rows:
@@ -33,50 +34,47 @@ class _Rows:
         return stored(cache, self._places, states)
 
 
-def convolve(
-    x: Tensor, weights: Tensor, rows: Tensor, own: Tensor, layer: Tensor, cache: Tensor, *, gate: str
-) -> list[Tensor]:
-    taps = weights.shape[0] // x.shape[1]
-    call = _Rows(rows, own, layer, cache, (taps - 1, x.shape[1]))
+def convolve(op: Convolve, call: ops.Call, own: Tensor, layer: Tensor, cache: Tensor) -> list[Tensor]:
+    x, weights, taps = call[op.x], call[op.weights], op.taps
+    runs = _Rows(call.rows, own, layer, cache, op.state_shape)
 
     def input_at(back: int) -> Tensor:
-        found = call.same.logical_and(call.positions[:, None] - back == call.positions).int()
-        values = F.embedding((found * call.index).amax(1), x)
+        found = runs.same.logical_and(runs.positions[:, None] - back == runs.positions).int()
+        values = F.embedding((found * runs.index).amax(1), x)
         for age in range(back):  # this many rows of the slot come before, so the input is in the state
-            values = call.before[:, taps - 1 - back + age].where((call.count == age + 1)[:, None], values)
+            values = runs.before[:, taps - 1 - back + age].where((runs.count == age + 1)[:, None], values)
         return values
 
     window = torch.stack([input_at(back) for back in reversed(range(taps))], 1)
-    kept = F.embedding(call.last, window[:, 1:].flatten(1))
-    return [ops.opened(gate, (window * weights.unflatten(0, (taps, -1))).sum(1)), call.stored(cache, kept)]
+    kept = F.embedding(runs.last, window[:, 1:].flatten(1))
+    return [ops.opened(op.gate, (window * weights.unflatten(0, (taps, -1))).sum(1)), runs.stored(cache, kept)]
 
 
-def delta_rule(*tensors: Tensor, key_heads: int, epsilon: float, most_rows: int) -> list[Tensor]:
+def delta_rule(op: DeltaRule, call: ops.Call, most_rows: int, *kept: Tensor) -> list[Tensor]:
     """A row's change to the state is linear in the earlier ones', so one triangular solve gives all."""
-    qkv, decays, strengths, gates, rates, biases, norm, rows, own, layer, cache = tensors
-    q, k, v, logs, strengths = ops.delta_inputs(qkv, decays, strengths, rates, biases, key_heads)
-    heads, size = v.shape[1:]
-    call = _Rows(rows, own, layer, cache, (heads, size, size))
-    logs = call.earlier.float() @ logs  # from the start of the call
+    own, layer, cache = kept
+    q, k, v, logs, strengths = ops.delta_inputs(op, call)
+    runs = _Rows(call.rows, own, layer, cache, op.state_shape)
+    logs = runs.earlier.float() @ logs  # from the start of the call
 
     def fading(ends: Tensor, seen: Tensor) -> Tensor:
         """[head, row, other row]: what is left of the other's change, at the row's entry of `ends`."""
         return (ends.T[:, :, None] - logs.T[:, None]).clamp(max=0).exp().where(seen, 0)
 
     def from_before(keys: Tensor) -> Tensor:
-        return (call.before * keys[..., None]).sum(2) * logs.exp()[..., None]
+        return (runs.before * keys[..., None]).sum(2) * logs.exp()[..., None]
 
-    left = fading(logs, call.earlier)
+    left = fading(logs, runs.earlier)
     overlaps = torch.einsum("rhd,chd->hrc", k * strengths[..., None], k) * left
     targets = (v - from_before(k)) * strengths[..., None]
-    changes = torch.einsum("hrc,chd->rhd", _inverse(overlaps, call.index, most_rows), targets)
+    changes = torch.einsum("hrc,chd->rhd", _inverse(overlaps, runs.index, most_rows), targets)
     read = from_before(q) + torch.einsum("hrc,chd->rhd", torch.einsum("rhd,chd->hrc", q, k) * left, changes)
-    ends = F.embedding(call.last, logs)
+    ends = F.embedding(runs.last, logs)
     added = torch.einsum(
-        "hrc,chx->rhx", fading(ends, call.same), (k[..., None] * changes[:, :, None]).flatten(2)
+        "hrc,chx->rhx", fading(ends, runs.same), (k[..., None] * changes[:, :, None]).flatten(2)
     )
-    states = call.before.flatten(2) * ends.exp()[..., None] + added
-    return [ops.delta_output(read, gates, norm, epsilon), call.stored(cache, states)]
+    states = runs.before.flatten(2) * ends.exp()[..., None] + added
+    return [ops.delta_output(op, call, read), runs.stored(cache, states)]
 
 
 def _inverse(matrices: Tensor, index: Tensor, most_rows: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Trace torch functions with iree-turbine, each distinct one once, and write MLIR that calls them."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -51,12 +51,17 @@ class Tracer:
         return Value(self.body.define(text), type)
 
     def call(
-        self, function: Callable, arguments: list[Value | None], results: list[Type], **constants: object
+        self,
+        function: Callable,
+        arguments: Sequence[Value | None],
+        results: list[Type],
+        name: str = "",
+        **constants: object,
     ) -> list[Value]:
         types = tuple(argument.type if argument else None for argument in arguments)
         key = (function, types, tuple(constants.items()))
         if key not in self._symbols:
-            self._symbols[key] = f"{function.__name__}_{len(self._symbols)}"
+            self._symbols[key] = f"{name or function.__name__}_{len(self._symbols)}"
             self.functions.append(_trace(self._symbols[key], function, types, constants))
         given = [
             self.define(f"torch_c.from_builtin_tensor {x.name} : {x.type} -> {x.type.torch}", x.type)

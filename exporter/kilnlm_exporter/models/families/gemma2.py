@@ -1,7 +1,7 @@
 """Gemma 2: GELU, a norm after each branch, a window in every other layer, and caps on scores and logits."""
 
 import math
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Checkpoints, Stream
@@ -9,9 +9,7 @@ from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys
 from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, read_windows
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
 
 _DEPTH_27B = 46
 
@@ -95,11 +93,11 @@ class Gemma2(Llama):
     def read_windows(self, keys: Hyperparameters) -> list[int]:
         return read_windows(keys, self.depth, Gemma2Config.period, 4096)
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         heads, rope, window = self.heads[at], self.ropes[at], self.windows[at]
         mixed = block.attention(x, heads, rope, "halves", window, scale=self.score_scale, cap=self.score_cap)
         return block.add(x, mixed, "attn_output", norm="post_attention_norm")
 
-    def feed_forward(self, x: "Tensor", block: Block, at: int) -> Stream:
+    def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
         hidden = block.gated(x, self.ffn_widths[at], "gelu")
         yield "feed-forward", block.add(x, hidden, "ffn_down", norm="post_ffw_norm")

@@ -1,6 +1,6 @@
 """Gemma 3's text model: as Gemma 2, with norms on Q and K, and in the sliding layers a RoPE of their own."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -10,9 +10,7 @@ from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, read_rotated, read_windows
 from kilnlm_exporter.models.rope import DEFAULT_BASE, LOCAL, Rope, plain_frequencies, read_rope
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
 
 _PERIOD, _GLOBAL_BASE, _EPSILON = 6, 1e6, 1e-6
 _DEPTH_4B, _DEPTH_12B, _DEPTH_27B = 34, 48, 62
@@ -100,7 +98,7 @@ class Gemma3(Gemma2):
         local = Rope(frequencies, keys.real("rope.scaling.attn_factor", 1.0), LOCAL)
         return [local if window else whole for window in self.windows]
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         heads, norms = self.heads[at], ("attn_q_norm", "attn_k_norm")
         mixed = block.attention(
             x, heads, self.ropes[at], "halves", self.windows[at], scale=self.score_scale, norms=norms

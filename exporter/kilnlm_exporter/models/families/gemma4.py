@@ -4,7 +4,7 @@ Its last layers may read earlier ones' keys and values. Each layer may have its 
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,9 +17,7 @@ from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Heads, Run, periodic, read_heads, read_rotated, read_windows
 from kilnlm_exporter.models.rope import DEFAULT_BASE, DIVISORS, LOCAL, Rope, plain_frequencies, read_rope
 from kilnlm_exporter.models.weights import Derived
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation, AddNorm, Embed, Linear, Multiply, Norm, Project, unnumbered
 
 _PERIOD = 6
 _USUAL_ROPES = {
@@ -173,7 +171,7 @@ class Gemma4(Gemma2):
             )
         return [ropes[window > 0] for window in self.windows]
 
-    def layer(self, x: "Tensor", block: Block) -> Stream:
+    def layer(self, x: Activation, block: Block) -> Stream:
         run, at, size = block.run, block.index, self.layer_width
         if size and not at:
             run.notes["inputs"] = self._layer_inputs(x, run)
@@ -184,12 +182,13 @@ class Gemma4(Gemma2):
         yield "feed-forward", x
         if size:
             (gates,) = block.project(x, {"inp_gate": size})
-            (branch,) = block.project(
-                run.ops.multiply(run.notes["inputs"], at * size, size, gates, "gelu"), {"proj": self.width}
+            own = Multiply(
+                out=unnumbered(size), x=run.notes["inputs"], start=at * size, by=gates, gate="gelu"
             )
+            (branch,) = block.project(run.apply(own), {"proj": self.width})
             yield "embedding", block.add_norm(branch, "post_norm", x, scale)
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         heads, rows, source = self.heads[at], self.heads[at].rows, self.sources.get(at)
         block.fuse("attn_qkv", rows, self.width)
         if source is not None:
@@ -204,7 +203,7 @@ class Gemma4(Gemma2):
         )
         return block.add(x, mixed, "attn_output", norm="post_attention_norm")
 
-    def _branch(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def _branch(self, x: Activation, block: Block, at: int) -> Activation:
         (dense,) = block.project(block.gated(x, self.ffn_widths[at], "gelu"), {"ffn_down": self.width})
         if not self.mixture:
             return dense
@@ -212,20 +211,19 @@ class Gemma4(Gemma2):
         norm = run.weights.derive(
             Derived(f"{origin}d", (self.width,), origin, lambda values: values * self.width**-0.5)
         )
-        router = block.weight("ffn_gate_inp", count, self.width)
-        (scores,) = run.ops.project(x, norm, self.epsilon, [router], [None], None, None)
+        router = Linear(block.weight("ffn_gate_inp", count, self.width))
+        scores = run.apply(Project(x=x, norm=Norm(norm, self.epsilon), linears=(router,)))
         scales = run.weights.find(block.name("ffn_down_exps", "scale"), count)
         mixed = self.mixture.mixed(x, block, "pre_ffw_norm_2", scores, "gelu", scales)
         return block.add_norm(mixed, "post_ffw_norm_2", block.add_norm(dense, "post_ffw_norm_1"))
 
-    def _layer_inputs(self, x: "Tensor", run: Run) -> "Tensor":
+    def _layer_inputs(self, x: Activation, run: Run) -> Activation:
         """[layer][element]: a table's row plus a normalised projection of `x`, each over the root of 2."""
         weights, size, total = run.weights, self.layer_width, self.depth * self.layer_width
-        looked_up = run.ops.embed(
-            run.tokens, weights.need("per_layer_token_embd.weight", run.vocab, total), math.sqrt(size / 2)
-        )
+        table = weights.need("per_layer_token_embd.weight", run.vocab, total)
+        looked_up = run.apply(Embed(table=table, scale=math.sqrt(size / 2)))
         matrix = weights.need("per_layer_model_proj.weight", total, self.width)
-        (projected,) = run.ops.project(x, None, self.epsilon, [matrix], [None], None, None)
+        projected = run.apply(Project(x=x, linears=(Linear(matrix),)))
         halved = Derived(
             "per_layer_proj_norm.scaled",
             (size,),
@@ -233,4 +231,5 @@ class Gemma4(Gemma2):
             lambda values: values * 0.5**0.5,
         )
         # The projection should be divided by the root of the width, which only the norm's epsilon can tell.
-        return run.ops.add_norm(projected, weights.derive(halved), self.epsilon * self.width, looked_up, None)
+        norm = Norm(weights.derive(halved), self.epsilon * self.width)
+        return run.apply(AddNorm(x=projected, norm=norm, residual=looked_up))

@@ -1,7 +1,6 @@
 """gpt-oss: experts with biases and a clamped gate, attention sinks, and a window in every other layer."""
 
 import re
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +11,7 @@ from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, read_rotated, read_windows
 from kilnlm_exporter.models.rope import DEFAULT_BASE, Rope, read_rope
-from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, Activation
 
 _PERIOD = 2
 _USUAL_ROPE = RopeParameters("yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False)
@@ -123,11 +119,11 @@ class GptOss(Llama):
         base = keys.real("rope.freq_base", DEFAULT_BASE, above=1.0)
         return [read_rope(keys, read_rotated(keys, self.heads[0].size), base, truncate=False)] * self.depth
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         sinks = block.weight("attn_sinks", self.heads[at].count)
         mixed = block.attention(x, self.heads[at], self.ropes[at], "halves", self.windows[at], sinks=sinks)
         return block.add(x, mixed, "attn_output")
 
-    def feed_forward(self, x: "Tensor", block: Block, at: int) -> Stream:
+    def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
         assert self.mixture
         return self.mixture.layer(x, block, "post_attention_norm", "clamped")

@@ -4,17 +4,14 @@ None needs arithmetic of its own. The stream is kept divided by the branches' sc
 once its epsilon is divided by the square. The logits' scale goes into the last norm's weights.
 """
 
-from typing import TYPE_CHECKING
-
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Checkpoints
 from kilnlm_exporter.models.hf_config import HFConfig, Keys, expert_keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Run
 from kilnlm_exporter.models.weights import Derived
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
+from kilnlm_toolchain.ir.tensors import Weight
 
 
 class GraniteConfig(HFConfig, kw_only=True):
@@ -71,13 +68,13 @@ class Granite(Llama):
         """Granite's files use this key to turn RoPE off."""
         return [bool(keys.get("rope.scaling.finetuned", True))] * self.depth
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         mixed = block.attention(
             x, self.heads[at], self.ropes[at], "neighbours", self.windows[at], scale=self.score_scale
         )
         return block.add(x, mixed, "attn_output")
 
-    def output_norm(self, run: Run) -> "Tensor":
+    def output_norm(self, run: Run) -> Weight:
         scaled = Derived(
             "output_norm.scaled", (self.width,), "output_norm.weight", lambda x: x / self.logit_divisor
         )

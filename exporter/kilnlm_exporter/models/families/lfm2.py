@@ -1,16 +1,13 @@
 """LFM2: most layers have a short gated convolution in the place of Qwen3's attention."""
 
-from typing import TYPE_CHECKING
-
 from kilnlm_exporter.models.families.qwen3 import Qwen3
 from kilnlm_exporter.models.family import Stream
 from kilnlm_exporter.models.hf_config import HFConfig, Keys
 from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import MAX_TAPS, Block, Heads, Run, read_heads
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
+from kilnlm_toolchain.ir.tensors import Weight
 
 
 class Lfm2Config(HFConfig, kw_only=True):
@@ -90,7 +87,7 @@ class Lfm2(Qwen3):
     def read_heads(self, keys: Hyperparameters) -> list[Heads]:
         return read_heads(keys, self.width, self.depth, least_kv=0)
 
-    def layer(self, x: "Tensor", block: Block) -> Stream:
+    def layer(self, x: Activation, block: Block) -> Stream:
         if self.heads[block.index].kv_count:
             yield from super().layer(x, block)
             return
@@ -102,5 +99,5 @@ class Lfm2(Qwen3):
         yield "convolution", x
         yield from self.feed_forward(x, block, block.index)
 
-    def output_norm(self, run: Run) -> "Tensor":
+    def output_norm(self, run: Run) -> Weight:
         return run.weights.need("token_embd_norm.weight", self.width)

@@ -1,6 +1,6 @@
 """Llama, Mistral and Mixtral. The other families state how they differ from this one."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from kilnlm_exporter.models.experts import read_mixture
 from kilnlm_exporter.models.family import Checkpoints, Family, Stream
@@ -8,9 +8,7 @@ from kilnlm_exporter.models.hf_config import HFConfig, Keys, expert_keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Heads, read_heads, read_rotated
 from kilnlm_exporter.models.rope import DEFAULT_BASE, Rope, read_rope
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
 
 
 class LlamaConfig(HFConfig, kw_only=True):
@@ -85,16 +83,16 @@ class Llama(Family):
     def rotating_layers(self, keys: Hyperparameters) -> list[bool]:
         return [True] * self.depth
 
-    def layer(self, x: "Tensor", block: Block) -> Stream:
+    def layer(self, x: Activation, block: Block) -> Stream:
         x = self.attention(x, block, block.index)
         yield "attention", x
         yield from self.feed_forward(x, block, block.index)
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         mixed = block.attention(x, self.heads[at], self.ropes[at], "neighbours", self.windows[at])
         return block.add(x, mixed, "attn_output")
 
-    def feed_forward(self, x: "Tensor", block: Block, at: int) -> Stream:
+    def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
         if self.mixture:
             yield from self.mixture.layer(x, block, "ffn_norm")
         else:

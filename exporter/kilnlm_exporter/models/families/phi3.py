@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +12,7 @@ from kilnlm_exporter.models.hf_config import HFConfig, Keys, RopeParameters
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block
 from kilnlm_exporter.models.rope import Rope, original_context
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
 
 _SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
 
@@ -79,6 +76,6 @@ class Phi3(Qwen2):
         plain, divisors = super().read_ropes(keys)[0], _LONG if self.long else _SHORT
         return [dataclasses.replace(plain, divisors=divisors, needs_divisors=self.stretched)] * self.depth
 
-    def feed_forward(self, x: "Tensor", block: Block, at: int) -> Stream:
+    def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
         block.fuse("ffn_up", dict.fromkeys(["ffn_gate", "ffn_up"], self.ffn_widths[at]), self.width)
         return super().feed_forward(x, block, at)

@@ -1,14 +1,12 @@
 """Qwen2 and Qwen2.5: RoPE rotates the halves of a head."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from kilnlm_exporter.models.families.llama import Llama
 from kilnlm_exporter.models.family import Checkpoints
 from kilnlm_exporter.models.hf_config import QKV, HFConfig
 from kilnlm_exporter.models.layers import Block
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation
 
 
 class Qwen2Config(HFConfig, kw_only=True):
@@ -32,6 +30,6 @@ class Qwen2Config(HFConfig, kw_only=True):
 class Qwen2(Llama):
     checkpoints: Checkpoints = (Qwen2Config,)
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         mixed = block.attention(x, self.heads[at], self.ropes[at], "halves", self.windows[at])
         return block.add(x, mixed, "attn_output")

@@ -3,8 +3,6 @@
 Its RoPE has sections for an image's time, height and width. In a text those are all the same position.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from kilnlm_exporter.models.families.llama import Llama
@@ -13,9 +11,7 @@ from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopePara
 from kilnlm_exporter.models.hf_tensors import Tensors, swapped_axes
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import MAX_HEAD_SIZE, MAX_TAPS, Block
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from kilnlm_toolchain.ir.step import Activation, DeltaRule
 
 _PERIOD = 4
 
@@ -135,7 +131,7 @@ class Qwen35(Llama):
         if self.value_heads % self.key_heads:
             keys.refuse(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
 
-    def layer(self, x: "Tensor", block: Block) -> Stream:
+    def layer(self, x: Activation, block: Block) -> Stream:
         at = block.index
         x = self.delta_net(x, block) if self.recurrent[at] else self.attention(x, block, at)
         yield "DeltaNet" if self.recurrent[at] else "attention", x
@@ -145,7 +141,7 @@ class Qwen35(Llama):
             hidden = block.gated(x, self.ffn_widths[at], "silu", "post_attention_norm")
             yield "feed-forward", block.add(x, hidden, "ffn_down")
 
-    def attention(self, x: "Tensor", block: Block, at: int) -> "Tensor":
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
         heads = self.heads[at]
         gated_queries = dict.fromkeys(["attn_q", "attn_q_gate"], heads.count * heads.size)
         block.fuse("attn_q", gated_queries, self.width, groups=heads.count, always=True)
@@ -154,7 +150,7 @@ class Qwen35(Llama):
         mixed = block.attend(q, (k, v), heads, self.ropes[at], "halves", norms=("attn_q_norm", "attn_k_norm"))
         return block.add(x, block.multiply(mixed, gates, "sigmoid"), "attn_output")
 
-    def delta_net(self, x: "Tensor", block: Block) -> "Tensor":
+    def delta_net(self, x: Activation, block: Block) -> Activation:
         heads, size = self.value_heads, self.size
         wide = {"attn_qkv": (2 * self.key_heads + heads) * size, "attn_gate": heads * size}
         narrow = {"ssm_beta": heads, "ssm_alpha": heads}
@@ -165,11 +161,17 @@ class Qwen35(Llama):
         rates, biases = (
             block.run.weights.need(f"blk.{block.index}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")
         )
-        norm = block.weight("ssm_norm", size)
-        mixed = block.recur(
-            block.run.ops.delta_rule, qkv, decays, strengths, gates, rates, biases, norm, block.epsilon
+        op = DeltaRule(
+            qkv=qkv,
+            decays=decays,
+            strengths=strengths,
+            gates=gates,
+            rates=rates,
+            biases=biases,
+            norm=block.norm("ssm_norm", size),
+            layer=block.run.next_state(),
         )
-        return block.add(x, mixed, "ssm_out")
+        return block.add(x, block.run.apply(op), "ssm_out")
 
 
 class Qwen35Moe(Qwen35):

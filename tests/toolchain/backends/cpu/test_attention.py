@@ -28,13 +28,12 @@ def model(request, tmp_path_factory):
     rotation = builder.rotation(pairs) if pairs else None
     for layer in range(2):
         matrices = [(count * size, "F32") for count in (heads, kv_heads, kv_heads)]
-        qkv = builder.project(builder.stream, matrices, norm=True)
-        norms = [builder.norm(size) if normed else None for _ in range(2)]
+        q, k, v = builder.project(builder.stream, matrices, norm=True)
+        norms = {name: builder.norm(size) for name in ("q_norm", "k_norm") if normed}
         out = builder.value(heads * size)
-        scale, cap = 1.5 * size**-0.5, 3.0 if normed and not layer else 0.0
-        builder.ops.append(
-            Attend(out, *qkv, rotation, pairing, *norms, layer, size, scale, layer * window, cap)
-        )
+        placing = {"rotation": rotation, "pairing": pairing, "head_size": size, **norms}
+        scoring = {"scale": 1.5 * size**-0.5, "window": layer * window, "cap": 3.0 * (normed and not layer)}
+        builder.ops.append(Attend(out=out, q=q, k=k, v=v, layer=layer, **placing, **scoring))
         builder.add(out)
     compiled = Compiled(builder.finish(CONTEXT, cache_type), tmp_path_factory.mktemp("attention"), target)
     compiled.logits = [compiled.expected(compiled.step.ops, tokens, {}) for tokens in SEQUENCES]

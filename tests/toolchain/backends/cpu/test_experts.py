@@ -12,14 +12,31 @@ from tests.support.pieces import TOKENS, check_each_piece, start
 def add_experts(builder, count, used, hidden, types, gate, bias=False, normalise=True):
     (scores,) = builder.project(builder.stream, [(count, "F32")], norm=True)
     routes = builder.value(2 * used)
-    builder.ops.append(Route(routes, scores, normalise, None if normalise else builder.tensor(1, count)))
+    builder.ops.append(
+        Route(
+            out=routes,
+            scores=scores,
+            normalise=normalise,
+            scales=None if normalise else builder.tensor(1, count),
+        )
+    )
     shapes = [(hidden, builder.width)] * 2 + [(builder.width, hidden)]
     linears = tuple(
         Linear(builder.tensor(count * rows, columns, type), builder.tensor(1, count * rows) if bias else None)
         for (rows, columns), type in zip(shapes, types, strict=True)
     )
     x, builder.stream = builder.stream, builder.value(builder.width)
-    builder.ops.append(Experts(builder.stream, x, builder.norm(builder.width), routes, linears, gate, x))
+    builder.ops.append(
+        Experts(
+            out=builder.stream,
+            x=x,
+            norm=builder.norm(builder.width),
+            routes=routes,
+            linears=linears,
+            gate=gate,
+            residual=x,
+        )
+    )
 
 
 @pytest.fixture(scope="module", params=["cpu", "x86-64-v3"])

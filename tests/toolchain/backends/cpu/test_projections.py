@@ -82,7 +82,8 @@ class Extremes(SeededSource):
 def test_no_16_bit_sum_overflows(tmp_path):
     builder, types = Builder(VOCAB, 256), ["Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "MXFP4"]
     products = builder.project(builder.stream, [(32, type) for type in types])
-    builder.ops.append(Attend(builder.value(32), *products[:3], None, "halves", None, None, 0, 32, 0.3, 0))
+    q, k, v, out = *products[:3], builder.value(32)
+    builder.ops.append(Attend(out=out, q=q, k=k, v=v, pairing="halves", layer=0, head_size=32, scale=0.3))
     for product in products:
         builder.add(product)
     compiled = Compiled(builder.finish(context=8), tmp_path, "x86-64-v3", source=Extremes)

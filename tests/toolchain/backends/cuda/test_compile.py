@@ -40,7 +40,9 @@ def with_settings(**settings):
 def only_a_head(n=200, k=64, context=32, type="Q4_0"):
     x, table = Activation(0, k), Weight("table", n, k, type)
     norm = Norm(Weight("norm", 1, k, "F32"), 1e-5)
-    return Step((Embed(x, table, 1.0), Head(x, norm, Linear(table))), context, "f16")
+    return Step(
+        (Embed(out=x, table=table, scale=1.0), Head(x=x, norm=norm, linear=Linear(table))), context, "f16"
+    )
 
 
 def assemble(ptx, gpu, folder):

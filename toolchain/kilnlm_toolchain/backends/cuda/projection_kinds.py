@@ -34,8 +34,8 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
     gate, up, down = map(Linear, op.matrices(), (linear.bias for linear in op.linears))
     hidden = Activation(-1, gate.matrix.rows)
     halves = {
-        "Opening": Project((hidden,), op.x, op.norm, (gate, up), op.gate),
-        "Closing": Project((op.out,), hidden, None, (down,)),
+        "Opening": Project(outs=(hidden,), x=op.x, norm=op.norm, linears=(gate, up), gate=op.gate),
+        "Closing": Project(outs=(op.out,), x=hidden, linears=(down,)),
     }
     constants: Constants = {}
     grouped, row_bytes = ["GroupRows.Opening"], {}

@@ -128,7 +128,7 @@ class Forward:
                     self._look_ahead(frame, index)
                 # Once the state is complete, only the rows whose output is wanted go on.
                 self._op(frame, op, frame.first if index > last_to_keep else constant(0))
-                clock.value = _record_ticks(frame.place, constant(index), clock.value)
+                clock.value = _note_ticks(frame.place, constant(index), clock.value)
 
     def _look_ahead(self, frame: Frame, index: int) -> None:
         ops = self._step.ops
@@ -149,56 +149,38 @@ class Forward:
     def _op(self, frame: Frame, op: Op, first: Value) -> None:
         place, at = frame.place, self._offset
         match op:
-            case Embed(out, table, scale):
-                embed(place, at(table), at(out), table.type, table.columns, scale)
-            case Rotation(out, frequencies, magnitude):
-                rotation(place, at(frequencies), at(out), frequencies.columns, magnitude)
-            case AddNorm(out, x, norm, residual, scale):
+            case Embed(table=table):
+                embed(place, at(table), at(op.out), table.type, table.columns, op.scale)
+            case Rotation():
+                rotation(place, at(op.frequencies), at(op.out), op.frequencies.columns, op.magnitude)
+            case AddNorm(x=x, norm=norm):
+                given = at(x), at(norm), at(op.scale) if op.scale else None, at(op.out)
                 sizes = x.width, norm.weight.columns
-                add_norm(
-                    place,
-                    first,
-                    at(x),
-                    at(norm),
-                    at(scale) if scale else None,
-                    at(out),
-                    *sizes,
-                    norm.epsilon,
-                    bool(residual),
-                )
-            case Multiply(out, x, start, by, gate):
-                multiply(
-                    place, first, at(x) + 4 * start, at(by), at(out), (x.width, by.width, out.width), gate
-                )
-            case Route(out, scores, normalise, scales):
-                route(
-                    place,
-                    first,
-                    at(scores),
-                    at(scales) if scales else None,
-                    at(out),
-                    scores.width,
-                    op.used,
-                    normalise,
-                )
-            case Experts(out, x, norm, routes):
+                add_norm(place, first, *given, *sizes, norm.epsilon, bool(op.residual))
+            case Multiply(x=x, by=by, out=out):
+                widths = x.width, by.width, out.width
+                multiply(place, first, at(x) + 4 * op.start, at(by), at(out), widths, op.gate)
+            case Route(scores=scores):
+                scales = at(op.scales) if op.scales else None
+                route(place, first, at(scores), scales, at(op.out), scores.width, op.used, op.normalise)
+            case Experts(norm=norm):
                 pairs = zip(op.matrices(), op.linears, strict=True)
                 matrices = tuple(
                     Matrix(each.type, each.rows, linear.bias is not None) for each, linear in pairs
                 )
                 mixture = Mixture(op.count, op.used, norm.epsilon, matrices, op.gate, op.residual is not None)
                 offsets = [at(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
-                experts(place, mixture, first, at(x), at(norm), at(routes), at(out), *offsets)
-            case Convolve(out, x, weights, gate, layer):
-                kept = map(constant, machine().state.locate(layer))
-                convolve(place, x.width, op.taps, gate, at(x), at(weights), at(out), *kept)
+                experts(place, mixture, first, at(op.x), at(norm), at(op.routes), at(op.out), *offsets)
+            case Convolve():
+                kept = map(constant, machine().state.locate(op.layer))
+                convolve(place, op.x.width, op.taps, op.gate, at(op.x), at(op.weights), at(op.out), *kept)
             case DeltaRule():
                 shape = DeltaHeads(op.decays.width, op.key_heads, op.norm.weight.columns, op.norm.epsilon)
                 parts: tuple = op.qkv, op.decays, op.strengths, op.gates, op.rates, op.biases, op.norm, op.out
                 delta_rule(place, shape, *map(at, parts), *map(constant, machine().state.locate(op.layer)))
-            case Head(x, norm, linear):
+            case Head(x=x, norm=norm, linear=linear):
                 head(place, self._projection(op), at(x), at(norm), at(linear.matrix), at(linear.bias))
-            case Project(outs, x, norm):
+            case Project(outs=outs, x=x, norm=norm):
                 targets = outs * len(op.linears) if op.gate else outs
                 triples = zip(op.linears, targets, strict=True)
                 offsets = [at(part) for linear, out in triples for part in (linear.matrix, linear.bias, out)]
@@ -217,7 +199,7 @@ class Forward:
 
 
 @kernel
-def _record_ticks(place: Value, op: Value, since: Value) -> Value:
+def _note_ticks(place: Value, op: Value, since: Value) -> Value:
     frame, now = Frame(place), Variable(since)
     with when(frame.output.equals(Output.TICKS) & frame.worker.equals(0)):
         now.value = machine().isa.clock()
