@@ -11,9 +11,10 @@ It loses nothing, adds nothing but padding, and is the same for every CPU and sc
 Only the types in codebooks.py are first rewritten as larger blocks.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from kilnlm_toolchain.backends.cpu import odd_bits
 from kilnlm_toolchain.backends.cpu.isa import Isa
 from kilnlm_toolchain.backends.cpu.values import F32, I8, I16, I32, Value, constant, select
 from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.weights.blocks import FP4_LEVELS, IQ4_LEVELS, LAYOUTS, Layout, widened
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS, Codebook
 
 PANEL, STRIP = 32, 16  # rows
@@ -28,8 +30,6 @@ SLICE = 32  # columns that share a scale of the activations
 WORDS = SLICE // 4
 
 _LOW_1, _LOW_2, _LOW_4 = 0x01010101, 0x03030303, 0x0F0F0F0F
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's
 
 
 @dataclass(frozen=True)
@@ -144,10 +144,9 @@ class QuantFormat(Format):
     word: Callable[[Block, Value, int], Value]  # the quants of four of the slice's columns, a byte each
     factors: Callable[[Block, Value], Factors]
     scales: int = 1  # in a slice
-    rewrite: Callable[[np.ndarray], np.ndarray] | None = None  # from GGML's rows to rows of these fields
 
     def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
-        return super().pack(self.rewrite(raw) if self.rewrite else raw, columns)
+        return super().pack(widened(self.name, raw), columns)
 
     @property
     def slices(self) -> int:
@@ -175,7 +174,7 @@ def _odd_word(bits: int) -> Callable[[Block, Value, int], Value]:
 
 
 def _q8_0(block: Block, _: Value, word: int) -> Value:
-    return block.word("values", word) ^ _LOW_1 << 7
+    return block.word("low", word) ^ _LOW_1 << 7
 
 
 def _looked_up(levels: Sequence[int], zero: int = 0) -> Callable[[Block, Value, int], Value]:
@@ -185,7 +184,7 @@ def _looked_up(levels: Sequence[int], zero: int = 0) -> Callable[[Block, Value, 
 
 def _q2_k(block: Block, index: Value, word: int) -> Value:
     """Each 32 bytes hold four slices, from the low bits up."""
-    return block.word("quants", index // 4 * WORDS + word) >> (index % 4 * 2).to(I32) & _LOW_2
+    return block.word("low", index // 4 * WORDS + word) >> (index % 4 * 2).to(I32) & _LOW_2
 
 
 def _q3_k(block: Block, index: Value, word: int) -> Value:
@@ -209,7 +208,7 @@ def _scale_and_minimum(block: Block, _: Value) -> Factors:
 
 def _k_factors(block: Block, index: Value) -> Factors:
     """Three words hold a 6-bit scale and minimum for each of eight slices."""
-    scales, minimums, rest = (block.word("scales", word) for word in range(3))
+    scales, minimums, rest = (block.word("steps", word) for word in range(3))
 
     def six_bits(first: Value, low_of_last: Value) -> Value:
         four = select(index < 4, first, low_of_last & _LOW_4 | first >> 2 & _LOW_2 << 4)
@@ -229,14 +228,14 @@ def _q4_k_factors(block: Block, index: Value) -> Factors:
 
 
 def _q6_k_factors(block: Block, index: Value) -> Factors:
-    packed, scale = block.word("scales", index // 2), block.half("scale")
+    packed, scale = block.word("steps", index // 2), block.half("scale")
     signed = [(packed << (24 - 8 * i - index % 2 * 16).to(I32)).signed_shift(24) for i in range(2)]
     return Factors([scale * byte.to(F32) for byte in signed])
 
 
 def _q2_k_factors(block: Block, index: Value) -> Factors:
     """A byte for each half of a slice: the scale in its low nibble, and the minimum in its high."""
-    packed = block.word("scales", index // 2) >> (index % 2 * 16).to(I32)
+    packed = block.word("steps", index // 2) >> (index % 2 * 16).to(I32)
     scale, minimum = block.half("scale"), block.half("minimum") * -1
     nibbles = [(packed >> shift & 15).to(F32) for shift in range(0, 16, 4)]
     return Factors([scale * each for each in nibbles[::2]], [minimum * each for each in nibbles[1::2]])
@@ -244,15 +243,15 @@ def _q2_k_factors(block: Block, index: Value) -> Factors:
 
 def _q3_k_factors(block: Block, index: Value) -> Factors:
     """Sixteen 6-bit scales: their low nibbles in two words, and their top bits in a third."""
-    low = block.word("scales", index // 2 % 2) >> (index // 4 * 4).to(I32) & _LOW_4
-    four = low | (block.word("scales", 2) >> (index // 2 * 2).to(I32) & _LOW_2) << 4
+    low = block.word("steps", index // 2 % 2) >> (index // 4 * 4).to(I32) & _LOW_4
+    four = low | (block.word("steps", 2) >> (index // 2 * 2).to(I32) & _LOW_2) << 4
     pair = (four >> (index % 2 * 16 + shift).to(I32) & 63 for shift in (0, 8))
     return Factors([block.half("scale") * (each - 32).to(F32) for each in pair])
 
 
 def _iq4_xs_factors(block: Block, index: Value) -> Factors:
-    low = block.word("low_scales") >> (index * 4).to(I32) & 15
-    high = block.small("high_scales") >> (index * 2).to(I32) & 3
+    low = block.word("steps") >> (index * 4).to(I32) & 15
+    high = block.small("high_steps") >> (index * 2).to(I32) & 3
     return Factors([block.half("scale") * ((low | high << 4) - 32).to(F32)])
 
 
@@ -269,72 +268,49 @@ def _codebook_format(book: Codebook) -> QuantFormat:
         )
         return Factors([scale * ((steps >> 4 * half & 15) * 2 + 1).to(F32) for half in range(book.scales)])
 
-    fields, bits = (_SCALE, Field("steps", 8), Field("low", 128)), (2 * book.zero).bit_length()
+    bits = (2 * book.zero).bit_length()
+    return _quantised(book.name, bits, book.zero, _looked_up(book.table), factors, book.scales)
+
+
+def _quantised(name: str, *arguments: Any, **options: Any) -> QuantFormat:
+    """It has GGML's fields, except that two with bits of the codes become one, "quants"."""
+    layout, fields = LAYOUTS[name], {}
+    for field, size in layout.fields.items():
+        if layout.high and field in ("low", "high"):
+            both = layout.fields["low"] + layout.fields["high"]
+            fields["quants"] = Field("quants", both, repack=partial(_regrouped, layout))
+        else:
+            fields[field] = Field(field, size, min(size, 4))
     return QuantFormat(
-        book.name, 256, fields, bits, book.zero, _looked_up(book.table), factors, book.scales, book.widen
+        name, 8 * layout.fields["low"] // layout.low.width, (*fields.values(),), *arguments, **options
     )
 
 
-def _pack_q3_k(units: np.ndarray) -> list[np.ndarray]:
-    """32 bytes with bit s for slice s, then pairs of bits as in Q2_K."""
-    high, low = units[:WORDS], units[WORDS:].reshape(2, WORDS, *units.shape[1:])
-    slices = (low[index // 4] >> index % 4 * 2 & _LOW_2 | (high >> index & _LOW_1) << 2 for index in range(8))
-    return [word for words in slices for word in odd_bits.pack_threes(list(words))]
+def _regrouped(layout: Layout, units: np.ndarray) -> list[np.ndarray]:
+    first, second = (name for name in layout.fields if name in ("low", "high"))
+    words = dict(zip((first, second), np.split(units, [layout.fields[first] // 4]), strict=True))
+    return odd_bits.pack(layout.bits, layout.code_words(words))
 
 
-def _pack_q5(units: np.ndarray) -> list[np.ndarray]:
-    """A word with bit c for column c, then nibbles as in Q4_0."""
-
-    def word(index: int) -> np.ndarray:
-        fifths = (units[0] >> 4 * index & 15) * 0x00204081 & _LOW_1  # moves bit b to byte b
-        return units[1 + index % 4] >> index // 4 * 4 & _LOW_4 | fifths << 4
-
-    return odd_bits.pack(5, [word(index) for index in range(WORDS)])
-
-
-def _pack_q5_k(units: np.ndarray) -> list[np.ndarray]:
-    """32 bytes with bit s for slice s, then nibbles as in Q4_K."""
-    high, low = units[:WORDS], units[WORDS:].reshape(4, WORDS, *units.shape[1:])
-    slices = (low[index // 2] >> index % 2 * 4 & _LOW_4 | (high >> index & _LOW_1) << 4 for index in range(8))
-    return [word for words in slices for word in odd_bits.pack(5, list(words))]
-
-
-def _pack_q6_k(units: np.ndarray) -> list[np.ndarray]:
-    """For each half of the block, 64 bytes of nibbles; then for each half, 32 bytes of bit pairs."""
-    runs, stored = units.reshape(6, WORDS, *units.shape[1:]), []
-    for half, quarter in itertools.product(range(2), range(4)):
-        low = runs[2 * half + quarter % 2] >> quarter // 2 * 4 & _LOW_4
-        stored += odd_bits.pack(6, list(low | (runs[4 + half] >> 2 * quarter & _LOW_2) << 4))
-    return stored
-
-
-_SCALE, _MINIMUM = Field("scale", 2, unit=2), Field("minimum", 2, unit=2)
-_LOW, _FIVES = Field("low", 16), Field("quants", 20, repack=_pack_q5)
-_K_HEAD = (_SCALE, _MINIMUM, Field("scales", 12))
-_Q5_K_FIELDS = (*_K_HEAD, Field("quants", 160, repack=_pack_q5_k))
-_Q6_K_FIELDS = (Field("quants", 192, repack=_pack_q6_k), Field("scales", 16), _SCALE)
-_Q2_K_FIELDS = (Field("scales", 16), Field("quants", 64), _SCALE, _MINIMUM)
-_Q3_K_FIELDS = (Field("quants", 96, repack=_pack_q3_k), Field("scales", 12), _SCALE)
-_IQ4_XS_FIELDS = (_SCALE, Field("high_scales", 2, unit=2), Field("low_scales", 4), Field("low", 128))
-_iq4, _fp4 = _looked_up(_IQ4_LEVELS, 128), _looked_up(_FP4_LEVELS, 16)
+_iq4, _fp4 = _looked_up(IQ4_LEVELS, 128), _looked_up(FP4_LEVELS, 16)
 
 _ALL: tuple[FloatFormat | QuantFormat, ...] = (
     FloatFormat("F32", 32, (Field("values", 128),), lambda b, unit: [b.word("values", unit).bits_as(F32)]),
     FloatFormat("F16", 32, (Field("values", 64, unit=2),), lambda b, unit: [b.half("values", unit)]),
     FloatFormat("BF16", 32, (Field("values", 64),), _bf16),
-    QuantFormat("Q8_0", 32, (_SCALE, Field("values", 32)), 8, 128, _q8_0, _scale),
-    QuantFormat("IQ4_NL", 32, (_SCALE, _LOW), 8, 128, _iq4, _scale),
-    QuantFormat("IQ4_XS", 256, _IQ4_XS_FIELDS, 8, 128, _iq4, _iq4_xs_factors),
-    QuantFormat("MXFP4", 32, (Field("exponent", 1, unit=1), _LOW), 5, 16, _fp4, _power_of_two),
-    QuantFormat("Q4_0", 32, (_SCALE, _LOW), 4, 8, _nibbles, _scale),
-    QuantFormat("Q4_1", 32, (_SCALE, _MINIMUM, _LOW), 4, 0, _nibbles, _scale_and_minimum),
-    QuantFormat("Q5_0", 32, (_SCALE, _FIVES), 5, 16, _odd_word(5), _scale),
-    QuantFormat("Q5_1", 32, (_SCALE, _MINIMUM, _FIVES), 5, 0, _odd_word(5), _scale_and_minimum),
-    QuantFormat("Q2_K", 256, _Q2_K_FIELDS, 2, 0, _q2_k, _q2_k_factors, scales=2),
-    QuantFormat("Q3_K", 256, _Q3_K_FIELDS, 3, 4, _q3_k, _q3_k_factors, scales=2),
-    QuantFormat("Q4_K", 256, (*_K_HEAD, Field("low", 128)), 4, 0, _q4_k, _q4_k_factors),
-    QuantFormat("Q5_K", 256, _Q5_K_FIELDS, 5, 0, _odd_word(5), _k_factors),
-    QuantFormat("Q6_K", 256, _Q6_K_FIELDS, 6, 32, _odd_word(6), _q6_k_factors, scales=2),
+    _quantised("Q8_0", 8, 128, _q8_0, _scale),
+    _quantised("IQ4_NL", 8, 128, _iq4, _scale),
+    _quantised("IQ4_XS", 8, 128, _iq4, _iq4_xs_factors),
+    _quantised("MXFP4", 5, 16, _fp4, _power_of_two),
+    _quantised("Q4_0", 4, 8, _nibbles, _scale),
+    _quantised("Q4_1", 4, 0, _nibbles, _scale_and_minimum),
+    _quantised("Q5_0", 5, 16, _odd_word(5), _scale),
+    _quantised("Q5_1", 5, 0, _odd_word(5), _scale_and_minimum),
+    _quantised("Q2_K", 2, 0, _q2_k, _q2_k_factors, scales=2),
+    _quantised("Q3_K", 3, 4, _q3_k, _q3_k_factors, scales=2),
+    _quantised("Q4_K", 4, 0, _q4_k, _q4_k_factors),
+    _quantised("Q5_K", 5, 0, _odd_word(5), _k_factors),
+    _quantised("Q6_K", 6, 32, _odd_word(6), _q6_k_factors, scales=2),
     *map(_codebook_format, CODEBOOKS),
 )
 FORMATS = {format.name: format for format in _ALL}

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-EACH_BYTE = 0x01010101
+from kilnlm_toolchain.weights.blocks import EACH_BYTE
+
 _STORED = {5: 5, 6: 3}  # words in a group
 # For each word that is spread: the stored word, its shift, and which of the quant's bits it settles.
 _SPREAD = {
@@ -39,6 +40,8 @@ def unpack(bits: int, stored: Callable[[int], Any], word: int) -> Any:
 
 def pack(bits: int, words: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The stored words for any number of whole groups."""
+    if bits == 3:
+        return [word for at in range(0, len(words), 8) for word in _pack_threes(words[at : at + 8])]
     count, result = _STORED[bits], []
     for first in range(0, len(words), count + len(_SPREAD[bits])):
         stored = list(words[first : first + count])
@@ -57,7 +60,7 @@ def unpack_threes(stored: Callable[[int], Any], word: int) -> Any:
     return stored(word - 6) >> 6 & 3 * EACH_BYTE | stored(2) >> word - 2 & 4 * EACH_BYTE
 
 
-def pack_threes(words: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _pack_threes(words: Sequence[np.ndarray]) -> list[np.ndarray]:
     tops = [(word & 3 * EACH_BYTE) << 6 for word in words[6:]]
     tops.append((words[6] & 4 * EACH_BYTE) << 4 | (words[7] & 4 * EACH_BYTE) << 5)
     return [words[index] | words[3 + index] << 3 | top for index, top in enumerate(tops)]

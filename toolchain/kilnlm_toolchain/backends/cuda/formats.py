@@ -7,10 +7,12 @@ from functools import partial, reduce
 import numpy as np
 
 from kilnlm_toolchain.ir.tensors import Weight
-from kilnlm_toolchain.weights.codebooks import CODEBOOKS, Codebook
+from kilnlm_toolchain.weights import blocks
+from kilnlm_toolchain.weights.blocks import EACH_BYTE
+from kilnlm_toolchain.weights.codebooks import CODEBOOKS
 
 TILE, SPAN = 16, 64
-_EACH_BYTE = 0x01010101
+Fields = dict[str, np.ndarray]  # of GGML's blocks
 
 
 @dataclass(frozen=True)
@@ -59,28 +61,27 @@ def _sixteen_bits(raw: np.ndarray) -> list[np.ndarray]:
     return [_arranged(raw.view(np.uint32), "htfj", "hfgtjr")]
 
 
-def _code_planes(codes: np.ndarray, bits: int) -> list[np.ndarray]:
-    """`codes` has an unsigned byte for each weight."""
-    words = codes.reshape(len(codes), -1).view(np.uint32)
+def _code_planes(words: np.ndarray, bits: int) -> list[np.ndarray]:
+    """`words` has a byte for each weight, which is signed only if it has 8 bits."""
     if bits == 8:
-        return [_paired(_arranged(words, "htf", "hgtfr"))]
+        return [_paired(_arranged(words ^ 128 * EACH_BYTE, "htf", "hgtfr"))]
     if bits < 4:
         return [_field_plane(words, 2), *([_field_plane(words >> 2, 1)] if bits == 3 else [])]
-    low = (words & 15 * _EACH_BYTE).reshape(len(words), -1, 2, 8)
+    low = (words & 15 * EACH_BYTE).reshape(len(words), -1, 2, 8)
     nibbles = _paired(_arranged(low[:, :, 0] | low[:, :, 1] << 4, "tf", "gtfr"))
     return [nibbles, _field_plane(words >> 4, bits - 4)] if bits > 4 else [nibbles]
 
 
 def _field_plane(words: np.ndarray, width: int) -> np.ndarray:
     """The lowest `width` bits of each byte."""
-    fields = _arranged(words & (2**width - 1) * _EACH_BYTE, "htf", "gthfr")
+    fields = _arranged(words & (2**width - 1) * EACH_BYTE, "htf", "gthfr")
     fields = fields.reshape(*fields.shape[:4], width, -1)
     return _paired(reduce(np.bitwise_or, (fields[..., n] << width * n for n in range(8 // width))))
 
 
-def _lookup_plane(nibbles: np.ndarray) -> np.ndarray:
-    """From GGML's 16 bytes for each 32 columns, to codes that pick from a table."""
-    words = _arranged(_fields(nibbles, 16, 4).view(np.uint32), "htf", "gtfrh")
+def _lookup_plane(codes: np.ndarray) -> np.ndarray:
+    """For codes that pick from a table."""
+    words = _arranged(codes, "htf", "gtfrh")
     return (words | words >> 12).astype(np.uint16)  # the nibbles of columns 0, 2, 1 and 3
 
 
@@ -91,150 +92,59 @@ def _paired(words: np.ndarray) -> np.ndarray:
     return words ^ difference * 0x101
 
 
-def _by_row(records: np.ndarray, record_type: type) -> np.ndarray:
-    """One record for each row and span, as [tile, span, g, r]."""
-    return _arranged(np.ascontiguousarray(records).reshape(len(records), -1).view(record_type), "", "gr")
+def _by_row(items: np.ndarray, type: type) -> np.ndarray:
+    """One item for each row and span, as [tile, span, g, r]."""
+    return _arranged(np.ascontiguousarray(items).reshape(len(items), -1).view(type), "", "gr")
 
 
-def _blocks(raw: np.ndarray, *sizes: int) -> list[np.ndarray]:
-    """The fields of GGML's blocks, each as [row, block, its size]."""
-    fields = np.split(raw.reshape(len(raw), -1, sum(sizes)), np.cumsum(sizes)[:-1], 2)
-    return [np.ascontiguousarray(field) for field in fields]
+def _factors(fields: Fields) -> np.ndarray:
+    """The scale and the minimum, as [row, block, 2]."""
+    return np.concatenate([fields[name].view(np.uint16) for name in ("scale", "minimum")], 2)
 
 
-def _fields(packed: np.ndarray, run: int, bits: int) -> np.ndarray:
-    """GGML's usual order: the lowest field of `run` bytes, then their next field, and so on."""
-    words = packed.view(np.uint64).reshape(len(packed), -1, 1, run // 8)
-    shifts = np.arange(0, 8, bits, dtype=np.uint64)[:, None]
-    return (words >> shifts & (2**bits - 1) * 0x0101010101010101).reshape(len(packed), -1).view(np.uint8)
-
-
-def _q8_0(raw: np.ndarray) -> list[np.ndarray]:
-    scales, codes = _blocks(raw, 2, 32)
-    return [*_code_planes(codes ^ 128, 8), _by_row(scales, np.uint32)]
-
-
-def _q4_0(raw: np.ndarray) -> list[np.ndarray]:
-    scales, nibbles = _blocks(raw, 2, 16)
-    return [*_code_planes(_fields(nibbles, 16, 4), 4), _by_row(scales, np.uint32)]
-
-
-def _five_bits(fifths: np.ndarray, nibbles: np.ndarray) -> list[np.ndarray]:
-    upper = np.unpackbits(fifths.reshape(len(fifths), -1), 1, bitorder="little")
-    return _code_planes(_fields(nibbles, 16, 4) | upper * 16, 5)
-
-
-def _q5_0(raw: np.ndarray) -> list[np.ndarray]:
-    scales, fifths, nibbles = _blocks(raw, 2, 4, 16)
-    return [*_five_bits(fifths, nibbles), _by_row(scales, np.uint32)]
-
-
-def _q4_1(raw: np.ndarray) -> list[np.ndarray]:
-    factors, nibbles = _blocks(raw, 4, 16)
-    return [*_code_planes(_fields(nibbles, 16, 4), 4), _by_row(factors, np.uint64)]
-
-
-def _q5_1(raw: np.ndarray) -> list[np.ndarray]:
-    factors, fifths, nibbles = _blocks(raw, 4, 4, 16)
-    return [*_five_bits(fifths, nibbles), _by_row(factors, np.uint64)]
-
-
-def _with_mins(factors: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _with_minimums(fields: Fields, steps: np.ndarray) -> np.ndarray:
     """`steps` has two 16-bit words for each span of a block."""
-    signed = (factors.view(np.uint16) ^ np.array([0, 0x8000], np.uint16))[:, :, None]
+    signed = (_factors(fields) ^ np.array([0, 0x8000], np.uint16))[:, :, None]
     return _by_row(np.concatenate([signed.repeat(4, 2), steps], 3), np.uint64)
 
 
-def _k_scales(
-    factors: np.ndarray, first_scales: np.ndarray, first_mins: np.ndarray, rest: np.ndarray
-) -> np.ndarray:
-    scales = np.concatenate([first_scales & 63, rest & 15 | first_scales >> 6 << 4], 2)
-    mins = np.concatenate([first_mins & 63, rest >> 4 | first_mins >> 6 << 4], 2)
-    return _with_mins(factors, np.stack([scales.view(np.uint16), mins.view(np.uint16)], 3))
+def _scale_planes(type: str, fields: Fields) -> list[np.ndarray]:
+    match type:
+        case "Q8_0" | "Q4_0" | "Q5_0" | "IQ4_NL":
+            return [_by_row(fields["scale"], np.uint32)]
+        case "Q4_1" | "Q5_1":
+            return [_by_row(_factors(fields), np.uint64)]
+        case "MXFP4":  # halved, as the levels are doubled
+            scales = np.ldexp(np.float32(1), fields["exponent"].astype(np.int32) - 128)
+            return [_by_row((scales.view(np.uint32) >> 16).astype(np.uint16), np.uint32)]
+        case "Q2_K":
+            steps = fields["steps"].view(np.uint16)
+            return [_with_minimums(fields, steps.reshape(len(steps), -1, 4, 2))]
+        case "Q4_K" | "Q5_K":
+            both = blocks.steps_and_minimums(fields["steps"])
+            return [_with_minimums(fields, np.stack([each.view(np.uint16) for each in both], 3))]
+    scales, steps = fields["scale"].view(np.uint16).repeat(4, 2), blocks.signed_steps(type, fields) ^ 128
+    if type == "IQ4_XS":
+        return [_by_row(np.stack([scales, steps.view(np.uint16)], 3), np.uint32)]
+    return [_by_row(steps, np.uint32), _by_row(scales, np.uint16)]
 
 
-def _sixteenths(factors: np.ndarray, biased_scales: np.ndarray) -> list[np.ndarray]:
-    return [_by_row(biased_scales, np.uint32), _by_row(np.repeat(factors.view(np.uint16), 4, 2), np.uint16)]
+def _quantised(type: str, raw: np.ndarray) -> list[np.ndarray]:
+    layout = blocks.LAYOUTS[type]
+    fields = layout.split(blocks.widened(type, raw))
+    codes = layout.codes(fields)
+    planes = _code_planes(codes, layout.bits) if type.startswith("Q") else [_lookup_plane(codes)]
+    return planes + _scale_planes(type, fields)
 
 
-def _q2_k(raw: np.ndarray) -> list[np.ndarray]:
-    steps, codes, factors = _blocks(raw, 16, 64, 4)
-    return [
-        *_code_planes(_fields(codes, 32, 2), 2),
-        _with_mins(factors, steps.view(np.uint16).reshape(len(raw), -1, 4, 2)),
-    ]
-
-
-def _q3_k(raw: np.ndarray) -> list[np.ndarray]:
-    thirds, pairs, low, high, factors = _blocks(raw, 32, 64, 8, 4, 2)
-    scales = (
-        np.concatenate([low & 15, low >> 4], 2)
-        | np.concatenate([high >> n & 3 for n in (0, 2, 4, 6)], 2) << 4
-    )
-    codes = _fields(pairs, 32, 2) | _fields(thirds, 32, 1) * 4
-    return [*_code_planes(codes, 3), *_sixteenths(factors, scales + 96)]
-
-
-def _q4_k(raw: np.ndarray) -> list[np.ndarray]:
-    *scales, nibbles = _blocks(raw, 4, 4, 4, 4, 128)
-    return [*_code_planes(_fields(nibbles, 32, 4), 4), _k_scales(*scales)]
-
-
-def _q5_k(raw: np.ndarray) -> list[np.ndarray]:
-    *scales, fifths, nibbles = _blocks(raw, 4, 4, 4, 4, 32, 128)
-    return [*_code_planes(_fields(nibbles, 32, 4) | _fields(fifths, 32, 1) * 16, 5), _k_scales(*scales)]
-
-
-def _q6_k(raw: np.ndarray) -> list[np.ndarray]:
-    nibbles, upper, scales, factors = _blocks(raw, 128, 64, 16, 2)
-    codes = _fields(nibbles, 64, 4) | _fields(upper, 32, 2) * 16
-    return [*_code_planes(codes, 6), *_sixteenths(factors, scales ^ 128)]
-
-
-def _iq4_nl(raw: np.ndarray) -> list[np.ndarray]:
-    scales, nibbles = _blocks(raw, 2, 16)
-    return [_lookup_plane(nibbles), _by_row(scales, np.uint32)]
-
-
-def _iq4_xs(raw: np.ndarray) -> list[np.ndarray]:
-    factors, high, low, nibbles = _blocks(raw, 2, 2, 4, 128)
-    lows, highs = (
-        np.stack([x >> n & 2**bits - 1 for n in range(0, 8, bits)], 3) for x, bits in ((low, 4), (high, 2))
-    )
-    scales = lows.reshape(len(raw), -1) | highs.reshape(len(raw), -1) << 4
-    records = np.stack(
-        [factors.view(np.uint16).repeat(4, 2).reshape(len(raw), -1), (scales + 96).view(np.uint16)], 2
-    )
-    return [_lookup_plane(nibbles), _by_row(records, np.uint32)]
-
-
-def _mxfp4(raw: np.ndarray) -> list[np.ndarray]:
-    exponents, nibbles = _blocks(raw, 1, 16)
-    scales = np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)  # halved, as the levels are doubled
-    return [_lookup_plane(nibbles), _by_row((scales.view(np.uint32) >> 16).astype(np.uint16), np.uint32)]
-
-
-def _widened(codebook: Codebook, raw: np.ndarray) -> list[np.ndarray]:
-    factors, steps, nibbles = _blocks(codebook.widen(raw), 2, 8, 128)
-    return [_lookup_plane(nibbles), *_sixteenths(factors, 2 * np.stack([steps & 15, steps >> 4], 3) + 129)]
-
-
+_SPAN_BYTES = {
+    **{"Q8_0": 1088, "Q4_0": 576, "Q5_0": 704, "Q4_1": 640, "Q5_1": 768, "Q2_K": 384, "Q3_K": 480},
+    **{"Q4_K": 640, "Q5_K": 768, "Q6_K": 864, "IQ4_NL": 576, "IQ4_XS": 576, "MXFP4": 576},
+    **{codebook.name: 608 for codebook in CODEBOOKS},
+}
 FORMATS = {
     "F32": Format(4096, "Float2", _f32),
     "F16": Format(2048, "Half2", _sixteen_bits),
     "BF16": Format(2048, "Brain2", _sixteen_bits),
-    "Q8_0": Format(1088, "Half2", _q8_0),
-    "Q4_0": Format(576, "Half2", _q4_0),
-    "Q5_0": Format(704, "Half2", _q5_0),
-    "Q4_1": Format(640, "Half2", _q4_1),
-    "Q5_1": Format(768, "Half2", _q5_1),
-    "Q2_K": Format(384, "Half2", _q2_k),
-    "Q3_K": Format(480, "Half2", _q3_k),
-    "Q4_K": Format(640, "Half2", _q4_k),
-    "Q5_K": Format(768, "Half2", _q5_k),
-    "Q6_K": Format(864, "Half2", _q6_k),
-    "IQ4_NL": Format(576, "Half2", _iq4_nl),
-    "IQ4_XS": Format(576, "Half2", _iq4_xs),
-    "MXFP4": Format(576, "Half2", _mxfp4),
-    **{codebook.name: Format(608, "Half2", partial(_widened, codebook)) for codebook in CODEBOOKS},
+    **{type: Format(size, "Half2", partial(_quantised, type)) for type, size in _SPAN_BYTES.items()},
 }
