@@ -32,15 +32,11 @@ class Family(ABC):
         self.drafting_layers = keys.integer("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.depth = max(blocks - self.drafting_layers, 1)
         self.context = keys.integer("context_length")
-        self.epsilon = self.read_epsilon(keys)
+        self.epsilon = keys.real("attention.layer_norm_rms_epsilon")
         self.embedding_scale, self.logit_cap = 1.0, 0.0
         self.ropes: list[Rope | None] = []  # of each layer
         # How the names of tensors start that a text never passes through.
         self.ignored = tuple(f"blk.{index}." for index in range(self.depth, blocks))
-        self.spare_tokens = False  # whether the vocabulary may go on past the embedding's rows
-
-    def read_epsilon(self, keys: Hyperparameters) -> float:
-        return keys.real("attention.layer_norm_rms_epsilon")
 
     def forward(self, run: Run) -> dict[Activation, str]:
         """Records the ops, and returns each value of the residual stream with the part that made it."""

@@ -31,13 +31,11 @@ def plain_frequencies(base: float, rotated: int) -> np.ndarray:
     return base ** (-np.arange(0, rotated, 2) / rotated)
 
 
-def read_rope(
-    keys: Hyperparameters, rotated: int, base: float, factor: float = 1.0, truncate: bool = True
-) -> Rope:
-    """The scaling that the metadata asks for. `factor` and `truncate` hold where it is silent."""
+def read_rope(keys: Hyperparameters, rotated: int, base: float, truncate: bool = True) -> Rope:
+    """The scaling that the metadata asks for. `truncate` holds where it is silent."""
     frequencies, magnitude = plain_frequencies(base, rotated), keys.real("rope.scaling.attn_factor", 1.0)
     old = keys.get("rope.scaling.factor") is None
-    factor = keys.scale("rope.scale_linear" if old else "rope.scaling.factor", factor)
+    factor = keys.scale("rope.scale_linear" if old else "rope.scaling.factor")
     kind = keys.get("rope.scaling.type", "linear")
     if kind == "linear":
         return Rope(frequencies / factor, magnitude)
@@ -73,8 +71,7 @@ def _yarn_ramp(keys: Hyperparameters, pairs: int, base: float, truncate: bool) -
     keys.expect("rope.scaling.extrapolation_factor", 1.0)
 
     def pair_that_turns(name: str, default: float) -> float:
-        # Ollama writes these keys without the `yarn_`.
-        turns = keys.scale(f"rope.scaling.yarn_{name}", keys.scale(f"rope.scaling.{name}", default))
+        turns = keys.scale(f"rope.scaling.yarn_{name}", default)
         return pairs * math.log(original_context(keys) / (turns * math.tau), base)
 
     first, last = pair_that_turns("beta_fast", YARN_FAST_TURNS), pair_that_turns("beta_slow", YARN_SLOW_TURNS)

@@ -12,9 +12,7 @@ from kilnlm_exporter.models.layers import Block, read_rotated, read_windows
 from kilnlm_exporter.models.rope import DEFAULT_BASE, LOCAL, Rope, plain_frequencies, read_rope
 from kilnlm_toolchain.ir.step import Activation
 
-_PERIOD, _GLOBAL_BASE, _EPSILON = 6, 1e6, 1e-6
-_DEPTH_4B, _DEPTH_12B, _DEPTH_27B = 34, 48, 62
-_OLLAMA_KEYS = ("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image", "vision.block_count")
+_PERIOD, _GLOBAL_BASE, _DEPTH_27B = 6, 1e6, 62
 
 
 class Gemma3Config(GemmaConfig, kw_only=True):
@@ -55,46 +53,21 @@ class Gemma3Config(GemmaConfig, kw_only=True):
 
 
 class Gemma3(Gemma2):
-    """Ollama's files have keys of their own, leave some out, and hold the vision model and its token too."""
-
     checkpoints = (Gemma3Config,)
-
-    def __init__(self, keys: Hyperparameters, context: int | None) -> None:
-        self.from_ollama = any(keys.get(key) is not None for key in _OLLAMA_KEYS)
-        super().__init__(keys, context)
-        self.ignored += ("v.", "mm.")
-        self.spare_tokens = self.from_ollama
-
-    def read_epsilon(self, keys: Hyperparameters) -> float:
-        return keys.real("attention.layer_norm_rms_epsilon", _EPSILON if self.from_ollama else None)
 
     def read_scales(self, keys: Hyperparameters) -> None:
         self.score_scale = score_scale(
             self.depth == _DEPTH_27B, self.width, self.heads[0].count, self.heads[0].size
         )
         self.logit_cap = keys.cap("final_logit_softcapping")
-        # Ollama wrote a cap that Google's models do not have. Others, which do, use no window.
-        if self.from_ollama and 0 < max(self.windows) < self.context:
-            self.logit_cap = 0.0
 
     def read_windows(self, keys: Hyperparameters) -> list[int]:
         return read_windows(keys, self.depth, _PERIOD)
 
     def read_ropes(self, keys: Hyperparameters) -> list[Rope]:
-        def base(key: str, ollama_key: str, default: float) -> float:
-            return keys.real(key, keys.real(ollama_key, default, above=1.0), above=1.0)
-
-        rotated, usual = (
-            read_rotated(keys, self.heads[0].size),
-            _GLOBAL_BASE if self.from_ollama else DEFAULT_BASE,
-        )
-        stretched = self.from_ollama and self.depth in (_DEPTH_4B, _DEPTH_12B, _DEPTH_27B)
-        whole = read_rope(
-            keys, rotated, base("rope.freq_base", "rope.global.freq_base", usual), 8.0 if stretched else 1.0
-        )
-        frequencies = plain_frequencies(
-            base("rope.freq_base_swa", "rope.local.freq_base", DEFAULT_BASE), rotated
-        )
+        rotated = read_rotated(keys, self.heads[0].size)
+        whole = read_rope(keys, rotated, keys.real("rope.freq_base", DEFAULT_BASE, above=1.0))
+        frequencies = plain_frequencies(keys.real("rope.freq_base_swa", DEFAULT_BASE, above=1.0), rotated)
         local = Rope(frequencies, keys.real("rope.scaling.attn_factor", 1.0), LOCAL)
         return [local if window else whole for window in self.windows]
 
