@@ -45,9 +45,7 @@ class CallFormat:
     notation: notations.Notation | None = None  # of the arguments, if not JSON
     unmarked: bool = False  # a call is bare JSON: known by a tool's name, at the start of the answer
     either_order: bool = False  # a call is a JSON object, whose arguments may come before its name
-    acceptable: Callable[[dict[str, Any]], dict[str, Any]] = (
-        dict  # makes a message one that the template takes
-    )
+    acceptable: Callable[[dict[str, Any]], dict[str, Any]] = dict  # mends a message for the template
 
     @cached_property
     def head(self) -> re.Pattern[str]:
@@ -129,10 +127,6 @@ def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _with_one_text_before_a_call(message: dict[str, Any]) -> dict[str, Any]:
-    return message | {"content": ""} if "tool_calls" in message and "thinking" in message else message
-
-
 HERMES = CallFormat(  # Qwen 2.5 and 3, Granite 4 and many fine-tunes; also the generic form
     sign='<tool_call>{"name":"probe","arguments":',
     triggers=tuple(f"<tool_call>{gap}{{{next}" for gap in ("", " ", "\n", "\n\n") for next in '" \n'),
@@ -144,10 +138,8 @@ HERMES = CallFormat(  # Qwen 2.5 and 3, Granite 4 and many fine-tunes; also the 
 QWEN_TAGS = CallFormat(  # Qwen 3.5 and Qwen3-Coder
     sign="<tool_call><function=probe>",
     triggers=("<tool_call>\n<function=", "<tool_call><function=", "<function=NAME>\n<parameter="),
-    before_name=(
-        Either(("<tool_call>", Either("\n", ())), ()),
-        "<function=",
-    ),  # Qwen3-Coder may skip the first
+    # Qwen3-Coder may skip the first tag.
+    before_name=(Either(("<tool_call>", Either("\n", ())), ()), "<function="),
     before_arguments=(">\n",),
     after_arguments=("\n</tool_call>",),
     separator=HERMES.separator,
@@ -218,7 +210,6 @@ HARMONY = CallFormat(  # gpt-oss, which names the tool before its channel or aft
         Either((Either(" <|constrain|>", "<|constrain|>", " "), Either("json", "code")), ()),
         "<|message|>",
     ),
-    acceptable=_with_one_text_before_a_call,
 )
 
 FORMATS = (

@@ -24,8 +24,7 @@ class Calls:
     format: CallFormat
     tools: Tools
     triggers: list[str]
-    # For a call that starts in free text. None if the whole answer has a grammar, which covers calls too.
-    grammar: "Matcher | None"
+    grammar: "Matcher"  # of the calls alone
     spell: Callable[[str], list[int]]
 
 
@@ -84,7 +83,7 @@ class Forms:
         elif form.grammar:
             form.grammar |= calls
         triggers = format.triggers_for(list(tools.callable))
-        form.calls = Calls(format, tools, triggers, None if form.grammar else calls, grammars.tokens)
+        form.calls = Calls(format, tools, triggers, calls, grammars.tokens)
         form.shown |= control_tokens(self._tokenizer, format.literals())
 
     def _grammars(self) -> "Grammars":

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from kilnlm_runtime.answers import schemas, trials
 from kilnlm_runtime.answers.call_formats import CallFormat
 from kilnlm_runtime.answers.call_grammar import calls_grammar
+from kilnlm_runtime.answers.forcing import NOT_BY_LLGUIDANCE, Forcing
 from kilnlm_runtime.answers.lark import Rules
 from kilnlm_runtime.answers.markers import control_tokens
 from kilnlm_runtime.answers.matcher import Digits, Matcher, brief
@@ -44,6 +45,9 @@ class Grammars:
         )
         self.literal = functools.cache(self._literal_anew)  # never of a caller's text
         self._lock, self._recent = threading.Lock(), dict[Hashable, _Weighed]()
+        special = set(self._spelling.special_token_ids)
+        texts = [b"" if token in special else text for token, text in enumerate(self._spelling.tokens)]
+        self._forcing = Forcing(texts, self._spelling)
         self.unfinished = self._mask_without(tokenizer.end_tokens)
         digits = {token: len(text) for token, text in enumerate(self._spelling.tokens) if text.isdigit()}
         ends = [token for token, text in enumerate(self._spelling.tokens) if text in _AFTER_NUMBERS]
@@ -52,7 +56,7 @@ class Grammars:
         )
 
     def for_text(self, text: str) -> Matcher:
-        return self._kept(text, "messages", lambda: self._compile([_lark(f"start: {self.literal(text)}")]))
+        return self._kept(text, "messages", lambda: self._compile(f"start: {self.literal(text)}"))
 
     def for_answer(self, options: Options, lead: str) -> Matcher:
         """The constraint that the options name, after the Lark `lead`."""
@@ -60,8 +64,10 @@ class Grammars:
         given = schemas.plain_json(getattr(options, option), option)
 
         def make() -> _Weighed:
-            grammars = [_lark(f"start: {lead} @answer"), {"name": "answer", **_requested(option, given)}]
-            return self._compile(grammars, self._digits if option == "json_schema" else None)
+            digits = self._digits if option == "json_schema" else None
+            return self._compile(
+                f"start: {lead} @answer", digits, {"name": "answer", **_requested(option, given)}
+            )
 
         return self._kept((option, lead, json.dumps(given)), option, make)
 
@@ -74,11 +80,12 @@ class Grammars:
                     raise not_strict(name, brief(problem))
             rules = Rules(self.literal)
             with suppress(_RefusedError):
-                return self._compile([_lark(calls_grammar(tools, format, rules, gap))], self._digits)
+                return self._compile(calls_grammar(tools, format, rules, gap), self._digits)
             problems = _problems([_lark(f"start: {each}") for each in rules.doubted])
             refused = {each for each, problem in zip(rules.doubted, problems, strict=True) if problem}
-            lark = calls_grammar(tools, format, Rules(self.literal, refused), gap)
-            return self._compile([_lark(lark)], self._digits)
+            return self._compile(
+                calls_grammar(tools, format, Rules(self.literal, refused), gap), self._digits
+            )
 
         key = (json.dumps(tools.callable), tools.strict, tools.parallel, format.sign, gap)
         return self._kept(key, "tools", make)
@@ -115,16 +122,18 @@ class Grammars:
             self._recent[key] = entry
         return entry[0]
 
-    def _compile(self, grammars: list[dict[str, Any]], digits: Digits | None = None) -> _Weighed:
-        definition = json.dumps({"grammars": grammars})
+    def _compile(self, lark: str, digits: Digits | None = None, *named: dict[str, Any]) -> _Weighed:
+        definition = json.dumps({"grammars": [_lark(NOT_BY_LLGUIDANCE + lark), *named]})
         (problem,), seconds = trials.run("problem", [definition])
         if problem:
             raise _RefusedError(brief(problem))
-        native = LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
+        native = trials.with_room(
+            lambda: LLMatcher(self._vocabulary, definition, log_level=0, limits=_LIMITS)
+        )
         native.compute_bitmask()  # some impossible grammars show only now
         if native.is_error():
             raise _RefusedError(brief(native.get_error()))
-        return Matcher([native], mask_words(self._vocab), digits), max(seconds, _LEAST_WEIGHT)
+        return Matcher([native], mask_words(self._vocab), self._forcing, digits), max(seconds, _LEAST_WEIGHT)
 
     def _mask_without(self, tokens: Iterable[int]) -> np.ndarray:
         allowed = np.arange(32 * mask_words(self._vocab)) < self._vocab

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from llguidance import LLMatcher
 
+from kilnlm_runtime.answers.forcing import Forcing
 from kilnlm_runtime.errors import PromptError
 
 MAX_DIGITS = 24  # in a row, in a number
@@ -37,17 +38,19 @@ class Digits:
 class Matcher:
     """How far one answer has come in its grammar, or in each of several until they part."""
 
-    def __init__(self, natives: list[LLMatcher], words: int, digits: Digits | None = None) -> None:
-        self._natives, self._words, self._digits = natives, words, digits
+    def __init__(self, natives: list[LLMatcher], words: int, forcing: Forcing, digits: Digits | None) -> None:
+        self._natives, self._words, self._forcing, self._digits = natives, words, forcing, digits
         self._mask: np.ndarray | None = None
         self._digits_seen, self._seconds = 0, _MOST_SECONDS
 
     def __or__(self, other: "Matcher") -> "Matcher":
         """Within one grammar, llguidance would settle on one side at the first byte that both take."""
-        return Matcher(self._natives + other._natives, self._words, self._digits)
+        return Matcher(self._natives + other._natives, self._words, self._forcing, self._digits)
 
     def copy(self) -> "Matcher":
-        return Matcher([native.deep_copy() for native in self._natives], self._words, self._digits)
+        return Matcher(
+            [native.deep_copy() for native in self._natives], self._words, self._forcing, self._digits
+        )
 
     @property
     def complete(self) -> bool:
@@ -71,27 +74,26 @@ class Matcher:
         """The mask after each of the tokens, for as long as they are allowed and leave a choice."""
         if len(self._natives) > 1:
             return []
-        started, native, masks, digits = (
-            time.thread_time(),
-            self._natives[0].deep_copy(),
-            [],
-            self._digits_seen,
-        )
+        started, digits, masks = time.thread_time(), self._digits_seen, []
+        native = self._natives[0].deep_copy()
         for token in draft:
             digits = self._digits_after(digits, token)
             if digits >= MAX_DIGITS or time.thread_time() - started > _SECONDS_A_TOKEN:
                 break
-            if not native.try_consume_tokens([token]) or native.is_stopped() or native.compute_ff_tokens():
+            if not native.try_consume_tokens([token]) or native.is_stopped():
                 break
             mask = np.frombuffer(native.compute_bitmask(), np.int32, self._words)
-            if native.is_stopped():
+            if native.is_stopped() or self._forcing.choices(mask) is not None:
                 break
             masks.append(mask)
         return masks
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        return self._each(LLMatcher.compute_ff_tokens)[0] if len(self._natives) == 1 else []
+        if len(self._natives) > 1:
+            return []
+        mask = self.mask()
+        return self._each(lambda native: self._forcing.tokens(native, mask))[0]
 
     def consume(self, token: int) -> None:
         self._mask, self._digits_seen = None, self._digits_after(self._digits_seen, token)

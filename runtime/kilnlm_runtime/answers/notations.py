@@ -56,15 +56,14 @@ class Notation:
 
     def _transcribe(self, text: str) -> tuple[str, int] | None:
         quote = "|".join(map(re.escape, self.quotes))
-        escaped = self.quotes[0] in ESCAPED_QUOTES
-        inside = r"(?:\\.|[^\\])*?" if escaped else ".*?"
+        inside = r"""(?<=["'])(?:\\.|[^\\])*?|(?<!["']).*?"""
         key = f"(?P<key>{self.bare_key})(?={self.colon})|" if self.bare_key else ""
-        words = rf"(?P<quote>{quote})(?P<text>{inside})(?P=quote)|(?P<open>{quote})|{key}\w+|\S"
+        words = rf"(?P<quote>{quote})(?P<text>{inside})(?P=quote)|(?P<open>{quote})|{key}\w+(?:\s+\w+)*|\S"
         pieces, depth = [], 0
         for word in re.finditer(words, text, re.S):
             if word.lastgroup == "open":
                 return None
-            if word.lastgroup == "text" and escaped:
+            if word["quote"] in ESCAPED_QUOTES:
                 pieces.append(_json(_unescaped(word["text"], word["quote"])))
             elif word.lastgroup:
                 pieces.append(_json(word[word.lastgroup]))
@@ -81,7 +80,7 @@ _LITERALS = Notation(quotes=ESCAPED_QUOTES)  # Python's or JSON's
 PYTHON = replace(
     _LITERALS, opening="(", colon="=", closing=")", bare_key=r"[A-Za-z0-9_.$@-]+", inner=_LITERALS
 )
-GEMMA = Notation(quotes=('<|"|>',), bare_key=r'[^:,{}\[\]<" \t\r\n][^:,{}\[\]<"\n]*')
+GEMMA = Notation(quotes=('<|"|>', *ESCAPED_QUOTES), bare_key=r"""[^:,{}\[\]<"' \t\r\n][^:,{}\[\]<"\n]*""")
 TAGS = Notation("", "<parameter=", ">\n", "\n</parameter>\n", "</function>", (), r"[^>\n]+", _LITERALS)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from kilnlm_runtime.answers.form import Form
 from kilnlm_runtime.answers.markers import Markers
 from kilnlm_runtime.answers.notations import ObjectEnd
-from kilnlm_runtime.answers.reasoning import MESSAGE
+from kilnlm_runtime.answers.reasoning import MESSAGE, RECIPIENT
 from kilnlm_runtime.generation.results import Part, PartKind
 from kilnlm_runtime.tokenizer.tokenizer import Decoder
 
@@ -31,9 +31,8 @@ class Reader:
         self._trim = False  # drop white space until other text comes
         self._since_control = math.inf  # characters, from the start of the last control token
         self._matcher: Matcher | None = None
-        self._draft: Matcher | None = (
-            None  # of a call that the reasoning may end in, with which `_held` starts
-        )
+        # Of a call that the reasoning may end in, with which `_held` starts.
+        self._draft: Matcher | None = None
         self._seen = 0  # how much of `_held` the draft, or the arguments' notation, has been shown
         self._given: set[PartKind] = set()
         self._gap = ""  # before the next reasoning
@@ -42,11 +41,7 @@ class Reader:
         self._has_headers = bool(reasoning and reasoning.header)
         self._breaks = reasoning.breaks if reasoning and (self._has_headers or not form.grammar) else ()
         self._triggers = Markers(calls.triggers if calls else ())
-        self._anywhere = (
-            calls.triggers
-            if calls and calls.grammar and not self._has_headers and not calls.format.unmarked
-            else []
-        )
+        self._anywhere = calls.triggers if calls and not (self._has_headers or calls.format.unmarked) else []
         if reasoning and reasoning.begun:
             self._begin_reasoning()
         else:
@@ -65,9 +60,13 @@ class Reader:
     def is_reasoning(self) -> bool:
         return self._phase == self._reasoning
 
+    @property
+    def _ends_in_a_call(self) -> bool:
+        return bool(self._draft and self._draft.may_end)
+
     def mask(self) -> np.ndarray | None:
         if self.is_reasoning:
-            return self._form.unfinished
+            return None if self._ends_in_a_call else self._form.unfinished
         return self._matcher.mask() if self._matcher else None
 
     def masks_after(self, draft: list[int]) -> list[np.ndarray]:
@@ -86,7 +85,7 @@ class Reader:
 
     def finish(self, by_choice: bool = True) -> None:
         """`by_choice` is whether the model ended its turn, and was not cut short."""
-        if by_choice and self._draft and self._draft.may_end and not self._held[self._seen :].strip():
+        if by_choice and self._ends_in_a_call:
             self._phase = self._between_calls
             self._read()
         rest = self._held + self._decoder.finish()
@@ -123,6 +122,10 @@ class Reader:
             self._begin_reasoning()
         elif opening.startswith(text):
             return False
+        elif self._has_headers and not self._matcher and RECIPIENT.startswith(text[: len(RECIPIENT)]):
+            if len(text) < len(RECIPIENT):
+                return False
+            self._phase = self._header
         else:
             self._phase = self._answer
         return True
@@ -158,7 +161,7 @@ class Reader:
     def _holds_a_call(self) -> bool:
         """A call counts if the turn ends with it, so the reasoning waits for as long as it fits one."""
         calls = self._form.calls
-        while calls and calls.grammar and self._anywhere:
+        while calls and self._anywhere:
             if not self._draft:
                 if (at := self._triggers.find(self._held)) is None:
                     break
@@ -176,11 +179,11 @@ class Reader:
         form, calls = self._form, self._form.calls
         self._matcher = form.grammar.copy() if form.grammar else None
         self._trim = bool(form.grammar and not form.verbatim)
-        self._marks = Markers([*self._breaks, *self._anywhere])
+        self._marks = Markers([*self._breaks, *(() if form.grammar else self._anywhere)])
         if calls and calls.tools.required:
             self._phase = self._between_calls
         else:
-            self._phase = self._call_or_text if calls and not self._anywhere else self._text
+            self._phase = self._call_or_text if calls and (form.grammar or not self._anywhere) else self._text
 
     def _call_or_text(self) -> bool:
         text = self._held.lstrip()
@@ -217,9 +220,11 @@ class Reader:
                 return True
             if not ended:
                 return False
-            last = self._take(len(header + ended)).rpartition("<|channel|>")[2]
+            channel = self._take(len(header + ended)).rpartition("<|channel|>")[2]
             # What goes to a tool that nobody offered is not meant for the user either.
-            thinks = last.startswith("analysis") or "to=" in last.replace("to=assistant", "")
+            thinks = channel.startswith("analysis") or RECIPIENT in header.replace(
+                f"{RECIPIENT}assistant", ""
+            )
         elif thinks := text.startswith(opening):
             self._take(len(opening))
         elif opening.startswith(text):
@@ -236,7 +241,7 @@ class Reader:
         """The trigger's last token may run on in a way that no call does. Then it was only text."""
         calls = self._form.calls
         assert calls
-        if calls.grammar:
+        if not self._form.grammar:  # which covers calls too
             matcher = calls.grammar.copy()
             if not matcher.catch_up(calls.spell(text)):
                 return False

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-MESSAGE = "<|message|>"
+MESSAGE, RECIPIENT = "<|message|>", "to="  # in a header
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ class Reasoning:
 STYLES = (
     Reasoning("</think>", "<think>", "</think>"),
     Reasoning("[/THINK]", "[THINK]", "[/THINK]"),  # Mistral
-    Reasoning(
-        "<channel|>", "<|channel>thought", "<channel|>", breaks=("<|channel>", "<channel|>")
-    ),  # Gemma 4
+    # Gemma 4
+    Reasoning("<channel|>", "<|channel>thought", "<channel|>", breaks=("<|channel>", "<channel|>")),
     Reasoning(  # gpt-oss
         "<|channel|>analysis",
         "<|channel|>analysis<|message|>",

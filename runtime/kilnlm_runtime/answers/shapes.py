@@ -24,6 +24,7 @@ _KEYWORDS: dict[str, dict[str, tuple[type, ...]]] = {
 _HOLDS = {"enum": (list,)} | {key: kinds for each in _KEYWORDS.values() for key, kinds in each.items()}
 _TYPES = {str: "string", float: "number", int: "integer", bool: "boolean", list: "array", dict: "object"}
 _MOST = 1 << 20  # a larger count is as good as none
+_LONGEST = 4096  # each character that is counted costs llguidance states, of which an answer may run out
 _DEEPEST = 64  # references and branches around one value
 _MAX_WORK = 200_000  # about a third of a second
 
@@ -114,6 +115,8 @@ class Shapes:
         kinds, shapes = flat.get("type", _KEYWORDS if "enum" in flat else implied or _KEYWORDS), []
         for kind in kinds:
             shape = {"type": kind} | {key: flat[key] for key in _KEYWORDS[kind] if key in flat}
+            if not self.strict and shape.get("maxLength", 0) > _LONGEST:
+                del shape["maxLength"]
             values = [value for value in flat.get("enum", ()) if type_of(value) == kind]
             if "enum" not in flat:
                 shapes += [] if kind == "integer" and "number" in kinds else [shape]

@@ -1,6 +1,7 @@
 """Writes the Lark for a string in a call's arguments: bare, or in a notation's quotes."""
 
 import json
+import re
 
 from llguidance import regex_to_lark
 
@@ -28,9 +29,9 @@ class TextGrammar:
         parts = [f"/(?s:.){_lengths(shape)}/"]
         parts += [any_of(shape["enum"])] if "enum" in shape else []
         parts += [f"/{FORMATS[shape['format']]}/"] if shape.get("format") in FORMATS else []
-        if pattern := shape.get("pattern"):  # which need only be found somewhere in the text
-            before, after = "(?s:.*)" * (pattern[0] != "^"), "(?s:.*)" * (pattern[-1] != "$")
-            if self._rules.takes(found := f"/{before}({regex_to_lark(pattern, 'dw')}){after}/"):
+        if pattern := shape.get("pattern"):
+            self._rules.budget.spend(len(pattern))
+            if self._rules.takes(found := f"/{regex_to_lark(_anywhere(pattern), 'dw')}/"):
                 parts.append(found)
             else:
                 self._shapes.give_up(f"the pattern {pattern}")
@@ -38,10 +39,8 @@ class TextGrammar:
 
     def unescaped(self, quote: str, inner: str) -> str:
         """Those texts of the terminal `inner` that need no escape, in quotes."""
-        held = (
-            rf"/[^{quote}\\\x00-\x1f]*/" if quote in ESCAPED_QUOTES else f"~/(?s:.*){escaped(quote)}(?s:.*)/"
-        )
-        return self.between(quote, f"({inner} & {held})")
+        held = rf"[^{quote}\\\x00-\x1f]*" if quote in ESCAPED_QUOTES else without(quote)
+        return self.between(quote, f"({inner} & /{held}/)")
 
     def between(self, quote: str, inner: str) -> str:
         mark = self._rules.literal(quote)
@@ -63,12 +62,14 @@ class TextGrammar:
         if quote not in ESCAPED_QUOTES:
             return self.unescaped(quote, self.bare(shape))
         if shape.keys() == {"type", "enum"}:
-            spelled = (
-                json.dumps(text, ensure_ascii=False) if quote == '"' else repr(text) for text in shape["enum"]
-            )
-            return self._rules.terminal(any_of(spelled))
+            return self._rules.terminal(any_of(in_quotes(quote, text) for text in shape["enum"]))
         if shape.keys() & {"enum", "pattern"} or shape.get("format") in FORMATS:
-            return self.scalar(shape) if quote == '"' else self.unescaped(quote, self.bare(shape))
+            if quote == '"':
+                return self.scalar(shape)
+            if self._shapes.strict or "enum" in shape:
+                return self.unescaped(quote, self.bare(shape))
+            # The pattern then sees an escape as it is written, which most that allow its meaning allow too.
+            return self.between(quote, rf"({self.bare(shape)} & /([^{quote}\\]|\\(?s:.))*/)")
         if notation is JSON:
             return self.between(quote, f"/({_JSON_CHARACTER}){_lengths(shape)}/")
         known = rf"""[^{quote}\\]|\\(["'\\bfnrt]|x{_HEX}{{2}}|{_UNICODE})"""
@@ -76,6 +77,37 @@ class TextGrammar:
         if "maxLength" in shape:  # an unknown escape is two characters
             inner = rf"({inner} & /({known}|\\){_lengths(shape)}/)"
         return self.between(quote, inner)
+
+
+def in_quotes(quote: str, text: str) -> str:
+    """As JSON or Python writes it. A text that holds a double quote gets single ones from `repr`."""
+    return json.dumps(text, ensure_ascii=False) if quote == '"' else "'" + repr(f'"{text}')[2:]
+
+
+def without(mark: str, also_first: bool = False) -> str:
+    """A regex for texts that lack the mark, whose first character comes only once in it.
+
+    `also_first` bars the rest of the mark at their start. A `~` beside a length exhausts llguidance.
+    """
+    first, stretch = escaped(mark[0]), ""
+    for character in map(escaped, reversed(mark[1:])):
+        stretch = f"([^{first}{character}][^{first}]*{stretch and f'|{character}{stretch}'})?"
+    return f"{stretch if also_first else f'[^{first}]*'}({first}{stretch})*"
+
+
+def _anywhere(pattern: str) -> str:
+    """A schema's pattern need only be found somewhere in the text. Each branch has anchors of its own."""
+    branches, depth = [list[str]()], 0
+    for word in re.findall(r"\\.|\[(?:\\.|[^\\\]])*\]?|.", pattern, re.S):
+        depth += (word == "(") - (word == ")")
+        if word == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(word)
+    return "|".join(
+        "(?s:.*)" * (words[:1] != ["^"]) + f"({''.join(words)})" + "(?s:.*)" * (words[-1:] != ["$"])
+        for words in branches
+    )
 
 
 def _lengths(shape: Schema) -> str:

@@ -1,4 +1,7 @@
-"""The program that trials.py starts. It answers each line of JSON with one, and imports only llguidance."""
+"""The program that trials.py starts. It answers each line of JSON with one, and imports nothing of ours.
+
+It holds itself to its limits and ends with its input, so it outlives no parent, however that one ends.
+"""
 
 import json
 import os
@@ -6,11 +9,13 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import psutil
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import any_to_lark
 
-_STACK = 1 << 19  # half of the least that a thread of the parent has, so what fits here fits there
+_STACK = 1 << 20  # Windows gives up to 4 MB all the same
 
 
 def _problem(definition: str) -> str:
@@ -25,15 +30,27 @@ def _lark(grammar: str) -> str:
         return f"\0{error}"
 
 
-def _serve() -> None:
-    print(os.getpid(), flush=True)  # on Windows, the parent may only know a launcher's
+def _serve(max_seconds: float, max_bytes: int) -> None:
+    worker, process = ThreadPoolExecutor(1), psutil.Process()
+    print("ready", flush=True)
     for line in sys.stdin:
         (task, texts), started = json.loads(line), time.process_time()
-        results = list(map({"problem": _problem, "lark": _lark}[task], texts))
-        print(json.dumps([results, time.process_time() - started]), flush=True)
+        results = worker.submit(list, map({"problem": _problem, "lark": _lark}[task], texts))
+        while wait([results], 0.01).not_done:
+            if time.process_time() - started > max_seconds or process.memory_info().rss > max_bytes:
+                print("null", flush=True)
+                os._exit(0)
+        print(json.dumps([results.result(), time.process_time() - started]), flush=True)
 
 
 if __name__ == "__main__":
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a stack that overflows here is no news
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the parent
     threading.stack_size(_STACK)
-    threading.Thread(target=_serve).start()
+    try:
+        _serve(float(sys.argv[1]), int(sys.argv[2]))
+    finally:
+        os._exit(0)  # without waiting for the worker

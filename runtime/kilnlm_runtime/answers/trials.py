@@ -10,17 +10,20 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
-
-import psutil
+from typing import Literal, TypeVar
 
 from kilnlm_runtime.errors import UsageError
 
 MAX_SECONDS = 1.0  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_BYTES = 100 << 20
 _HEAVY_SECONDS = 0.1  # after which a process may hold memory that it no longer needs
+_STACK = 16 << 20  # four times the most that a trial has
+
+Result = TypeVar("Result")
 
 
 class TooCostlyError(Exception):
@@ -29,51 +32,43 @@ class TooCostlyError(Exception):
 
 class _Process:
     def __init__(self) -> None:
+        program = Path(__file__).with_name("trial_process.py")
         self.popen = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("trial_process.py")],
+            [sys.executable, "-P", program, str(MAX_SECONDS), str(MAX_BYTES)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
-        self._pid = 0
-        self._cause = "its rules or references nest too deep"  # unless we kill it, its stack has overflowed
+        self._ready = False
 
     def ask(self, request: bytes) -> tuple[list[str], float]:
         assert self.popen.stdin and self.popen.stdout
-        self._pid = self._pid or int(self.popen.stdout.readline() or 0)
-        if not self._pid:
-            raise UsageError(f"Grammars are checked by {sys.executable}, which failed to import llguidance.")
-        done = threading.Event()
-        threading.Thread(target=self._watch, args=(done,), daemon=True).start()
+        while not self._ready:  # a site's own start-up code may print first
+            if not (line := self.popen.stdout.readline()):
+                raise UsageError(
+                    f"Grammars are checked by {sys.executable}, which could not import llguidance and "
+                    "psutil. Set sys.executable to a Python that can."
+                )
+            self._ready = line.rstrip().endswith(b"ready")
         try:
             self.popen.stdin.write(request)
             self.popen.stdin.flush()
-            return json.loads(self.popen.stdout.readline())
-        except (OSError, ValueError):
-            raise TooCostlyError(self._cause) from None
-        finally:
-            done.set()
+            answer = json.loads(self.popen.stdout.readline())
+        except (OSError, ValueError):  # its stack has overflowed
+            raise TooCostlyError("its rules or references nest too deep") from None
+        if not answer:
+            raise TooCostlyError(f"compiling it takes more than {MAX_SECONDS:g} s or {MAX_BYTES >> 20} MB")
+        return answer
 
     def close(self) -> None:
         self.popen.kill()
         with suppress(OSError):
             self.popen.communicate()
 
-    def _watch(self, done: threading.Event) -> None:
-        with suppress(psutil.Error):
-            started = None
-            while not done.wait(0.01):
-                process = psutil.Process(self._pid)
-                used = sum(process.cpu_times()[:2])
-                started = used if started is None else started
-                if used - started > MAX_SECONDS or process.memory_info().rss > MAX_BYTES:
-                    self._cause = f"compiling it takes more than {MAX_SECONDS:g} s or {MAX_BYTES >> 20} MB"
-                    return process.kill()
-
 
 _waiting: dict[int, _Process] = {}  # by its parent's id, as a fork must not share one
-_at_once = threading.Semaphore(4)
+_at_once, _sizing = threading.Semaphore(4), threading.Lock()
 
 
 def prepare() -> None:
@@ -85,8 +80,9 @@ def prepare() -> None:
 def run(task: Literal["problem", "lark"], texts: list[str]) -> tuple[list[str], float]:
     """What trial_process.py's function of that name gives for each text, and the seconds that they took."""
     with _at_once:
-        process = _waiting.pop(os.getpid(), None)
-        if not process or process.popen.poll() is not None:
+        process = _waiting.pop(os.getpid(), None) or _Process()
+        if process.popen.poll() is not None:
+            process.close()
             process = _Process()
         seconds = MAX_SECONDS
         try:
@@ -98,6 +94,17 @@ def run(task: Literal["problem", "lark"], texts: list[str]) -> tuple[list[str], 
             else:
                 process.close()
                 prepare()
+
+
+def with_room(work: Callable[[], Result]) -> Result:
+    """Runs what has passed its trial on a larger stack than that had, whatever the caller's is."""
+    with ThreadPoolExecutor(1) as worker, _sizing:
+        usual = threading.stack_size(_STACK)
+        try:
+            result = worker.submit(work)
+        finally:
+            threading.stack_size(usual)
+    return result.result()
 
 
 def _keep(process: _Process) -> None:

@@ -1,19 +1,25 @@
 """Writes the Lark for a tool's arguments in a model's notation. An object's keys may come in any order."""
 
+import itertools
 import json
+import operator
 import re
 from typing import Any
 
 from kilnlm_runtime.answers.lark import Rules, any_of, escaped
 from kilnlm_runtime.answers.notations import ESCAPED_QUOTES, JSON, Notation
 from kilnlm_runtime.answers.shapes import Schema, Shapes, others
-from kilnlm_runtime.answers.text_grammar import TextGrammar
+from kilnlm_runtime.answers.text_grammar import TextGrammar, in_quotes, without
 
 _SPACE = r"( ?|\n[ \t]{0,40})"  # on one line or indented, but with no room to pad for ever
 _COMMA = f"/,{_SPACE}/"
 # A rule's parameter has a bit for each key that has come, and above those a count of the optional keys.
 _BITS, _COUNT, _MOST_COUNTED = 56, "[56:64]", 255
-_STARTS = {"array": r"\[", "object": r"\{", "integer": "[-0-9]", "number": "[-0-9]"}
+_STARTS = {"array": r"\[", "object": r"\{", "integer": r"\-0-9", "number": r"\-0-9"}
+
+_BOUNDS = {"minimum": operator.ge, "maximum": operator.le}
+_BOUNDS |= {"exclusiveMinimum": operator.gt, "exclusiveMaximum": operator.lt}
+_MANTISSAS, _EXPONENTS = {r"1(\.0)?": 1, r"[1-9](\.[0-9]+)?": 10}, range(-40, 41)  # each with its largest
 
 
 class ValueGrammar:
@@ -56,8 +62,25 @@ class ValueGrammar:
             elif shape["type"] == "object":
                 choices.append(self._object(shape, self._inner))
             else:
-                choices.append(self._text.scalar(shape))
+                choices.append(self._rules.either([self._text.scalar(shape), *self._with_exponents(shape)]))
         return choices
+
+    def _with_exponents(self, shape: Schema) -> list[str]:
+        """llguidance allows none to a number with bounds, so that 1e-7 would end as 1."""
+        if shape["type"] != "number" or len(shape) == 1 or shape.keys() & {"enum", "multipleOf"}:
+            return []
+        self._rules.budget.spend(len(_EXPONENTS))
+        tests = [(test, shape[key]) for key, test in _BOUNDS.items() if key in shape]
+
+        def fits(number: str) -> bool:
+            return all(test(float(number), bound) for test, bound in tests)
+
+        forms = []
+        for sign, (digits, last) in itertools.product(("", "-"), _MANTISSAS.items()):
+            powers = [n for n in _EXPONENTS if fits(f"{sign}1e{n}") and fits(f"{sign}{last}e{n}")]
+            if spelled := "|".join(f"{'-' if n < 0 else '[+]?'}0?{abs(n)}" for n in powers):
+                forms.append(f"/{sign}{digits}[eE]({spelled})/")
+        return [self._rules.terminal(" | ".join(forms))] if forms else []
 
     def _words(self, shape: Schema) -> str:
         values = shape.get("enum", [None] if shape["type"] == "null" else [True, False])
@@ -66,12 +89,13 @@ class ValueGrammar:
     def _bare(self, shapes: list[Schema]) -> list[str]:
         """A terminal holds the closing too, or the text would take the start of that for its own."""
         closing, choices = json.dumps(self._notation.after_value), []
-        barred = rf"((?s:.*)\n)?{escaped(self._notation.after_value.strip())}"
-        if self._shapes.strict:  # text could pass for a value that breaks its own rules
-            barred = "|".join([barred, *(_STARTS[s["type"]] for s in shapes if s["type"] in _STARTS)])
+        held = f"/{without(self._notation.after_value.rstrip(), also_first=True)}/"
+        starts = "".join(_STARTS.get(shape["type"], "") for shape in shapes)
+        if self._shapes.strict and starts:  # text could pass for a value that breaks its own rules
+            held += f" & /([^{starts}](?s:.*))?/"
         for shape in shapes:
             if shape["type"] == "string":
-                inner = f"({self._text.bare(shape)} & ~/({barred})(?s:.*)/)"
+                inner = f"({self._text.bare(shape)} & {held})"
                 choices.append(self._rules.terminal(f"{inner} {closing}"))
             elif shape["type"] in ("boolean", "null"):
                 choices.append(self._rules.terminal(f"{self._words(shape)} {closing}"))
@@ -146,9 +170,7 @@ class ValueGrammar:
         )
         for quote in notation.quotes:
             if quote in ESCAPED_QUOTES:
-                choices.append(
-                    json.dumps(json.dumps(name, ensure_ascii=False) if quote == '"' else repr(name))
-                )
+                choices.append(json.dumps(in_quotes(quote, name)))
             else:
                 choices.append(self._text.between(quote, json.dumps(name)))
         return self._keyed(choices, notation)
