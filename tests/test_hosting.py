@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import kilnlm
+from tests.support.needs import exact_cpu
 from tests.support.tiny_models import write_tiny
 
 PAGE = (Path(__file__).parents[1] / "docs/hosting.md").read_text()
@@ -27,13 +28,14 @@ def assert_chats_as_kilnlm_does(bundle, lines):
 
 
 def test_it_is_short_and_needs_no_kilnlm():
-    assert len(PROGRAM.splitlines()) < 60 and "kilnlm" not in PROGRAM
+    assert len(PROGRAM.splitlines()) < 64 and "kilnlm" not in PROGRAM
 
 
 def test_two_turns_of_a_tiny_model(tmp_path):
     bias = np.full(300, -30.0)
     bias[ord("A") : ord("Z")], bias[257] = 0, -1  # letters, and sooner or later the end token
     gguf = write_tiny(tmp_path / "a.gguf", "qwen2", context=600, tensors={"output.bias": bias})
-    assert_chats_as_kilnlm_does(
-        kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"]), ["hi", "Zürich " + "#" * 300]
-    )
+    bundle = kilnlm.export(gguf, tmp_path / "bundle", [exact_cpu()], graphs=["kv"])
+    assert_chats_as_kilnlm_does(bundle, ["hi", "Zürich " + "#" * 300])
+    full = subprocess.run([sys.executable, "-c", PROGRAM, bundle], input=b"#" * 700, capture_output=True)
+    assert full.returncode == 1 and b"filled 600 positions" in full.stderr

@@ -74,3 +74,14 @@ def test_tests_share_code_through_their_support_folder_alone():
         used = imports(ast.walk(ast.parse(path.read_bytes())))
         shared = [name for name in used if within(name, "tests", "scripts")]
         assert all(within(name, "tests.support") and ".test_" not in name for name in shared), path
+
+
+def test_only_its_own_folders_and_the_list_of_devices_name_cuda():
+    """And a line of help."""
+    allowed = (
+        "kilnlm_runtime.devices.cuda",
+        "kilnlm_toolchain.backends.cuda",
+        "kilnlm.cli.export",
+    )  # in help
+    naming = {module for module, path in FILES.items() if "cuda" in path.read_text().lower()}
+    assert {module for module in naming if not within(module, *allowed)} == {"kilnlm_runtime.devices"}

@@ -13,20 +13,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import platformdirs
 
 import kilnlm_exporter
 import kilnlm_runtime
 import kilnlm_toolchain
+from kilnlm_runtime import devices
+from kilnlm_runtime.bundle.hashes import cache_folder
 from kilnlm_runtime.errors import KilnError, UsageError
+from kilnlm_toolchain.backends.interface import traits_of
 from kilnlm_toolchain.bundles.atomic import atomic_folder
 
 Files = dict[str, bytes]
 KINDS = {
     "converted": "checkpoints as GGUF files",
-    "bundles": "exports made by generate, chat and serve",
+    "bundles": "exports and recompiled copies made on loading",
     "modules": "compiled modules",
     "steps": "traced steps",
+    "hashes": "notes of the files that were found intact",
     "wheels": "IREE's runners for phones",
 }
 DEFAULT_LIMIT = "20GB"
@@ -34,7 +37,6 @@ DEFAULT_LIMIT = "20GB"
 # KILNLM_CACHE may name a folder with other things in it, and those are never touched.
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24,64}|iree_base_runtime-.*\.whl")
 _CHECKSUM = "sha256"
-_TOOLS = ("iree-base-compiler", "iree-turbine", "nvidia-cuda-nvrtc-cu12")
 _in_use: dict[str, Path] = {}  # this process's latest entry of each kind
 
 
@@ -43,10 +45,6 @@ class Entry(NamedTuple):
     kind: str
     path: Path
     size: int
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("KILNLM_CACHE") or platformdirs.user_cache_dir("kilnlm")).expanduser()
 
 
 def size_limit() -> int:
@@ -100,9 +98,11 @@ def _code_fingerprint() -> list[str]:
         for path in sorted(Path(package.__path__[0]).rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
                 digest.update(path.read_bytes())
+    tools = ["iree-base-compiler", "iree-turbine"]
+    tools += (name for device in devices.NAMES for name in traits_of(device).compilers)
     return [
         digest.hexdigest(),
-        *(found.version for name in _TOOLS for found in metadata.distributions(name=name)),
+        *(found.version for name in tools for found in metadata.distributions(name=name)),
     ]
 
 

@@ -35,6 +35,7 @@ def tune(
     """Search for a schedule that is faster on this machine."""
     from kilnlm_runtime.bundle.folder import Bundle
     from kilnlm_runtime.bundle.manifest import MANIFEST_FILE
+    from kilnlm_runtime.engine.loading import choose_target
     from kilnlm_toolchain.bundles.atomic import atomic_file, atomic_folder
     from kilnlm_toolchain.ir.schedule import ROWS, encode_schedule
     from kilnlm_toolchain.tuning.candidates import build_candidates
@@ -50,7 +51,7 @@ def tune(
         if build.exists():
             raise UsageError(f"{build} exists already. Name a new folder.")
         names = list(opened.manifest.targets)  # this machine need not be able to run the only target
-        target = target or (names[0] if len(names) == 1 else opened.choose_target())
+        target = target or (names[0] if len(names) == 1 else choose_target(opened))
         with atomic_folder(build) as folder:
             build_candidates(opened, target, folder, classes, trials, notice)
         notice(f"Wrote {build}. Time it with `kilnlm tune {bundle} --from {build}`.")
@@ -61,7 +62,7 @@ def tune(
         raise UsageError(f"{output} is a folder, or part of the bundle. Name another file with -o.")
     with atomic_file(output) as partial, tempfile.TemporaryDirectory() as scratch:
         if built is None:
-            build_candidates(opened, opened.choose_target(target), Path(scratch), classes, trials, notice)
+            build_candidates(opened, choose_target(opened, target), Path(scratch), classes, trials, notice)
         schedule, kept = search(opened, built or Path(scratch), threads, rounds, notice)
         partial.write_bytes(encode_schedule(schedule))
     if kept:

@@ -12,6 +12,7 @@ from kilnlm_runtime.bundle.manifest import Graph
 from kilnlm_runtime.chat.conversation import Message
 from kilnlm_runtime.engine.batcher import LONG_RUN, SHORT_RUN, Batcher
 from kilnlm_runtime.engine.engine import Engine
+from kilnlm_runtime.engine.loading import open_engine, up_to_date
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import Options, checked_chat_options, checked_options
@@ -79,12 +80,12 @@ class Model:
         context: int | None = None,
         draft: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-        self.engine = self.bundle.engine(target, threads, context)
+        self.bundle = up_to_date(bundle if isinstance(bundle, Bundle) else Bundle(bundle), target)
+        self.engine = open_engine(self.bundle, target, threads, context)
         self.tokenizer = _checked_tokenizer(self.bundle)
         self.jobs = JobMaker(self.bundle.manifest, self.tokenizer, self.engine.context)
-        drafts = [] if draft is None else [self._draft_engine(Bundle(draft), threads)]
-        self.batcher = Batcher(self.engine, *drafts)
+        drafts = [] if draft is None else [self._draft_engine(up_to_date(Bundle(draft)), threads)]
+        self.batcher = Batcher(self.engine, self.tokenizer.control_tokens, *drafts)
 
     @property
     def context(self) -> int:
@@ -157,6 +158,16 @@ class Model:
         self.jobs.mode(Options(mode="kv"))
         return self.batcher.logits(token_ids(tokens))
 
+    def close(self) -> None:
+        """Free the weights and the cache now. Any later call fails, as does a stream that is under way."""
+        self.batcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _draft_engine(self, draft: Bundle, threads: int | None) -> Engine:
         own, theirs = self.tokenizer, _checked_tokenizer(draft)
         alike = (draft.manifest.model.vocab, len(theirs)) == (self.engine.vocab, len(own))
@@ -167,7 +178,7 @@ class Model:
             )
         if "kv" not in draft.manifest.graphs:
             raise UsageError(f"The draft {draft.path} has no kv graph. Export it again with --graph kv.")
-        return draft.engine(None, threads, min(self.context, draft.manifest.model.max_context))
+        return open_engine(draft, None, threads, min(self.context, draft.manifest.model.max_context))
 
     def _turn(self, messages: Sequence[Message], max_tokens: int | None, options: dict[str, Any]) -> Job:
         return self.jobs.for_turn(messages, *checked_chat_options(options | {"max_tokens": max_tokens}))[0]
@@ -191,9 +202,10 @@ class Model:
 
     def _start(self, jobs: list[Job]) -> None:
         cached = [job for job in jobs if self.jobs.mode(job.options) == "kv"]
-        self.batcher.reserve(len(cached))
+        if cached:
+            self.batcher.reserve(len(cached))
         for job in cached:
-            self.batcher.add(job)
+            self.batcher.add(job, request=cached[0])
 
     def _advance(self, job: Job, seconds: float) -> None:
         if self.jobs.mode(job.options) == "kv":

@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 import kilnlm
-from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_toolchain.benchmark import report
 from kilnlm_toolchain.benchmark.measure import Measurement, Peer, Rates
 from kilnlm_toolchain.ir.schedule import Shape, encode_schedule, read_schedule
@@ -90,14 +91,14 @@ def test_timing_needs_no_compiler_and_outlives_an_invalid_candidate(built, tmp_p
     assert result.returncode == 0, result.stderr
     trials = result.stderr.partition("Kept:")[0]
     assert trials.count("tile=33: rejected") == trials.count("tile=128 prefetch=0: shape") == 4
-    assert len(read_schedule(tmp_path / "s.json").cpu) == trials.count("x, gains")
+    assert len(read_schedule(tmp_path / "s.json")["cpu"]) == trials.count("x, gains")
 
 
 @pytest.mark.parametrize(("speeds", "kept"), [((1.05, 1.03), 4), ((1.04, 2.0), 0), ((2.0, 1.02), 0)])
 def test_both_gates_must_pass(built, tmp_path, monkeypatch, speeds, kept):
     monkeypatch.setattr(search, "_speeds", lambda *_: speeds)
     schedule, _ = search.search(Bundle(built / "bundle"), built / "candidates", 2, 1, print)
-    assert [rule.use for rule in schedule.cpu] == [{"tile": 128, "prefetch": 0}] * kept
+    assert [rule.use for rule in schedule["cpu"]] == [{"tile": 128, "prefetch": 0}] * kept
     if kept:
         (tmp_path / "s.json").write_bytes(encode_schedule(schedule))
         tuned = kilnlm.recompile(
@@ -123,7 +124,7 @@ def test_a_fast_candidate_with_wrong_results_is_rejected(built, tmp_path, monkey
     monkeypatch.setattr(search, "_speeds", lambda *_: (2.0, 2.0))
     lines = []
     schedule, _ = search.search(Bundle(built / "bundle"), folder, 2, 1, lines.append)
-    assert schedule.cpu == ()
+    assert schedule["cpu"] == ()
     assert sum("results differ" in line for line in lines) == 4
 
 

@@ -11,6 +11,7 @@ from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_runtime.engine.loading import choose_target, open_engine
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.bundles.stored import spec_of
 from tests.support.gpu_cases import CASES
@@ -20,9 +21,9 @@ class Built:
     def __init__(self, home):
         self.home, self.bundle = home, Bundle(home / "bundle")
         self.model = open_model(home / "model.gguf")
-        self.program = Program(spec_of(self.bundle, self.bundle.choose_target()))
+        self.program = Program(spec_of(self.bundle, choose_target(self.bundle)))
         self.reference = Reference(self.model.config, self.model.source, torch.float64)
-        self.engine = self.bundle.engine()
+        self.engine = open_engine(self.bundle)
         self.engine.reserve(3)
 
 
@@ -52,7 +53,7 @@ def lean_engine(load, monkeypatch):
         bundle = load(name).bundle
         monkeypatch.setattr(LoadedModule, "call", without_room)
         with pytest.warns(UserWarning, match="no room for the GEMMs' scratch"):
-            engine = bundle.engine()
+            engine = open_engine(bundle)
             engine.reserve(20)
         return engine
 

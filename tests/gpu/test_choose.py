@@ -5,6 +5,7 @@ import pytest
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.generation.sampling import Sampler, log_probabilities
 from kilnlm_toolchain.ir.tensors import read_floats
@@ -13,7 +14,7 @@ from tests.support.gpu_checks import TOKENS, assert_greedy
 
 @pytest.mark.parametrize("count", [9, 64])
 def test_many_sequences_decode_together(built, count):
-    engine = built.bundle.engine()
+    engine = open_engine(built.bundle)
     engine.reserve(count)
     prompts = [TOKENS[slot // 2 :][: slot + 1] for slot in range(count)]
     engine.prefill([row for slot, prompt in enumerate(prompts) for row in sequence_rows(prompt, slot)])

@@ -10,6 +10,7 @@ from kilnlm_toolchain.backends.cuda.table import activation_bytes
 from kilnlm_toolchain.ir.schedule import rows_class
 from kilnlm_toolchain.ir.step import Attend, Experts, Head, label, outputs
 from tests.support.gpu_cases import EVERY_CASE
+from tests.support.gpu_checks import scratch_of
 from tests.support.plain_steps import PlainSteps, source_weights
 
 # Each call is a list of (slot, count); a slot goes on where it was.
@@ -53,7 +54,7 @@ def test_every_op(load, name, calls):
             rows += [Row(int(rng.integers(step.vocab)), slot, lengths[slot] + i) for i in range(count)]
             lengths[slot] += count
         for slot, _ in call:  # the call is repeated for each op, so a recurrent state must go back
-            built.engine.slots.mark(slot, "call")
+            built.engine.slots.mark(slot)
         values, m = {}, rows_class(len(rows))
         for index, op in enumerate(step.ops):
             expected = plain.run(op, rows, values.__getitem__, weight)
@@ -74,7 +75,7 @@ def run_through(built, rows, index):
     if isinstance(placed.op, Head):
         return [engine.logits(rows)]
     engine.residual(rows, index + 1)
-    activations = engine.module.download(engine.slots.state)[program.state.places["activations"] :]
+    activations = scratch_of(engine)[program.state.places["activations"] :]
     return [
         activations[offset:][: activation_bytes(value, len(rows))]
         .view(np.float32)

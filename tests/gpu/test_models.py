@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import iree.runtime as rt
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,7 @@ from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.generation.sampling import Sampler
 from kilnlm_toolchain.backends.cuda import backend
@@ -23,7 +23,7 @@ from kilnlm_toolchain.ir.tensors import dequantize, quantize
 from kilnlm_toolchain.weights.archive import write_archive
 from tests.support.cached_redecode import check_edits
 from tests.support.gpu_cases import CASES, LONG_CASES
-from tests.support.gpu_checks import MAX_KL, NEAR_TIE, TOKENS, assert_greedy
+from tests.support.gpu_checks import MAX_KL, NEAR_TIE, TOKENS, assert_greedy, scratch_of
 from tests.support.sampled_runs import SETTINGS, check_each_draw
 
 
@@ -62,7 +62,7 @@ def test_trained_model_tells_its_story(load):
 
 def test_trained_model_with_stock_kernels(load):
     built = load("trained")
-    engine = Bundle(built.home / "stock").engine()
+    engine = open_engine(Bundle(built.home / "stock"))
     for logits in logits_both_ways(engine):
         assert compare_logits(built.reference.logits(TOKENS), logits).kl < MAX_KL
     assert_greedy(built, TOKENS[:9], engine.decode([Row(TOKENS[8], 0, 8)], 5)[:, 0])
@@ -214,26 +214,21 @@ def test_another_thread_can_call(load, name):
 def test_blocks_that_never_come_end_in_an_error(load, name):
     """Claims more multiprocessors than the grid can have resident, as if another program held some."""
     built = load(name)
-    engine = built.bundle.engine()
+    engine = open_engine(built.bundle)
     expected = engine.decode([Row(1, 0, 0)], 3)
-    state = engine.module.download(engine.slots.state)
+    state = scratch_of(engine)
     blocks = slice(at := built.program.state.places["control"], at + 4)
     multiprocessors = state[blocks].view(np.int32)
-
-    def upload():
-        hal = engine.module._device.hal
-        engine.slots.state.object = rt.asdevicearray(hal, state)._buffer_view
-
     if multiprocessors[0] >= built.program.gpu.blocks:
         pytest.skip("this GPU keeps the whole grid resident")
     assert multiprocessors[0] == torch.cuda.get_device_properties(0).multi_processor_count
     multiprocessors[0] += 1000
-    upload()
+    engine.slots.pool._addresses.write(state)
     with pytest.raises(kilnlm.DeviceError, match="gave up waiting"):
         engine.decode([Row(1, 0, 0)], 3)  # in a single step, idle blocks would end and make room for the rest
-    state = engine.module.download(engine.slots.state)
+    state = scratch_of(engine)
     state[blocks].view(np.int32)[0] -= 1000
-    upload()
+    engine.slots.pool._addresses.write(state)
     np.testing.assert_array_equal(engine.decode([Row(1, 0, 0)], 3), expected)
 
 
@@ -246,7 +241,7 @@ def test_without_scratch_the_direct_kernels_run(load, lean_engine, name):
     for row, tokens in zip(rows, engine.choose(rows, 20, 3, alternatives=1)[..., 0].T, strict=True):
         assert_greedy(built, [row.token], tokens)
     assert shortfalls(expected, engine.redecode(TOKENS)).max() < NEAR_TIE
-    tokens = engine.slots.with_fallback("generate", engine.module.upload(np.array(TOKENS[:20])), 4)
+    tokens = engine.slots.call_stateless("generate", engine.module.upload(np.array(TOKENS[:20])), 4)
     assert_greedy(built, TOKENS[:20], engine.module.download(tokens))
 
 
@@ -263,7 +258,7 @@ def changed_engine(built, folder, name, change):
     end_tokens = Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])
     write_archive(folder / "changed.irpa", [*backend.parameters(built.program.spec.step, source), end_tokens])
     vmfb, old = next(built.bundle.path.glob("*.vmfb")), built.engine
-    module = LoadedModule(vmfb, folder / "changed.irpa", "cuda")
+    module = LoadedModule(vmfb, folder / "changed.irpa", device="cuda")
     return Engine(module, old.plan, old.vocab, old.context, old.seq), source
 
 

@@ -8,6 +8,7 @@ import pytest
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.state import UNIT
 from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_toolchain.benchmark.agreement import compare_logits
 from kilnlm_toolchain.ir.step import outputs
 from tests.support.bare_modules import load_seeded
@@ -40,10 +41,10 @@ def test_a_deep_step_whose_layers_differ(folder):
 @pytest.mark.parametrize("name", ["gemma"])
 def test_a_window_keeps_only_its_pages(load, name):
     built = load(name)
-    engine, rows = built.bundle.engine(), sequence_rows(LONG)
+    engine, rows = open_engine(built.bundle), sequence_rows(LONG)
     logits = np.concatenate([engine.logits(rows[at : at + 50]) for at in range(0, len(rows), 50)])
     assert compare_logits(built.reference.logits(LONG), logits).kl < MAX_KL
-    assert engine.slots.used_bytes < 0.6 * engine.plan.state.bytes(len(rows), len(rows))
+    assert engine.slots.pool.used_bytes < 0.6 * engine.plan.state.bytes(len(rows), len(rows))
 
 
 @pytest.mark.parametrize("name", ["k_quants", "sm_70"])
@@ -51,7 +52,7 @@ def test_slots_share_a_prefix(load, name):
     built = load(name)
     engine, other = built.engine, [*LONG[:100], *TOKENS[:5]]
     engine.prefill(sequence_rows(LONG[:120]))
-    engine.slots.share(0, 1, 100)
+    engine.slots.share(1, engine.slots.sequences[0].lines, 100)
     logits = engine.logits([*sequence_rows(other, 1)[100:], Row(LONG[120], 0, 120)])
     expected = np.concatenate([built.reference.logits(other)[100:], built.reference.logits(LONG[:121])[120:]])
     assert compare_logits(expected, logits).kl < 2 * MAX_KL
@@ -99,3 +100,20 @@ def test_a_bad_row_gives_the_error_token_and_touches_nothing(load, name, others)
         tokens, _, state = call(module, "sample", columns(rows), 2, stop, records, state)
         assert (module.download(tokens) == abi.BAD_ROW).all()
     np.testing.assert_array_equal(module.download(state)[pool], before)
+
+
+def test_the_pool_takes_and_gives_back_the_gpus_memory_in_place(load):
+    built = load("bf16")
+    engine, rows = open_engine(built.bundle), sequence_rows(LONG[:131])
+    pool, free = engine.slots.pool, engine.module.device.free_memory
+    engine.prefill(rows[:-1])
+    before = free()
+    place = pool.allocate((1 << 30) // UNIT, lambda: False)
+    assert before - free() == pytest.approx(1 << 30, abs=64 << 20)
+    pool.release(place)
+    pool.give_back()
+    assert free() == pytest.approx(before, abs=8 << 20)
+    assert compare_logits(built.reference.logits(LONG[:131])[-1:], engine.logits(rows[-1:])).kl < 2 * MAX_KL
+    engine.close()
+    del pool
+    assert free() > before

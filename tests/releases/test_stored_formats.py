@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,8 +25,10 @@ import numpy as np
 import pytest
 
 import kilnlm
+from kilnlm_exporter.bundling.modules import ModuleMaker
 from kilnlm_exporter.verify.checks import verify
-from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_runtime.bundle.manifest import encode_manifest, parse_manifest
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.devices.module import runtime_version
@@ -34,7 +37,7 @@ from kilnlm_toolchain.backends.cuda import backend as cuda
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.backends.targets import resolve_target
-from kilnlm_toolchain.ir.schedule import Schedule
+from kilnlm_toolchain.ir.schedule import decode_schedule
 from kilnlm_toolchain.ir.step import decode_step
 from tests.support.float64 import Builder
 from tests.support.needs import require
@@ -92,7 +95,7 @@ def test_weights_are_laid_out_as_released(backend, types, expected):
 def test_a_manifest_step_and_schedule_of_version_1_still_compile():
     manifest = parse_manifest((VERSION_1 / "manifest.json").read_bytes(), VERSION_1)
     step = decode_step((VERSION_1 / "model.step.json").read_bytes(), VERSION_1)
-    schedule = msgspec.convert(manifest.schedule, Schedule)
+    schedule = decode_schedule(manifest.schedule, "the manifest")
 
     def spec(target):
         return ModuleSpec(step, resolve_target(target), manifest.graphs, manifest.seq, schedule)
@@ -138,9 +141,27 @@ def test_a_released_bundle_runs_as_it_did(version, untouched):
     assert verify(untouched / "bundle", untouched / "tiny.gguf").passed
 
 
-def test_a_bundle_of_format_1_keeps_its_context(untouched):
-    with pytest.raises(kilnlm.UsageError, match=r"at most 128.*kilnlm recompile"):
-        kilnlm.load(untouched / "bundle", context=200)
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_an_old_module_is_compiled_again_into_the_cache_once(release, monkeypatch):
+    before, compiled, compile = contents(release / "bundle"), [], ModuleMaker.compile
+    monkeypatch.setattr(ModuleMaker, "compile", lambda *given: compiled.append(1) or compile(*given))
+    assert [kilnlm.load(release / "bundle", context=each).context for each in (None, 200)] == [128, 200]
+    assert len(compiled) == 1 and contents(release / "bundle") == before
+
+
+def test_the_runtime_alone_names_the_command(release, monkeypatch):
+    monkeypatch.setattr(metadata, "entry_points", lambda **_: [])
+    with pytest.raises(kilnlm.BundleError, match=f"kilnlm recompile {release / 'bundle'}"):
+        kilnlm.load(release / "bundle")
+
+
+@pytest.mark.parametrize("version", [VERSION_2])
+def test_a_module_of_format_2_needs_no_compiler(untouched, monkeypatch):
+    monkeypatch.setattr(metadata, "entry_points", lambda **_: [])
+    assert kilnlm.load(untouched / "bundle").bundle.path == untouched / "bundle"
 
 
 @each_release
@@ -199,7 +220,11 @@ def changed(bundle, folder, module={}, plan={}, step={}):  # noqa: B006
     ("change", "use", "message"),
     [
         ({"plan": {"convention": 99}}, kilnlm.load, "calling convention 99.*Upgrade kilnlm"),
-        ({"module": {"layout": 99}}, kilnlm.recompile, "CPU weight layout version 99.*Upgrade kilnlm"),
+        (
+            {"module": {"archives": {"model.irpa": {"layout": 99}}}},
+            kilnlm.recompile,
+            "CPU weight layout version 99.*Upgrade kilnlm",
+        ),
         ({"step": {"version": 99}}, kilnlm.recompile, "step version 99.*Upgrade kilnlm"),
         ({"step": {"soft_cap": 30}}, kilnlm.recompile, "unknown field `soft_cap`"),
         ({"plan": {"warp": 2}}, kilnlm.load, "unknown field `warp`"),
@@ -220,5 +245,5 @@ def test_recompiling_migrates_an_earlier_layout(tiny_bundle, tmp_path, monkeypat
     monkeypatch.setattr(cpu, "LAYOUT", Versioned("CPU weight layout", (*cpu.LAYOUT.migrations, pad)))
     bundle = Bundle(kilnlm.recompile(changed(tiny_bundle, tmp_path)))
     bundle.check_hashes()
-    assert bundle.module("cpu").layout == cpu.LAYOUT.version
+    assert bundle.module("cpu").archives["model.irpa"].layout == cpu.LAYOUT.version
     assert bundle.manifest.files["model.irpa"].size == (tiny_bundle / "model.irpa").stat().st_size + 4096

@@ -38,5 +38,5 @@ def load_seeded(folder: Path, name: str, backend: Backend = custom) -> tuple[Ste
     with tempfile.TemporaryDirectory() as temporary:
         archive = Path(temporary) / "weights.irpa"
         write_archive(archive, [*parameters, Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])])
-        module = LoadedModule(folder / f"{name}.vmfb", archive, "cuda")
+        module = LoadedModule(folder / f"{name}.vmfb", archive, device="cuda")
     return step, Engine(module, plan, step.vocab, step.context, _SEQ)

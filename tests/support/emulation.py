@@ -11,7 +11,7 @@ from kilnlm_exporter.cache import cache_folder
 from kilnlm_runtime.engine.engine import sequence_rows
 from kilnlm_toolchain.android.folder import Folder
 from kilnlm_toolchain.android.runner import loader_name
-from kilnlm_toolchain.backends.targets import CPU_TIERS
+from kilnlm_toolchain.backends.cpu.targets import CPU_TIERS
 from tests.support.needs import require_program
 
 # For each target, a CPU of qemu's that has its features and no later ones. Any other instruction is a SIGILL.
@@ -34,11 +34,10 @@ ANDROID_TARGETS = [target for target in CPUS if target.startswith("android")]
 class Emulated:
     """A target that is not in CPUS runs on this machine's own."""
 
-    def __init__(self, bundle, target, folder):
+    def __init__(self, bundle, target, folder, cpu=None):
         module, self._folder, self._seq = bundle.module(target), folder, bundle.manifest.seq
-        qemu = (
-            [require_program(f"qemu-{module.architecture}"), "-cpu", CPUS[target]] if target in CPUS else []
-        )
+        cpu = cpu or CPUS.get(target)
+        qemu = [require_program(f"qemu-{module.architecture}"), "-cpu", cpu] if cpu else []
         Folder(bundle, [module], cache_folder() / "wheels").write(folder)
         self.command = [*qemu, f"./{loader_name(module.architecture)}", "--library-path", "."]
         self.command += ["./iree-run-module", "--device=local-task", "--task_topology_group_count=2"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kilnlm_toolchain.backends.targets import CPU_TIERS
+from kilnlm_toolchain.backends.cpu.targets import CPU_TIERS
 
 
 def exact_cpu():

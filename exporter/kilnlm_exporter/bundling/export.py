@@ -2,8 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,14 +15,15 @@ import numpy as np
 from kilnlm_exporter.bundling.modules import ModuleMaker, backend_for
 from kilnlm_exporter.bundling.precision import WIDENED_TYPE, default_cache_type, stored_source
 from kilnlm_exporter.bundling.progress import Stages
-from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
+from kilnlm_exporter.cache import cache_key, mark_used
 from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
 from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_runtime.bundle import abi
-from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.hashes import cache_folder, describe_file, remember
 from kilnlm_runtime.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST_FILE,
@@ -32,11 +35,12 @@ from kilnlm_runtime.bundle.manifest import (
     encode_manifest,
 )
 from kilnlm_runtime.errors import BundleError, UsageError
-from kilnlm_toolchain.backends.cuda.support import require_kernels
-from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec, Parameter, require_kernels, traits_of
+from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.backends.targets import resolve_target
 from kilnlm_toolchain.bundles.atomic import atomic_bundle
-from kilnlm_toolchain.ir.schedule import EMPTY, read_schedule
+from kilnlm_toolchain.bundles.stored import target_of
+from kilnlm_toolchain.ir.schedule import EMPTY, read_schedule, schedule_document
 from kilnlm_toolchain.ir.step import CacheType
 from kilnlm_toolchain.module.compiler import compiler_version
 from kilnlm_toolchain.weights.archive import write_archive
@@ -63,6 +67,12 @@ def export(
     lora: Iterable[StrPath | tuple[StrPath, float]] = (),
 ) -> Path:
     chosen_targets = [resolve_target(name) for name in _names("target", targets)]
+    if others := _other_targets(Path(bundle), chosen_targets):
+        chosen_targets += others
+        names = ", ".join(target.name for target in others)
+        warnings.warn(
+            f"{bundle} keeps its targets {names}. Export to a new folder to be rid of them.", stacklevel=2
+        )
     chosen_graphs = tuple(sorted(_choice("graph", name, get_args(Graph)) for name in _names("graph", graphs)))
     chosen_weights = _choice("weights", weights, ("native", "bf16"))
     chosen_kernels = _choice("kernels", kernels, ("custom", "stock"))
@@ -73,13 +83,16 @@ def export(
     if schedule is not None and kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels. Drop --schedule or --kernels stock.")
     rules = EMPTY if schedule is None else read_schedule(Path(schedule))
-    if cache_type == "q8_0" and (kernels == "stock" or any(each.device != "cpu" for each in chosen_targets)):
+    if cache_type == "q8_0" and (
+        kernels == "stock"
+        or any(cache_type not in traits_of(each.device).cache_types for each in chosen_targets)
+    ):
         raise UsageError(
             "Only the custom CPU kernels read a q8_0 cache. Drop --cache-type for other targets."
         )
     version, stages = compiler_version(), Stages(progress)
 
-    with atomic_bundle(Path(bundle)) as folder, ThreadPoolExecutor(1) as background:
+    with new_bundle(Path(bundle)) as (folder, write_manifest), ThreadPoolExecutor(1) as background:
         adapters, path = resolve_adapters(lora), resolve_model(os.fspath(model), progress)
         with stages("Reading"):
             opened = with_adapters(open_model(path, context), adapters, context, exact=weights == "bf16")
@@ -87,8 +100,8 @@ def export(
             tokenizer = tokenizer_from_gguf(opened.file)
             for name, text in tokenizer.files().items():
                 (folder / name).write_bytes(text.encode())
-        if kernels == "custom" and any(target.device == "cuda" for target in chosen_targets):
-            require_kernels(opened.ops)
+        for target in chosen_targets if kernels == "custom" else ():
+            require_kernels(target, opened.ops)
         config = opened.config
         longest = max(context or 0, min(config.context, MAX_CONTEXT))
         if longest > config.context:
@@ -97,22 +110,26 @@ def export(
             )
 
         maker = ModuleMaker(chosen_kernels, cache, stages)
-        modules, contents = {}, {}
+        modules, steps = {}, {}
+        contents: dict[str, dict[str, list[Parameter]]] = {}  # for each layout, its archives' parameters
         for target in chosen_targets:
             backend = backend_for(target, kernels)
-            source = stored_source(opened.source, backend.NATIVE_TYPES, weights)
-            if backend.ARCHIVE not in contents:
+            if (layout := backend.ARCHIVE) not in steps:
+                source = stored_source(opened.source, backend.NATIVE_TYPES, weights)
                 _tell_of_widening(source.widened, target.device if kernels == "custom" else kernels)
                 stored_as = chosen_cache_type or default_cache_type(source.tensors)
-                step = maker.trace(config, source.tensors, longest, stored_as)
-                contents[backend.ARCHIVE] = step, backend.parameters(step, source)
-            spec = ModuleSpec(contents[backend.ARCHIVE][0], target, chosen_graphs, seq, rules, context)
-            modules[target.name] = maker.compile(spec, folder)
+                steps[layout], contents[layout] = maker.trace(config, source.tensors, longest, stored_as), {}
+                for parameter in [
+                    *backend.parameters(steps[layout], source),
+                    _end_tokens(tokenizer.end_tokens),
+                ]:
+                    contents[layout].setdefault(parameter.archive or layout, []).append(parameter)
+            spec = ModuleSpec(steps[layout], target, chosen_graphs, seq, rules, context)
+            modules[target.name] = maker.compile(spec, contents[layout], folder)
 
         archives = {}
-        for name, (_, parameters) in contents.items():
+        for name, parameters in ChainMap(*contents.values()).items():
             with stages(f"Packing {name}", sum(parameter.size for parameter in parameters)) as advance:
-                parameters = [*parameters, _end_tokens(tokenizer.end_tokens)]
                 archives[name] = write_archive(folder / name, parameters, advance)
 
         count = sum(tensor.rows * tensor.columns for tensor in opened.file.tensors.values())
@@ -140,19 +157,39 @@ def export(
             seq,
             chosen_weights,
             chosen_kernels,
-            msgspec.to_builtins(rules),
+            schedule_document(rules),
             tokenizer.settings(),
             modules,
             files={},
         )
-        write_manifest(folder, manifest, archives)
+        write_manifest(manifest, archives)
     return Path(bundle)
 
 
-def write_manifest(folder: Path, manifest: Manifest, known: Mapping[str, File]) -> None:
-    """List every file in the folder. Those in `known` are not read again."""
-    files = {path.name: known.get(path.name) or describe_file(path) for path in sorted(folder.iterdir())}
-    (folder / MANIFEST_FILE).write_bytes(encode_manifest(msgspec.structs.replace(manifest, files=files)))
+@contextmanager
+def new_bundle(path: Path) -> Iterator[tuple[Path, Callable[[Manifest, Mapping[str, File]], None]]]:
+    """A folder to fill, and what then lists its files in the manifest. It is told of those already hashed."""
+    files: dict[str, File] = {}
+
+    def write_manifest(manifest: Manifest, known: Mapping[str, File]) -> None:
+        files.update(
+            {each.name: known.get(each.name) or describe_file(each) for each in sorted(folder.iterdir())}
+        )
+        (folder / MANIFEST_FILE).write_bytes(encode_manifest(msgspec.structs.replace(manifest, files=files)))
+
+    with atomic_bundle(path) as folder:
+        yield folder, write_manifest
+    for name, file in files.items():
+        remember(path / name, file)
+
+
+def _other_targets(path: Path, named: list[Target]) -> list[Target]:
+    """Those that an earlier bundle there has. They are exported again, so that none is lost or stale."""
+    try:
+        old = Bundle(path)
+    except BundleError:
+        return []
+    return [target_of(old, name) for name in old.manifest.targets if all(name != each.name for each in named)]
 
 
 def cached_bundle(model: StrPath, progress: bool = False, target: str | None = None) -> Path:

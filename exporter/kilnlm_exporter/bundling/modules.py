@@ -1,6 +1,6 @@
 """From shapes to compiled modules, through the cache. No weight is read here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,9 +10,9 @@ import msgspec
 from kilnlm_exporter.bundling.progress import Stages
 from kilnlm_exporter.cache import Files, cache_key, cached
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_runtime.bundle.manifest import Module, Plan
+from kilnlm_runtime.bundle.manifest import DECODER, Archive, Module, Plan, decoder_signature
 from kilnlm_toolchain.backends.interface import Backend, ModuleSpec, custom_backend
-from kilnlm_toolchain.backends.targets import Target
+from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.ir.step import CacheType, Step
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.module.compiler import compile_module
@@ -49,7 +49,7 @@ class ModuleMaker:
         key = cache_key(config, sorted(tensors.items()), context, cache_type)
         return msgspec.json.decode(self._files("steps", key, make)["step"], type=Step)
 
-    def compile(self, spec: ModuleSpec, folder: Path) -> Module:
+    def compile(self, spec: ModuleSpec, archives: Iterable[str], folder: Path) -> Module:
         """Write the spec's MLIR, module and step into a bundle's folder."""
         target, backend = spec.target, backend_for(spec.target, self.kernels)
         mlir, vmfb = folder / f"{target.name}.mlir", folder / f"{target.name}.vmfb"
@@ -71,8 +71,10 @@ class ModuleMaker:
         step = step_file(backend.ARCHIVE)
         (folder / step).write_bytes(msgspec.json.encode(spec.step))
         plan = msgspec.json.decode(files["plan"], type=Plan)
-        names = mlir.name, vmfb.name, backend.ARCHIVE, step
-        return Module(target.architecture, target.features, *names, plan, backend.LAYOUT.version)
+        names = mlir.name, vmfb.name, backend.ARCHIVE
+        steps = {DECODER: decoder_signature(step, spec.step.vocab, spec.step.width)}
+        packed = dict.fromkeys(archives, Archive(backend.LAYOUT.version))
+        return Module(target.architecture, target.features, *names, packed, steps, plan)
 
     def _files(self, kind: str, key: str, make: Callable[[], Files]) -> Files:
         return cached(kind, key, make) if self.use_cache else make()

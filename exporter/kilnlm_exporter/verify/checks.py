@@ -18,6 +18,7 @@ from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
+from kilnlm_runtime.engine.loading import choose_target, open_engine, up_to_date
 from kilnlm_runtime.errors import DeviceMemoryError, NumericalError, UsageError
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 from kilnlm_toolchain.benchmark import llama_cpp_peer
@@ -62,7 +63,7 @@ def verify(
         llama_cpp_peer.check_installed()
     bundle = Bundle(path)
     bundle.check_hashes()
-    report = Report(bundle.choose_target(target))
+    report = Report(choose_target(bundle, target))
     report.add("files", True, f"{len(bundle.manifest.files)} hashes match the manifest")
     if against and bundle.manifest.source.adapters:
         raise UsageError(f"{PEER} would run the GGUF without this bundle's adapters. Leave out --against.")
@@ -71,6 +72,7 @@ def verify(
         raise UsageError(
             f"{PEER} needs the bundle's GGUF file, {bundle.manifest.source.name}. Give --source."
         )
+    bundle = up_to_date(bundle, report.target)
     verifier = _Verifier(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
     if gguf is None:
         verifier.run_alone(bundle.manifest.source.name, "--source")
@@ -93,7 +95,7 @@ class _Verifier:
 
     def __init__(self, bundle: Bundle, report: Report, threads: int | None, text: str, length: int) -> None:
         self.manifest, self.report, self.text = bundle.manifest, report, text
-        self.engine = bundle.engine(report.target, threads)
+        self.engine = open_engine(bundle, report.target, threads)
         self.tokenizer = Tokenizer.load(bundle.path, self.manifest.tokenizer)
         self.ids = self.tokenizer.encode(self.text, special=False)
         self.has_cache = "kv" in self.manifest.graphs
@@ -102,13 +104,12 @@ class _Verifier:
         self.step = spec_of(bundle, report.target).step
 
     def run_alone(self, missing: str, option: str) -> None:
-        self.report.notes.append(
-            f"The module's results were NOT compared with a reference: {missing} was not found. "
-            f"Give it with {option}."
-        )
         with self._running("module"):
             runs.greedy(self.engine, self.ids[: min(self.length - 1, 16)], 1)
             self.report.add("module", True, "loads, and gives finite logits")
+        self.report.add(
+            "reference", False, f"nothing was compared: {missing} was not found. Give it with {option}."
+        )
 
     def check_source(self, model: SourceModel) -> None:
         config, step = model.config, self.step

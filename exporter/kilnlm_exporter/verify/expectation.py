@@ -5,6 +5,7 @@ catches faults. The limits are multiples of the reference's error when it rounds
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from kilnlm_exporter.bundling.precision import stored_source
 from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.verify.reference import Reference
-from kilnlm_exporter.verify.rounding import Rounding
+from kilnlm_exporter.verify.rounding import round_inputs
+from kilnlm_toolchain.backends.interface import Rounding
 from kilnlm_toolchain.ir.step import CacheType
 from kilnlm_toolchain.ir.tensors import WeightSource
 
@@ -62,8 +64,10 @@ class Expectation:
         if rounding.exact_types:
             stored = stored_source(stored, rounding.exact_types)
         self._exact = Reference(model.config, model.source).trace(tokens, positions)
-        rounded = Reference(model.config, stored, rounding=cache_type, round_input=rounding.inputs)
-        self._rounded = rounded.trace(tokens, positions)
+        noisy = Reference(
+            model.config, stored, rounding=cache_type, round_input=partial(round_inputs, rounding)
+        )
+        self._rounded = noisy.trace(tokens, positions)
         self._noise = self._rounded.logits - self._exact.logits
 
     @property

@@ -7,8 +7,8 @@ import msgspec
 
 from kilnlm_exporter.verify.inspect_gguf import Memory, TypeUse, type_uses
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.manifest import MergedAdapter, Plan
-from kilnlm_runtime.devices.module import runtime_version
+from kilnlm_runtime.bundle.manifest import MergedAdapter, Plan, Signature
+from kilnlm_runtime.engine.loading import choose_target
 from kilnlm_runtime.errors import DeviceError
 from kilnlm_toolchain.bundles.stored import spec_of
 
@@ -20,6 +20,7 @@ class TargetReport(msgspec.Struct):
     cache_type: str
     memory: Memory
     plan: Plan
+    steps: dict[str, Signature]
 
 
 class BundleReport(msgspec.Struct, tag="bundle", tag_field="kind"):
@@ -61,13 +62,13 @@ def inspect_bundle(path: Path) -> BundleReport:
 def _inspect_target(bundle: Bundle, name: str) -> TargetReport:
     manifest, step = bundle.manifest, spec_of(bundle, name).step
     module, obstacle = manifest.targets[name], None
-    if manifest.iree_version != runtime_version():
-        obstacle = f"IREE {runtime_version()} is installed. Run `kilnlm recompile` on the bundle."
     try:
-        bundle.choose_target(name)
+        choose_target(bundle, name)
     except DeviceError as error:
         obstacle = str(error).rpartition(f"Target {name}: ")[2]
     plan = module.plan
-    context, weights = manifest.model.context, manifest.files[module.archive].size
+    context, weights = manifest.model.context, bundle.weight_bytes(name)
     memory = Memory(context, weights, plan.state.bytes(context), plan.scratch_bytes)
-    return TargetReport(module.features, obstacle, type_uses(step.tensors), step.cache_type, memory, plan)
+    return TargetReport(
+        module.features, obstacle, type_uses(step.tensors), step.cache_type, memory, plan, module.steps
+    )

@@ -11,16 +11,11 @@ from kilnlm_exporter.bundling.precision import default_cache_type, is_vector, st
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
 from kilnlm_exporter.models.problems import can_dequantize
-from kilnlm_toolchain.backends.cpu import formats as cpu_formats
-from kilnlm_toolchain.backends.cuda import formats as cuda_formats
-from kilnlm_toolchain.backends.cuda.support import missing_kernels
-from kilnlm_toolchain.backends.interface import SLOT_CONTEXT
-from kilnlm_toolchain.ir.paging import CPU_PAGING, CUDA_PAGING
+from kilnlm_runtime import devices
+from kilnlm_toolchain.backends.interface import SLOT_CONTEXT, Traits, traits_of
 from kilnlm_toolchain.ir.tensors import Weight
 
-# The backends' NATIVE_TYPES, without the time that importing their kernels takes.
-_NATIVE_TYPES = {"cpu": cpu_formats.FORMATS.keys(), "cuda": cuda_formats.FORMATS.keys()}
-_PAGING = {"cpu": CPU_PAGING, "cuda": CUDA_PAGING}
+_TRAITS = {device: traits_of(device) for device in devices.NAMES}
 
 
 class TypeUse(msgspec.Struct):
@@ -62,9 +57,13 @@ def inspect_gguf(path: Path) -> GGUFReport:
     for tensor in sorted(file.tensors.values(), key=lambda tensor: tensor.rows):  # a matrix has the last word
         if can_dequantize(tensor.type):
             types[tensor.type].stored_as = {
-                device: stored_type(tensor, kept) for device, kept in _NATIVE_TYPES.items()
+                device: stored_type(tensor, traits.native_types) for device, traits in _TRAITS.items()
             }
-    missing = {"cuda": lacking} if blueprint and (lacking := missing_kernels(blueprint.ops)) else {}
+    missing = {
+        device: lacking
+        for device, traits in _TRAITS.items()
+        if blueprint and (lacking := traits.missing_kernels(blueprint.ops))
+    }
     tokenizer = [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")]
     return GGUFReport(
         name=model_name(file),
@@ -78,8 +77,8 @@ def inspect_gguf(path: Path) -> GGUFReport:
         config=msgspec.to_builtins(blueprint.config) if blueprint else None,
         types=types,
         memory={
-            device: _memory(file, blueprint, device)
-            for device in _PAGING
+            device: _memory(file, blueprint, traits)
+            for device, traits in _TRAITS.items()
             if blueprint and not problems and device not in missing
         },
         exportable=not problems,
@@ -88,12 +87,11 @@ def inspect_gguf(path: Path) -> GGUFReport:
     )
 
 
-def _memory(file: GGUFFile, blueprint: Blueprint, device: str) -> Memory:
+def _memory(file: GGUFFile, blueprint: Blueprint, traits: Traits) -> Memory:
     context = min(blueprint.config.context, SLOT_CONTEXT)
-    tensors = stored_source(blueprint.survey.source(file), _NATIVE_TYPES[device]).tensors
-    state = _PAGING[device].state(blueprint.ops, default_cache_type(tensors))
-    packed = cpu_formats.packed_bytes if device == "cpu" else cuda_formats.packed_size
-    sizes = (each.size if is_vector(each) else packed(each) for each in tensors.values())
+    tensors = stored_source(blueprint.survey.source(file), traits.native_types).tensors
+    state = traits.paging.state(blueprint.ops, default_cache_type(tensors))
+    sizes = (each.size if is_vector(each) else traits.packed_bytes(each) for each in tensors.values())
     return Memory(context, sum(sizes), state.bytes(context))
 
 

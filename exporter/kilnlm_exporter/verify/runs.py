@@ -33,7 +33,7 @@ def greedy(engine: Engine, prompt: list[int], steps: int) -> list[int]:
 
 def generate(engine: Engine, prompt: list[int], steps: int) -> list[int]:
     """By the module's own loop."""
-    answer = engine.slots.with_fallback("generate", engine.module.upload(np.array(prompt)), steps)
+    answer = engine.slots.call_stateless("generate", engine.module.upload(np.array(prompt)), steps)
     return engine.module.download(answer).tolist()
 
 

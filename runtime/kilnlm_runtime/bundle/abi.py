@@ -32,8 +32,6 @@ position, and every earlier position of that slot is in the cache or in the same
     hidden(rows, skip: i32, state) -> (tensor<?xWIDTHxf32>, state)   what the output matrix would multiply
     residual(rows, ops: i32, state) -> (tensor<?xWIDTHxf32>, state)  the stream after the first `ops` ops
     profile(rows, state) -> (tensor<OPSxi64>, state)             `prefill`, timed: clock ticks in each op
-
-Convention 1 has no pages, and neither `choose` nor `hidden`. Its lean state takes `plan.batch` rows a call.
 """
 
 from collections.abc import Iterable

@@ -1,32 +1,22 @@
-"""Open a bundle, check it, and choose the module that suits this machine."""
+"""Open a bundle, and check its files."""
 
-import hashlib
 import os
-from numbers import Integral
 from pathlib import Path
 
-import msgspec
-
-from kilnlm_runtime.bundle import abi
-from kilnlm_runtime.bundle.manifest import MANIFEST_FILE, REMEDY, File, Manifest, Module, Plan, parse_manifest
+from kilnlm_runtime.bundle import hashes
+from kilnlm_runtime.bundle.manifest import MANIFEST_FILE, REMEDY, Manifest, Module, parse_manifest
 from kilnlm_runtime.bundle.replacement import read_whole
-from kilnlm_runtime.devices import cuda, host
-from kilnlm_runtime.devices.module import LoadedModule, runtime_version
-from kilnlm_runtime.engine.engine import Engine
-from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
+from kilnlm_runtime.bundle.scratch import sweep
+from kilnlm_runtime.errors import BundleError, UsageError
 
 _MAX_MANIFEST_BYTES = 16 << 20
-
-
-def describe_file(path: Path) -> File:
-    with path.open("rb") as file:
-        return File(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.manifest = read_whole(self.path, self._read)
+        sweep(self.path)
 
     def _read(self) -> Manifest:
         try:
@@ -53,12 +43,14 @@ class Bundle:
         return manifest
 
     def check_hashes(self, *names: str) -> None:
-        """Check the named files, or all of them."""
+        """Of the named files, where they are new or have changed. With no names, every file is read."""
         for name in names or self.manifest.files:
             try:
-                if describe_file(self.path / name) == self.manifest.files[name]:
+                if hashes.matches(self.path / name, self.manifest.files[name], afresh=not names):
                     continue
                 problem = "does not match its hash in the manifest"
+            except PermissionError:
+                raise BundleError(f"Cannot read {self.path / name}. Ask its owner for permission.") from None
             except OSError as error:
                 problem = f"cannot be read ({error.strerror})"
             if Bundle(self.path).manifest != self.manifest:
@@ -71,86 +63,13 @@ class Bundle:
             raise UsageError(f"The bundle has no target {target!r}. Choose from {names}, or export for it.")
         return self.manifest.targets[target]
 
-    def choose_target(self, target: str | None = None) -> str:
-        """The named target if it can run here, or else the best that can."""
-        targets = self.manifest.targets
-        reasons = []
-        for name in [target] if target else sorted(targets, key=lambda n: _rank(targets[n]), reverse=True):
-            try:
-                self._check_runnable(self.module(name))
-                return name
-            except DeviceError as error:
-                reasons.append(f"Target {name}: {error}")
-        raise DeviceError("This machine cannot run the bundle. " + " ".join(reasons))
+    def weight_bytes(self, target: str) -> int:
+        return sum(self.manifest.files[name].size for name in self.module(target).archives)
 
-    def engine(
-        self,
-        target: str | None = None,
-        threads: int | None = None,
-        context: int | None = None,
-        variant: tuple[Path, Plan] | None = None,
-    ) -> Engine:
-        """`variant` is another module to run over the target's archive, as tuning needs."""
-        manifest = self.manifest
-        if manifest.iree_version != runtime_version():
-            raise BundleError(
-                f"The bundle was compiled for IREE {manifest.iree_version}, but {runtime_version()} is "
-                f"installed. Compile it again with `kilnlm recompile {self.path}`, which needs no GGUF, "
-                f"or run `pip install iree-base-runtime=={manifest.iree_version}`."
-            )
-        context = self._context(context)
-        module = manifest.targets[self.choose_target(target)]
-        if module.plan.convention > abi.CONVENTION:
-            raise BundleError(
-                f"The bundle {self.path} has calling convention {module.plan.convention}, and the latest "
-                f"that this kilnlm calls is {abi.CONVENTION}. Upgrade kilnlm, or export the model again."
-            )
-        if manifest.format_version == 1:
-            self._check_against_step(module)
-        self.check_hashes(module.vmfb)  # damaged code would crash; the archive is left to `kilnlm verify`
-        device = "cuda" if module.architecture == "cuda" else "cpu"
-        vmfb, plan = variant or (self.path / module.vmfb, module.plan)
-        loaded = LoadedModule(vmfb, self.path / module.archive, device, threads)
-        engine = Engine(loaded, plan, manifest.model.vocab, context, manifest.seq)
-        if device == "cuda" and "kv" in manifest.graphs:
-            engine.reserve(1)  # before other programs can take the memory
-        return engine
+    def choose_target(self, *arguments):  # type: ignore  # MOVING
+        return __import__("kilnlm_runtime.engine.loading", fromlist=["_"]).choose_target(self, *arguments)
 
-    def _context(self, wanted: int | None) -> int:
-        model = self.manifest.model
-        if wanted is None:
-            return model.default_context
-        if isinstance(wanted, bool) or not isinstance(wanted, Integral) or wanted < 2:
-            raise UsageError(f"The context cannot be {wanted!r}. Give a whole number of at least 2.")
-        if wanted > model.max_context:
-            remedy = "Choose a smaller one"
-            if self.manifest.format_version == 1 and wanted <= model.config.get("context", 0):
-                remedy += f", or lift the limit with `kilnlm recompile {self.path}`"
-            raise UsageError(
-                f"This bundle takes a context of at most {model.max_context}, not {wanted}. {remedy}."
-            )
-        return int(wanted)
-
-    def _check_against_step(self, module: Module) -> None:
-        """Format 1 has no checksum, and its modules trust the positions that they are given."""
-        self.check_hashes(module.step)
-        compiled_for = msgspec.json.decode((self.path / module.step).read_bytes())["context"]
-        if compiled_for != self.manifest.model.context:
-            raise BundleError(
-                f"The manifest of {self.path} is damaged: its modules are for a context of {compiled_for}, "
-                f"not {self.manifest.model.context}. {REMEDY}"
-            )
-
-    def _check_runnable(self, module: Module) -> None:
-        if module.architecture == "cuda":
-            return cuda.check(module, self.manifest.files[module.archive].size)
-        remedy = "Export the model again on this machine, with --target cpu."
-        if module.architecture != host.architecture():
-            raise DeviceError(f"It needs {module.architecture}, and this is {host.architecture()}. {remedy}")
-        if missing := sorted(set(module.features) - host.cpu_features()):
-            raise DeviceError(f"This CPU lacks {', '.join(missing)}. {remedy}")
-
-
-def _rank(module: Module) -> tuple[bool, int, int]:
-    """A GPU first, and the newest that fits; then the CPU module that uses the most features."""
-    return module.architecture == "cuda", len(module.features), cuda.required_level(module)
+    def engine(self, *arguments, **options):  # type: ignore  # MOVING
+        return __import__("kilnlm_runtime.engine.loading", fromlist=["_"]).open_engine(
+            self, *arguments, **options
+        )

@@ -7,12 +7,13 @@ import msgspec
 
 from kilnlm_runtime.bundle.state import Positive, SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
-from kilnlm_runtime.errors import BundleError
+from kilnlm_runtime.errors import BundleError, UsageError
 
 MANIFEST_FILE = "manifest.json"
 REMEDY = "Copy the bundle again, or export the model again."
 
-Processor = Literal["x86_64", "aarch64", "cuda"]
+DECODER = "decoder"  # the step that predicts tokens
+
 Graph = Literal["redecode", "kv"]
 Json = dict[str, Any]
 Bytes = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
@@ -67,26 +68,56 @@ class Plan(Strict, frozen=True):
     dispatches_per_step: int  # of one-row decoding
     tasks_per_step: int
     choices: dict[str, dict[str, int | str]]  # the settings for each projection shape
-    options: dict[str, int | str] = {}  # what only this backend's loader reads
-    convention: int = 1  # see `abi`
-    batch: Positive = 8  # the most rows whose token one call chooses
-    state: SequenceState = SequenceState(1, ())
+    convention: int  # see `abi`
+    batch: Positive  # the most rows whose token one call chooses
+    state: SequenceState
+    options: dict[str, int] = {}  # what only this backend's device reads
 
     def scratch_with(self, threads: int) -> int:
-        return self.scratch_bytes + (threads - 1) * int(self.options.get("scratch_bytes_per_thread", 0))
+        return self.scratch_bytes + (threads - 1) * self.options.get("scratch_bytes_per_thread", 0)
+
+
+class Values(Strict, frozen=True):
+    """What a step takes or gives for each row: so many tokens, positions or floats."""
+
+    kind: Literal["tokens", "positions", "floats"]
+    width: Positive = 1
+
+
+class Signature(Strict, frozen=True):
+    """One forward pass of a module. Its steps share the weights."""
+
+    file: FileName  # the trace, from which it can be compiled again
+    inputs: dict[str, Values]
+    outputs: dict[str, Values]
+
+
+def decoder_signature(file: str, vocab: int, width: int) -> Signature:
+    floats = {"logits": Values("floats", vocab), "hidden": Values("floats", width)}
+    inputs = {"token": Values("tokens"), "position": Values("positions")}
+    return Signature(file, inputs, {"token": Values("tokens"), **floats})
+
+
+class Archive(Strict, frozen=True):
+    layout: Positive  # the version of the way in which its parameters are packed
 
 
 class Module(Strict, frozen=True):
     """One target's files."""
 
-    architecture: Processor
+    architecture: str  # a processor's, or the name of a kind of GPU
     features: tuple[str, ...]
     mlir: FileName
     vmfb: FileName
-    archive: FileName
-    step: FileName  # the traced step, from which the module can be compiled again
+    archive: FileName  # the first of `archives`, and for today's models the only one
+    archives: dict[FileName, Archive]  # whose parameters together are the scope `model`
+    steps: dict[str, Signature]
     plan: Plan
-    layout: Positive = 1  # the version of the archive's packed layout
+
+    def step(self, name: str) -> Signature:
+        if name not in self.steps:
+            raise UsageError(f"This model has no {name}. Its steps are: {', '.join(self.steps)}.")
+        return self.steps[name]
 
 
 class Manifest(Strict, frozen=True):
@@ -115,6 +146,16 @@ def _add_pages(document: Json) -> Json:
     return document
 
 
+def _name_steps(document: Json) -> Json:
+    """Format 2 has one step, which is a decoder, and one archive."""
+    model = document["model"]
+    for module in document["targets"].values():
+        decoder = decoder_signature(module.pop("step"), model["vocab"], model["config"]["width"])
+        module["steps"] = {DECODER: msgspec.to_builtins(decoder)}
+        module["archives"] = {module["archive"]: {"layout": module.pop("layout", 1)}}
+    return document
+
+
 _DAMAGE = (
     msgspec.MsgspecError,
     ValueError,
@@ -124,7 +165,7 @@ _DAMAGE = (
     ArithmeticError,
     RecursionError,
 )
-FORMAT = Versioned("format", (_add_pages,))
+FORMAT = Versioned("format", (_add_pages, _name_steps))
 FORMAT_VERSION = FORMAT.version
 
 
@@ -137,7 +178,9 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
         manifest = msgspec.convert(FORMAT.upgrade(document, version, f"The bundle {where}"), Manifest)
         if not intact:
             raise ValueError("it does not match its checksum")
-        named = {name for m in manifest.targets.values() for name in (m.mlir, m.vmfb, m.archive, m.step)}
+        modules = manifest.targets.values()
+        named = {name for m in modules for name in (m.mlir, m.vmfb, m.archive, *m.archives)}
+        named |= {step.file for module in modules for step in module.steps.values()}
         if not manifest.targets or not named <= manifest.files.keys():
             raise ValueError("it does not list every target's files")
     except _DAMAGE as error:

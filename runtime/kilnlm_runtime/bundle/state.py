@@ -13,6 +13,7 @@ import msgspec
 
 UNIT = 4096
 HEADER_BYTES = 256
+POOL_END_WORD = 3  # of the header
 UNMAPPED = 0
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
@@ -50,6 +51,10 @@ class SequenceState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def pages(self, positions: int) -> int:
         return -(-positions // self.page_positions)
+
+    def seen(self, cache: Cache, length: int) -> range:
+        """The pages of keys and values that the row after so many positions reads."""
+        return range(cache.oldest(length) // self.page_positions, self.pages(length))
 
     def page_units(self, cache: Cache) -> int:
         return -(-cache.position_bytes * (1 if cache.recurrent else self.page_positions) // UNIT)

@@ -7,6 +7,7 @@ import functools
 import os
 import platform
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -99,6 +100,20 @@ def available_memory() -> int:
     words = (_read(_CGROUP / "memory.stat") or _read(_CGROUP / "memory/memory.stat")).split()
     counters = dict(zip(words[::2], words[1::2], strict=False))
     return max(0, min(available, limit[0] - int(counters.get("anon") or counters.get("total_rss") or 0)))
+
+
+def spare_addresses() -> int:
+    """The bytes that can be allocated now, and touched later or never."""
+    import psutil
+
+    if sys.platform != "linux":  # where an allocation may count against other programs at once
+        return available_memory() // 2
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    most = psutil.virtual_memory().total * 7 // 8  # it refuses a mapping that is larger than all memory
+    # Under `ulimit -v`, threads and the rest of the program need addresses too.
+    left = most if limit == psutil.RLIM_INFINITY else max(limit - process.memory_info().vms, 0) // 2
+    return min(most, left)
 
 
 def _numbers(*names: str) -> list[int]:

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.engine.choosing import Choice, Chosen, choose, choose_on_host
 from kilnlm_runtime.engine.engine import Engine, Row, not_finite, sequence_rows
-from kilnlm_runtime.engine.prefixes import Prefixes, Slot
+from kilnlm_runtime.engine.scheduler import Running, Scheduler
 from kilnlm_runtime.engine.speculation.costs import StepCosts
 from kilnlm_runtime.engine.speculation.speculator import Speculator
 from kilnlm_runtime.errors import DeviceMemoryError, KilnError
@@ -22,6 +22,7 @@ from kilnlm_runtime.generation.results import TokenLogprob
 # A call has a fixed cost, so decoding takes several steps in each: about this many seconds' worth.
 SHORT_RUN = 0.025  # when somebody reads the text as it comes
 LONG_RUN = 0.25  # otherwise; still soon enough to notice Ctrl-C
+IDLE_SECONDS = 5.0  # after which memory is given back
 _LEAST_PROMPT_ROWS = 8  # fewer would take no less time
 _PAUSE_STEPS = 5.5  # how long a step with prompts in it may take, in plain steps, while others are read
 
@@ -29,11 +30,14 @@ _PAUSE_STEPS = 5.5  # how long a step with prompts in it may take, in plain step
 class _Part(NamedTuple):
     """One job's rows in a call."""
 
-    slot: Slot
-    job: Job
+    running: Running
     rows: list[Row]
     completes: bool  # whether the last of them gives the job's next token
     draft: list[int]
+
+    @property
+    def job(self) -> Job:
+        return self.running.job
 
     def asking_rows(self) -> list[Row]:
         """Those whose tokens are chosen: the last, if it completes the job's text, and the draft's."""
@@ -44,53 +48,41 @@ class _Part(NamedTuple):
 class Batcher:
     """Jobs join and leave between steps. Any thread may add a job, cancel one or take a step."""
 
-    def __init__(self, engine: Engine, draft_engine: Engine | None = None) -> None:
-        self._engine, self._prefixes = engine, Prefixes(engine)
+    def __init__(
+        self, engine: Engine, control_tokens: Collection[int], draft_engine: Engine | None = None
+    ) -> None:
+        self._engine, self._scheduler = engine, Scheduler(engine, control_tokens)
+        self._engines = [engine, draft_engine] if draft_engine else [engine]
         self._lock = threading.RLock()
-        self._waiting: deque[Job] = deque()
         self._costs = StepCosts()
         self._speculator = Speculator(engine, self._costs, draft_engine)
         self._prompt_rows = _LEAST_PROMPT_ROWS  # that fit a pause
+        self._last_step: float | None = None
 
     def reserve(self, count: int) -> None:
         """Let `count` jobs run at once, or as many as the module takes."""
         with self._lock:
-            self._prefixes.reserve(count)
+            self._engine.reserve(min(count, abi.MAX_SLOTS))
 
-    def set_aside(self) -> None:
-        """For a server: moving the pages to a larger pool would hold up every stream."""
-        with self._lock:
-            self._engine.slots.set_aside()
+    def add(self, job: Job, request: Hashable = None) -> None:
+        """Requests get even shares of the slots. By default a job is a request of its own."""
+        self._scheduler.arriving.append((job, request or job))
 
-    def add(self, job: Job) -> None:
-        self._waiting.append(job)
-
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: Job, request: Hashable) -> None:
         """Let go of a cancelled job now, if it is still waiting, and not when its turn comes."""
-        with self._lock, suppress(ValueError):
-            self._waiting.remove(job)
+        with self._lock:
+            self._scheduler.withdraw(job, request)
 
     def step(self, seconds: float = SHORT_RUN) -> None:
         """Advance the running jobs: by a run of tokens, or by one beside some of the new prompts' rows."""
         with self._lock:
-            running = self._admit()
-            ready = [(slot, job) for slot, job in running if job.tokens and slot.missing(job) == 1]
-            # Short prompts go first, and do not wait for the whole of a long one.
-            behind = sorted((pair for pair in running if pair not in ready), key=lambda p: p[0].missing(p[1]))
-            batch = self._engine.plan.batch
-            paced = bool(ready) and seconds <= SHORT_RUN
-            plain_seconds = self._costs.plain(min(len(ready), batch))
-            if paced and plain_seconds is None:
-                behind = []  # a pause is measured in plain steps, so one is timed first
-            if not behind and len(ready) <= batch:
-                return self._decode(ready, seconds)
-            while len(ready) >= (batch if behind else 1):  # the rest share a call with the prompts
-                self._call(self._parts(ready[:batch], batch))
-                del ready[:batch]
-            if behind:
-                self._step_with_prompts(
-                    ready, behind, _PAUSE_STEPS * plain_seconds if paced and plain_seconds else None
-                )
+            self._begin()
+            try:
+                self._step(self._scheduler.admit(), seconds)
+            except DeviceMemoryError as error:
+                if not self._scheduler.make_room():
+                    for alone in self._scheduler.running:
+                        alone.job.error = error.with_traceback(None)
 
     def redecode(self, job: Job) -> None:
         """Advance a job by one token with the stateless graph, which needs no slot."""
@@ -99,43 +91,69 @@ class Batcher:
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         with self._lock:
-            self.reserve(1)
-            # If every slot is busy, the job whose slot this takes prefills again.
-            slot = min(self._prefixes.slots, key=lambda s: (bool(s.job and not s.job.done), s.last_used))
-            self._prefixes.cut(slot, 0)
-            return self._engine.logits(sequence_rows(tokens, slot.index))
+            self._begin()
+            slot, slots = self._scheduler.free_slot(), self._engine.slots
+            try:
+                return self._engine.logits(sequence_rows(tokens, slot))
+            finally:
+                slots.keep(slot, 0)
 
-    def _admit(self) -> list[tuple[Slot, Job]]:
-        """Returns the jobs that can go on."""
+    def rest(self) -> None:
+        """If there has been no step for a while, give memory back."""
+        with self._lock:
+            if time.monotonic() - (self._last_step or 0) >= IDLE_SECONDS and self._engine.slots.count:
+                self._scheduler.retire()
+                self._scheduler.give_back()
+
+    def close(self) -> None:
+        with self._lock:
+            for engine in self._engines:
+                engine.close()
+            self._scheduler = Scheduler(self._engine, ())
+
+    def _begin(self) -> None:
         self.reserve(1)
-        while self._prefixes.free_slots() and self._waiting:
-            if not (job := self._waiting.popleft()).done:
-                self._prefixes.seat(job)
-        seated = [(slot, slot.job) for slot in self._prefixes.slots if slot.job]
-        for slot, _ in seated:  # the last call may have gone further than the job did
-            self._prefixes.cut(slot, len(slot.cached))
-        return [pair for pair in seated if not self._prefixes.is_waiting(*pair)]
+        if self._last_step is None:
+            self._engine.slots.evict = self._scheduler.prefixes.evict
+            threading.Thread(target=_watch, args=[weakref.ref(self)], name="kilnlm-idle", daemon=True).start()
+        self._last_step = time.monotonic()
 
-    def _decode(self, ready: list[tuple[Slot, Job]], seconds: float) -> None:
-        jobs = [job for _, job in ready]
+    def _step(self, running: list[Running], seconds: float) -> None:
+        ready = [each for each in running if each.job.tokens and each.missing == 1]
+        # Short prompts go first, and do not wait for the whole of a long one.
+        behind = sorted((each for each in running if each not in ready), key=lambda each: each.missing)
+        batch = self._engine.plan.batch
+        paced = bool(ready) and seconds <= SHORT_RUN
+        plain_seconds = self._costs.plain(min(len(ready), batch))
+        if paced and plain_seconds is None:
+            behind = []  # a pause is measured in plain steps, so one is timed first
+        if not behind and len(ready) <= batch:
+            return self._decode(ready, seconds)
+        while len(ready) >= (batch if behind else 1):  # the rest share a call with the prompts
+            self._call(self._parts(ready[:batch], batch))
+            del ready[:batch]
+        if behind:
+            self._step_with_prompts(
+                ready, behind, _PAUSE_STEPS * plain_seconds if paced and plain_seconds else None
+            )
+
+    def _decode(self, ready: list[Running], seconds: float) -> None:
+        jobs = [each.job for each in ready]
         with _failing(jobs), _timed(jobs):
             drafts = self._speculator.drafts(ready)
-        if ready := [(slot, job) for slot, job in ready if not job.done]:
+        if ready := [each for each in ready if not each.job.done]:
             steps = 1 if any(drafts) else self._run_length(jobs, seconds)
             self._call(self._parts(ready, len(ready), steps, dict(zip(jobs, drafts, strict=True))), steps)
 
-    def _step_with_prompts(
-        self, ready: list[tuple[Slot, Job]], behind: list[tuple[Slot, Job]], pause: float | None
-    ) -> None:
+    def _step_with_prompts(self, ready: list[Running], behind: list[Running], pause: float | None) -> None:
         """`pause` is how many seconds it should take."""
-        started, room = time.perf_counter(), self._engine.chunk - len(ready)
+        started, room = time.perf_counter(), self._engine.plan.chunk - len(ready)
         allowed = min(room, self._prompt_rows) if pause else room
-        slot, job = behind[0]
-        if job.reads and not job.tokens:
+        if behind[0].job.reads and not behind[0].job.tokens:
             self._call(self._parts(ready, len(ready)))
-            taken = self._read(slot, job, allowed)
+            taken = self._read(behind[0], allowed)
         else:
-            plain = [pair for pair in behind if pair[1].tokens or not pair[1].reads]
+            plain = [each for each in behind if each.job.tokens or not each.job.reads]
             parts = self._parts([*ready, *plain][: self._engine.plan.batch], len(ready) + allowed)
             self._call(parts)
             taken = sum(len(part.rows) for part in parts) - len(ready)
@@ -148,33 +166,21 @@ class Batcher:
                 self._prompt_rows = max(fitting, _LEAST_PROMPT_ROWS)
 
     def _parts(
-        self, jobs: list[tuple[Slot, Job]], room: int, steps: int = 1, drafts: Mapping[Job, list[int]] = {}
+        self, jobs: list[Running], room: int, steps: int = 1, drafts: Mapping[Job, list[int]] = {}
     ) -> list[_Part]:
-        """The next rows of each job in turn, up to `room` in all. A job with no memory for them fails."""
+        """The next rows of each job in turn, up to `room` in all."""
         parts = []
-        for slot, job in jobs:
-            known, count = (
-                len(slot.cached),
-                self._prefixes.room_before_mark(slot, min(slot.missing(job), room)),
-            )
-            if count:
-                with _failing([job]):
-                    draft = drafts.get(job, [])
-                    if steps > 1 or draft:  # the call may go further than the job does
-                        self._engine.slots.mark(slot.index, "call")
-                    self._make_room(slot, known, known + count + len(draft) + steps - 1)
-                    rows = sequence_rows(_tokens_from(job, known, count), slot.index, known)
-                    parts.append(_Part(slot, job, rows, count == slot.missing(job), draft))
-                    room -= count
+        for running in jobs:
+            job, slot, known = running.job, running.slot, len(running.cached)
+            if count := self._scheduler.rows_allowed(running, room):
+                draft = drafts.get(job, [])
+                if steps > 1 or draft:  # the call may go further than the job does
+                    self._engine.slots.mark(slot)
+                self._engine.slots.prepare(slot, known, known + count + len(draft) + steps - 1)
+                rows = sequence_rows(_tokens_from(job, known, count), slot, known)
+                parts.append(_Part(running, rows, count == running.missing, draft))
+                room -= count
         return parts
-
-    def _make_room(self, slot: Slot, start: int, end: int) -> None:
-        while True:
-            try:
-                return self._engine.slots.prepare(slot.index, start, end)
-            except DeviceMemoryError:
-                if not self._prefixes.forget_one():
-                    raise
 
     def _call(self, parts: list[_Part], steps: int = 1) -> None:
         jobs, started = [part.job for part in parts], time.perf_counter()
@@ -197,9 +203,9 @@ class Batcher:
                     _accept(part, [chosen for run in runs[: len(own)] for chosen in run], own)
                 del runs[: len(own)]
 
-    def _read(self, slot: Slot, job: Job, room: int) -> int:
+    def _read(self, running: Running, room: int) -> int:
         """Hand the job some rows of its prompt, and return their count."""
-        parts = self._parts([(slot, job)], room)
+        job, parts = running.job, self._parts([running], room)
         for part in parts:
             with _failing([job]), _timed([job]):
                 values = (self._engine.logits if job.reads == "logits" else self._engine.hidden)(part.rows)
@@ -209,7 +215,7 @@ class Batcher:
         return sum(len(part.rows) for part in parts)
 
     def _run_length(self, jobs: list[Job], seconds: float) -> int:
-        if any(job.mask() is not None for job in jobs):
+        if any(job.mask() is not None or (job.sampler and job.sampler.forgets) for job in jobs):
             return 1
         if any(job.options.stop for job in jobs):  # the steps after a stop string are wasted
             seconds = min(seconds, SHORT_RUN)
@@ -217,6 +223,13 @@ class Batcher:
         if any(map(self._speculator.applies, jobs)):
             most.append(self._speculator.patience(len(jobs)))
         return max(1, min(most))
+
+
+def _watch(batcher: "weakref.ref[Batcher]") -> None:
+    while alive := batcher():
+        alive.rest()
+        del alive
+        time.sleep(IDLE_SECONDS)
 
 
 def _choices(part: _Part) -> list[Choice]:
@@ -240,23 +253,23 @@ def _tokens_from(job: Job, start: int, count: int) -> list[int]:
 
 def _accept(part: _Part, run: list[Chosen], choices: list[Choice]) -> None:
     """`run` is of several steps, or of a draft's rows. A token counts if its row had the one before it."""
-    slot, job, given = part.slot, part.job, [row.token for row in part.rows]
+    running, job, given = part.running, part.job, [row.token for row in part.rows]
     if not run:
-        slot.cached += given
+        running.cached += given
     for index, (token, logprob) in enumerate(run):
         if job.done:
             return
         if index:
             unmasked = not part.draft or choices[index].mask is None
             guessed = not part.draft or given == part.draft[index - 1 : index]
-            if not guessed or slot.missing(job) > 1 or (unmasked and job.mask() is not None):
+            if not guessed or running.missing > 1 or (unmasked and job.mask() is not None):
                 return
             job.timings.accepted_tokens += bool(part.draft)
         if token == abi.NOT_FINITE:
             raise not_finite()
         # A job takes its token before the slot records the input, so an interrupt in between loses nothing.
         _take(job, token, logprob)
-        slot.cached += given
+        running.cached += given
         given = [token]
 
 
@@ -282,9 +295,11 @@ def _timed(jobs: list[Job]) -> Iterator[None]:
 
 @contextmanager
 def _failing(jobs: list[Job]) -> Iterator[None]:
-    """A failed call ends the jobs that were in it, and no others."""
+    """A failed call ends the jobs that were in it, and no others. A lack of memory is the scheduler's."""
     try:
         yield
+    except DeviceMemoryError:
+        raise
     except KilnError as error:
         for job in jobs:
             job.error = error

@@ -1,4 +1,4 @@
-"""Gets the next tokens of some rows: from the module's `choose`, or else from what the module has."""
+"""Gets the next tokens of some rows: from the module's `choose`, or on the host with stock kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,19 +30,14 @@ def choose(
     engine: Engine, rows: Sequence[Row], choices: Sequence[Choice], steps: int = 1, stop: Sequence[int] = ()
 ) -> list[list[Chosen]]:
     """For each of the last rows, which `choices` are for, its tokens in up to `steps` steps."""
-    entry_points, sampled = engine.plan.entry_points, any(choice.sampler for choice in choices)
-    if "choose" in entry_points:
+    if "choose" in engine.plan.entry_points:
         return _in_module(engine, rows, choices, steps, stop)
-    plain = all(choice.mask is None and choice.alternatives is None for choice in choices)
-    if (
-        plain
-        and len({row.slot for row in rows}) == len(rows) == len(choices)
-        and (not sampled or "sample" in entry_points)
-    ):
-        tokens = engine.decode(rows, steps, stop, _records(choices, steps), checked=False)
-        return [list(map(Chosen, column)) for column in tokens.T.tolist()]
-    if plain and not sampled and len(choices) == 1:
-        return [[Chosen(engine.prefill(rows))]]
+    if all(not choice.sampler and choice.mask is None and choice.alternatives is None for choice in choices):
+        if len({row.slot for row in rows}) == len(rows) == len(choices):
+            tokens = engine.decode(rows, steps, stop, checked=False)
+            return [list(map(Chosen, column)) for column in tokens.T.tolist()]
+        if len(choices) == 1:
+            return [[Chosen(engine.prefill(rows))]]
     logits = engine.logits(rows, len(choices), checked=False)
     return [[choose_on_host(*pair)] for pair in zip(logits, choices, strict=True)]
 

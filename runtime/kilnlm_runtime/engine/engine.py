@@ -8,7 +8,7 @@ import numpy as np
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.devices.module import LoadedModule
-from kilnlm_runtime.engine.slots import FixedSlots, PagedSlots, Slots
+from kilnlm_runtime.engine.slots import Slots
 from kilnlm_runtime.errors import (
     ContextFullError,
     DeviceError,
@@ -37,24 +37,19 @@ class Engine:
     def __init__(self, module: LoadedModule, plan: Plan, vocab: int, context: int, seq: int) -> None:
         self.module, self.plan = module, plan
         self.vocab, self.context, self.seq = vocab, context, seq
-        self.slots: Slots = (
-            FixedSlots(module, plan) if plan.convention == 1 else PagedSlots(module, plan, context)
-        )
+        self.slots = Slots(module, plan)
         self._constants: dict[tuple, Any] = {}
 
-    @property
-    def chunk(self) -> int:
-        """The most rows in one call."""
-        return self.plan.batch if self.slots.lean and self.plan.convention == 1 else self.plan.chunk
-
-    @property
-    def max_slots(self) -> int:
-        return self.plan.batch if self.plan.convention == 1 else abi.MAX_SLOTS
+    max_slots = abi.MAX_SLOTS  # MOVING
 
     def reserve(self, slots: int) -> None:
         """Make room for so many sequences."""
         self._require("new_state")
         self.slots.reserve(slots)
+
+    def close(self) -> None:
+        self.slots, self._constants = Slots(self.module, self.plan), {}
+        self.module.close()
 
     def prefill(self, rows: Sequence[Row]) -> int:
         """Add rows to the cache, and return the last one's greedy successor."""
@@ -80,11 +75,11 @@ class Engine:
     ) -> np.ndarray:
         """Tokens as [steps taken, rows]. It ends early once any row gives a token in `stop`.
 
-        They are greedy, unless each row has a sampling record. Unless `checked`, some may be NOT_FINITE.
+        Without a sampling record for each row, they are greedy. Unless `checked`, some may be NOT_FINITE.
         """
         chunk = self._run_of(rows, len(rows), steps, apart=True)
-        arguments = [steps, self._stop_list(stop), *([self._lines(records)] if records else [])]
-        tokens = self.module.download(self._step("sample" if records else "decode", chunk, *arguments))
+        name, lines = ("sample", [self._lines(records)]) if records else ("decode", [])
+        tokens = self.module.download(self._step(name, chunk, steps, self._stop_list(stop), *lines))
         tokens = self._taken(rows, tokens, tokens)
         return _checked(tokens) if checked else _whole(tokens)
 
@@ -117,7 +112,7 @@ class Engine:
             )
         padded = np.zeros((1, self.seq), np.int32)
         padded[0, : len(tokens)] = tokens
-        successors = self.slots.with_fallback("redecode", self.module.upload(padded))
+        successors = self.slots.call_stateless("redecode", self.module.upload(padded))
         return _checked(self.module.download(successors)[: len(tokens)])
 
     def residual(self, rows: Sequence[Row], ops: int) -> np.ndarray:
@@ -158,15 +153,11 @@ class Engine:
     def _step(self, name: str, chunk: np.ndarray, *arguments: Any) -> Any:
         """Returns the call's first result."""
         self._require(name)
-        given = self.module.upload(chunk), *arguments, self.slots.current()
-        result, *_, self.slots.state = self.module.call(name, *given)
-        return result
+        return self.slots.call(name, self.module.upload(chunk), *arguments)
 
     def _require(self, name: str) -> None:
         if name not in self.plan.entry_points:
             remedy = f"Export it with --graph {'redecode' if name == 'redecode' else 'kv'} and custom kernels"
-            if name == "hidden" and "logits" in self.plan.entry_points:
-                remedy = "Run `kilnlm recompile` on it"
             raise UsageError(f"This bundle has no `{name}` entry point. {remedy}.")
 
     def _stop_list(self, stop: Sequence[int]) -> Any:
@@ -192,9 +183,9 @@ class Engine:
         self.reserve(1)
         if apart and not last == len(rows) == len({row.slot for row in rows}):
             raise UsageError("Rows that decode together need a slot each.")
-        if len(rows) > self.chunk or last > self.plan.batch or steps < 1:
+        if len(rows) > self.plan.chunk or last > self.plan.batch or steps < 1:
             raise UsageError(
-                f"Take at least one step of at most {self.chunk} rows, with {self.plan.batch} tokens."
+                f"Take at least one step of at most {self.plan.chunk} rows, with {self.plan.batch} tokens."
             )
         (chunk,) = self._chunks(rows, steps)
         return chunk
@@ -211,8 +202,8 @@ class Engine:
             raise ContextFullError(
                 f"The tokens do not fit the context of {self.context}. Use fewer, or a larger --context."
             )
-        for start in range(0, len(rows), self.chunk):
-            chunk = np.ascontiguousarray(columns[:, start : start + self.chunk], np.int32)
+        for start in range(0, len(rows), self.plan.chunk):
+            chunk = np.ascontiguousarray(columns[:, start : start + self.plan.chunk], np.int32)
             _, slots, positions = chunk.tolist()
             first = dict(zip(slots[::-1], positions[::-1], strict=True))
             for slot, position in dict(zip(slots, positions, strict=True)).items():
@@ -240,7 +231,7 @@ def _whole(tokens: np.ndarray) -> np.ndarray:
     if (tokens == abi.TIMED_OUT).any():
         raise DeviceError(
             "The GPU kernel gave up waiting for its other blocks, which happens when another program "
-            "holds part of the GPU. Try again, or export with one dispatch for each op (docs/cuda.md)."
+            'holds part of the GPU. Try again, or export with a --schedule that uses {"launch": "per_op"}.'
         )
     if (tokens == abi.BAD_ROW).any():
         raise UsageError(

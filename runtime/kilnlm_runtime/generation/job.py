@@ -147,7 +147,7 @@ class Job:
 
     def _finish(self, reason: FinishReason) -> None:
         reader = self._reader
-        reader.finish()
+        reader.finish(reason == "stop")
         self._calls, self.sampler = reader.calls, None
         del self._reader
         reason = "stop" if reader.stopped else reason

@@ -36,12 +36,12 @@ class Ticket:
             job.cancelled = True
 
     def advance(self, batcher: Batcher, most: int) -> bool:
-        """Keeps up to `most` jobs in the batcher, so that others get a turn. Returns whether any is left."""
+        """Keeps up to `most` jobs in the batcher. Returns whether any is left."""
         for index, reported in list(self._reported.items()):
             job = self.jobs[index]
             if done := job.done:
                 del self._reported[index]
-                batcher.withdraw(job)
+                batcher.withdraw(job, self)
             if self._streaming:
                 news = Progress(index, job.take_parts(), job.logprobs[reported:], done)
                 if not done:
@@ -56,7 +56,7 @@ class Ticket:
                 self._send(Progress(index, [], [], True))
             else:
                 self._reported[index] = 0
-                batcher.add(self.jobs[index])
+                batcher.add(self.jobs[index], self)
         return bool(self._reported)
 
     def _send(self, news: Progress) -> None:
@@ -67,7 +67,6 @@ class Ticket:
 class Worker:
     def __init__(self, batcher: Batcher, slots: int) -> None:
         batcher.reserve(slots)
-        batcher.set_aside()
         self.slots, self._batcher = slots, batcher
         self._tickets: list[Ticket] = []
         self._changed = threading.Condition()

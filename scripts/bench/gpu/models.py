@@ -21,7 +21,7 @@ import numpy as np
 
 from kilnlm_exporter.bundling.stock import backend as stock
 from kilnlm_runtime.bundle import abi
-from kilnlm_runtime.devices import cuda
+from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.generation.sampling import Sampler
@@ -29,7 +29,7 @@ from kilnlm_toolchain.backends.cuda import backend as custom
 from kilnlm_toolchain.backends.interface import Backend
 from kilnlm_toolchain.benchmark.agreement import compare_logits
 from kilnlm_toolchain.benchmark.ceilings import gpu_bandwidth_meter
-from kilnlm_toolchain.ir.schedule import FEW_ROWS, FORMAT_VERSION, Rule, Schedule
+from kilnlm_toolchain.ir.schedule import FEW_ROWS, Rule
 from kilnlm_toolchain.ir.step import Experts, Step, label
 from scripts.bench.gpu import gemv as gpu_gemv
 from scripts.bench.gpu import llama_cpp_peer as gpu_llama_cpp
@@ -65,7 +65,7 @@ def build(folder: Path, name: str, target: str) -> None:
         step = trace_step(config, source.tensors, CONTEXT, "f16")
     else:
         step = gpu_gemv.step()
-    schedule = Schedule(FORMAT_VERSION, cuda=(Rule(use={"launch": "per_op"}),) * name.endswith("per-op"))
+    schedule = {"cuda": (Rule(use={"launch": "per_op"}),) * name.endswith("per-op")}
     compile_step(folder, name, step, target, schedule, backend(name))
 
 
@@ -94,7 +94,7 @@ def check(step: Step, engine: Engine, tokens: list[int]) -> None:
 def fill(engine: Engine, slot: int, tokens: Sequence[int]) -> None:
     """Prefill a slot, so that calls can go on from there again and again."""
     engine.prefill(sequence_rows(tokens, slot))
-    engine.slots.mark(slot, "prompt")
+    engine.slots.mark(slot)
 
 
 def rates(step: Step, engine: Engine) -> dict[str, float]:
@@ -203,7 +203,7 @@ def main() -> None:
         for name in options.names:
             build(options.folder, name, options.target)
         return
-    print(cuda.first_device().name, flush=True)
+    print(driver.first_gpu().name, flush=True)
     spawn = multiprocessing.get_context("spawn")
     shared = options.llama_bench, spawn.Barrier(len(options.names)), spawn.Lock()
     workers = [spawn.Process(target=run, args=(options.folder, name, *shared)) for name in options.names]

@@ -12,7 +12,7 @@ import kilnlm
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.verify import runs
 from kilnlm_exporter.verify.checks import TEXT, verify
-from kilnlm_runtime.bundle.folder import describe_file
+from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_runtime.bundle.manifest import encode_manifest
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.errors import BundleError, UsageError

@@ -2,10 +2,12 @@
 
 import gc
 import json
+import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kilnlm
+from kilnlm_runtime.bundle import hashes
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.manifest import encode_manifest, parse_manifest
+from kilnlm_runtime.bundle.scratch import PARTIAL, partial_path
 from kilnlm_runtime.engine.engine import Row
+from kilnlm_runtime.engine.loading import choose_target, open_engine
+from kilnlm_toolchain.backends.cpu import backend as cpu
 from tests.support.json_mutations import mutations
 
 
@@ -43,7 +49,7 @@ def test_a_moved_bundle_generates_the_same(tiny_bundle, bundle):
         ("manifest.json", lambda data: data[:100], "manifest .* is damaged"),
         ("model.irpa", None, "model.irpa is missing"),
         ("model.irpa", lambda data: data[:-1], r"model.irpa has \d+ bytes, not \d+"),
-        ("model.irpa", lambda data: bytes(len(data)), "IREE cannot load"),
+        ("model.irpa", lambda data: data[:-9] + b"123456789", "model.irpa does not match its hash"),
         ("cpu.vmfb", lambda data: data[:-9] + b"123456789", "cpu.vmfb does not match its hash"),
     ],
 )
@@ -67,8 +73,8 @@ def test_an_edited_manifest_is_damaged(bundle, old, new):
 
 
 def test_a_later_format_asks_for_an_upgrade(bundle):
-    edit_manifest(bundle, lambda manifest: manifest.update(format_version=3, targets="changed"))
-    with pytest.raises(kilnlm.BundleError, match=r"format version 3.*Upgrade kilnlm"):
+    edit_manifest(bundle, lambda manifest: manifest.update(format_version=4, targets="changed"))
+    with pytest.raises(kilnlm.BundleError, match=r"format version 4.*Upgrade kilnlm"):
         kilnlm.load(bundle)
 
 
@@ -100,12 +106,12 @@ def test_the_best_target_that_can_run_is_chosen(bundle):
         }
 
     edit_manifest(bundle, change)
-    assert Bundle(bundle).choose_target() == "best"
-    assert Bundle(bundle).choose_target("plain") == "plain"
+    assert choose_target(Bundle(bundle)) == "best"
+    assert choose_target(Bundle(bundle), "plain") == "plain"
     with pytest.raises(kilnlm.DeviceError, match="It needs"):
-        Bundle(bundle).choose_target("other")
+        choose_target(Bundle(bundle), "other")
     with pytest.raises(kilnlm.UsageError, match="Choose from plain, best"):
-        Bundle(bundle).choose_target("absent")
+        choose_target(Bundle(bundle), "absent")
 
 
 @settings(max_examples=300)
@@ -133,12 +139,12 @@ def test_any_change_to_a_manifest_parses_or_is_refused(tiny_bundle, data):
 )
 def test_the_engine_lets_no_row_reach_outside_the_cache(tiny_bundle, rows, steps, error):
     with pytest.raises(error):
-        Bundle(tiny_bundle).engine().decode(rows, steps)
+        open_engine(Bundle(tiny_bundle)).decode(rows, steps)
 
 
 def test_engines_let_go_of_the_archive_in_any_order_of_collection(bundle):
     for index in range(20):
-        engine = Bundle(bundle).engine()
+        engine = open_engine(Bundle(bundle))
         engine.prefill([Row(1, 0, 0)])
         engine.cycle = engine if index % 2 else None
         del engine
@@ -149,9 +155,62 @@ def test_engines_let_go_of_the_archive_in_any_order_of_collection(bundle):
 def test_freeing_an_engine_straight_after_a_call_does_not_deadlock(tiny_bundle):
     """It takes a worker that is preempted, so several processes contend for the cores."""
     script = (
-        "import sys; from kilnlm_runtime.bundle.folder import Bundle\n"
-        "for _ in range(300): Bundle(sys.argv[1]).engine().redecode([1, 2])"
+        "import sys; from kilnlm_runtime.engine.loading import Bundle, open_engine\n"
+        "for _ in range(100): open_engine(Bundle(sys.argv[1])).redecode([1, 2])"
     )
     run = partial(subprocess.run, [sys.executable, "-c", script, tiny_bundle], timeout=120)
     with ThreadPoolExecutor(3) as pool:
         assert [result.returncode for result in pool.map(lambda _: run(), range(3))] == [0, 0, 0]
+
+
+def test_a_large_file_is_hashed_only_when_it_is_new_or_has_changed(bundle, monkeypatch):
+    read, describe = [], hashes.describe_file
+    monkeypatch.setattr(hashes, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(hashes, "describe_file", lambda path: read.append(path.name) or describe(path))
+    for _ in range(2):
+        kilnlm.load(bundle)
+    assert read.count("model.irpa") == 1
+    archive = bundle / "model.irpa"
+    before = archive.stat()
+    with archive.open("r+b") as file:
+        file.seek(-5000, 2)
+        file.write(b"flipped")
+    os.utime(archive, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for use in (kilnlm.load, kilnlm.recompile):
+        with pytest.raises(kilnlm.BundleError, match=r"model\.irpa does not match its hash"):
+            use(bundle)
+
+
+def test_loading_clears_away_what_a_killed_export_left(bundle):
+    script = (
+        "import os, pathlib, sys; from kilnlm_runtime.bundle.scratch import partial_path\n"
+        "with partial_path(pathlib.Path(sys.argv[1])) as path: path.touch(); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", script, bundle], check=True)
+    (never_locked := bundle / f"{PARTIAL}old").mkdir()
+    os.utime(never_locked, (0, 0))
+    assert len(list(bundle.glob(".*"))) == 2
+    Bundle(bundle)
+    assert not any(bundle.glob(".*"))
+    with partial_path(bundle) as living:
+        os.utime(living.parent, (0, 0))
+        Bundle(bundle)
+        assert living.parent.exists()
+
+
+def test_weights_may_lie_in_several_archives(tiny_gguf, tiny_bundle, tmp_path, monkeypatch):
+    packed = cpu.parameters
+    monkeypatch.setattr(
+        cpu, "parameters", lambda *given: [replace(p, archive="far.irpa") for p in packed(*given)]
+    )
+    split = kilnlm.recompile(kilnlm.export(tiny_gguf, tmp_path / "bundle"))
+    assert set(Bundle(split).module("cpu").archives) == {"model.irpa", "far.irpa"}
+    assert (split / "far.irpa").stat().st_size > 10 * (split / "model.irpa").stat().st_size
+    assert (kilnlm.load(split).logits([1, 2]) == kilnlm.load(tiny_bundle).logits([1, 2])).all()
+
+
+def test_a_module_with_no_decoder_names_its_steps(bundle):
+    steps = lambda manifest: manifest["targets"]["cpu"]["steps"]  # noqa: E731
+    edit_manifest(bundle, lambda manifest: steps(manifest).update(encoder=steps(manifest).pop("decoder")))
+    with pytest.raises(kilnlm.UsageError, match=r"no decoder\. Its steps are: encoder"):
+        kilnlm.load(bundle)

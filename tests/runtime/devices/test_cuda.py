@@ -1,18 +1,20 @@
 """Loading for a GPU, against stand-ins for NVIDIA's driver and for a module."""
 
-import ctypes
-
 import msgspec
-import numpy as np
 import pytest
 
+from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.manifest import Module, Plan
-from kilnlm_runtime.devices import cuda
+from kilnlm_runtime.bundle.state import Cache, SequenceState
+from kilnlm_runtime.devices.cuda import driver
+from kilnlm_runtime.devices.cuda.device import Cuda
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
 
-PLAN = Plan((), 512, 1 << 20, 1 << 20, 1, 1, {}, {"driver_version": 12000, "shared_bytes": 227 << 10})
-MODULE = Module("cuda", ("sm_90",), "a.mlir", "a.vmfb", "a.irpa", "a.json", PLAN)
+OPTIONS = {"driver_version": 12000, "shared_bytes": 227 << 10}
+PLAN = Plan((), 512, 1 << 20, 1 << 20, 1, 1, {}, 2, 64, SequenceState(64, (Cache(0, ((0, 64),)),)), OPTIONS)
+MODULE = Module("cuda", ("sm_90",), "a.mlir", "a.vmfb", "a.irpa", {}, {}, PLAN)
 
 
 @pytest.fixture
@@ -40,19 +42,19 @@ def install(monkeypatch):
             def cuDriverGetVersion(self, pointer):
                 answer(pointer, version)
 
-        monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver())
+        monkeypatch.setattr(driver, "_library", Driver)
 
     return install
 
 
 def test_a_suitable_gpu_passes(install):
     install(level=100)
-    cuda.check(MODULE, 16 << 30)
-    assert cuda.cuda_level() == 100
+    Cuda.check(MODULE, 16 << 30)
+    assert driver.first_level() == 100
 
 
 @pytest.mark.parametrize(
-    ("driver", "message"),
+    ("answers", "message"),
     [
         ({"status": 100}, "finds no GPU"),
         ({"status": 803}, "fails in cuInit with error 803"),
@@ -63,66 +65,56 @@ def test_a_suitable_gpu_passes(install):
         ({"memory": 12 << 30}, "16.5 GiB of GPU memory, and the Some GPU has 12.0"),
     ],
 )
-def test_each_obstacle_is_named(install, driver, message):
-    install(**driver)
+def test_each_obstacle_is_named(install, answers, message):
+    install(**answers)
     with pytest.raises(DeviceError, match=message):
-        cuda.check(MODULE, 16 << 30)
+        Cuda.check(MODULE, 16 << 30)
 
 
 def test_a_module_with_wgmma_runs_only_on_its_own_level(install):
     module = msgspec.structs.replace(MODULE, plan=msgspec.structs.replace(PLAN, options={"only_level": 90}))
     install(level=90)
-    cuda.check(module, 0)
+    Cuda.check(module, 0)
     install(level=100)
     with pytest.raises(DeviceError, match=r"only on sm_90, and the Some GPU is sm_100\. Export"):
-        cuda.check(module, 0)
+        Cuda.check(module, 0)
 
 
-class CrampedModule:
-    """Has room for two slots, but not for the GEMMs' scratch."""
+def cramped_engine(bundle, monkeypatch, lean_fits):
+    """A CPU's module, on a device that has no room for the GEMMs' scratch."""
+    engine, asked = open_engine(Bundle(bundle)), []
+    call = engine.module.call
 
-    upload = download = staticmethod(np.asarray)
-
-    def __init__(self):
-        self.calls = []
-
-    def call(self, name, first, *rest):
-        self.calls.append((name, first.shape[1] if rest else first))
-        if name == "new_state" or (name == "new_lean_state" and first > 2):
+    def without_room(name, *arguments):
+        if name == "new_pool" and asked.append(arguments[1]) is None and not (arguments[1] and lean_fits):
             raise DeviceMemoryError("too little memory")
-        return [[0], "state"] if rest else "state"
+        return call(name, *arguments)
+
+    monkeypatch.setattr(engine.module, "call", without_room)
+    plan = msgspec.structs.replace(engine.plan, entry_points=(*engine.plan.entry_points, "lean_generate"))
+    return Engine(engine.module, plan, engine.vocab, engine.context, engine.seq), asked
 
 
-def cramped_engine():
-    plan = msgspec.structs.replace(PLAN, entry_points=("new_state", "new_lean_state", "prefill"))
-    return Engine(CrampedModule(), plan, vocab=10, context=100, seq=10)
-
-
-def test_without_scratch_there_is_one_notice_and_no_retry():
-    engine = cramped_engine()
+def test_without_scratch_there_is_one_notice_and_no_retry(tiny_bundle, monkeypatch):
+    engine, asked = cramped_engine(tiny_bundle, monkeypatch, lean_fits=True)
     with pytest.warns(UserWarning, match="no room for the GEMMs' scratch") as notices:
         engine.reserve(1)
         engine.reserve(2)
         engine.prefill(sequence_rows([1] * 11))
-    assert len(notices) == 1
-    assert engine.module.calls == [
-        ("new_state", 1),
-        ("new_lean_state", 1),
-        ("new_lean_state", 2),
-        ("prefill", 8),
-        ("prefill", 3),
-    ]
+    assert len(notices) == 1 and engine.slots.lean
+    assert asked[-1] == sum(asked) == 1
 
 
-def test_no_room_for_the_cache_is_an_error():
-    engine = cramped_engine()
+def test_no_room_for_the_cache_is_an_error(tiny_bundle, monkeypatch):
+    engine, _ = cramped_engine(tiny_bundle, monkeypatch, lean_fits=False)
     with pytest.raises(DeviceMemoryError):
         engine.reserve(3)
-    assert engine.chunk == PLAN.chunk
+    assert not engine.slots.lean
 
 
 def test_no_driver(monkeypatch):
-    monkeypatch.setattr(cuda, "_LIBRARY", "libno-such-driver.so")
-    assert cuda.cuda_level() is None
+    monkeypatch.setattr(driver, "_LIBRARY", "libno-such-driver.so")
+    monkeypatch.setattr(driver, "_library", driver._library.__wrapped__)
+    assert driver.first_level() is None
     with pytest.raises(DeviceError, match="no NVIDIA driver"):
-        cuda.check(MODULE, 0)
+        Cuda.check(MODULE, 0)

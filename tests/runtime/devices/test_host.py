@@ -6,9 +6,12 @@ import psutil
 import pytest
 
 import kilnlm
-from kilnlm_runtime.devices import cuda, host, huge_pages
+from kilnlm_runtime.devices import host
+from kilnlm_runtime.devices.cpu import archives
+from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.errors import DeviceMemoryError
-from kilnlm_toolchain.backends.targets import CPU_TIERS, resolve_target
+from kilnlm_toolchain.backends.cpu.targets import CPU_TIERS
+from kilnlm_toolchain.backends.targets import resolve_target
 
 
 @pytest.fixture
@@ -72,10 +75,10 @@ def test_the_features_of_every_tier_are_seen_as_linux_sees_them():
 
 
 def test_a_gpu_older_than_the_kernels_is_sent_to_the_cpu(monkeypatch):
-    monkeypatch.setattr(cuda, "cuda_level", lambda: 61)
+    monkeypatch.setattr(driver, "first_level", lambda: 61)
     with pytest.raises(kilnlm.UsageError, match=r"sm_61.*need sm_70.*--target cpu"):
         resolve_target("cuda")
-    monkeypatch.setattr(cuda, "cuda_level", lambda: 72)
+    monkeypatch.setattr(driver, "first_level", lambda: 72)
     assert resolve_target("cuda").features == ("sm_70",)
 
 
@@ -87,6 +90,6 @@ def test_too_little_memory_is_not_blamed_on_the_bundle(tiny_bundle, monkeypatch,
     def read(*_):
         raise error
 
-    monkeypatch.setattr(huge_pages, "read", read)
+    monkeypatch.setattr(archives, "read", read)
     with pytest.raises(DeviceMemoryError, match=r"too little memory.*Free some"):
         kilnlm.load(tiny_bundle)

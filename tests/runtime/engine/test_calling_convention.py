@@ -11,6 +11,7 @@ from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.state import UNIT
 from kilnlm_runtime.engine.choosing import Choice, choose, choose_on_host
 from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.generation.sampling import Sampler
 from tests.support.cached_redecode import check_edits, edits
@@ -22,7 +23,7 @@ TOKENS = np.random.default_rng(0).integers(0, 256, 300).tolist()
 
 @pytest.fixture(scope="module")
 def engine(windowed_bundle):
-    engine = Bundle(windowed_bundle).engine()
+    engine = open_engine(Bundle(windowed_bundle))
     engine.reserve(64)
     return engine
 
@@ -152,14 +153,14 @@ def test_a_row_that_is_not_finite_fails_alone(tmp_path):
 
 @pytest.mark.parametrize("threads", [16, 64])
 def test_many_threads_give_the_same_logits(engine, windowed_bundle, threads):
-    crowded, rows = Bundle(windowed_bundle).engine(threads=threads), sequence_rows(TOKENS * 2)
+    crowded, rows = open_engine(Bundle(windowed_bundle), threads=threads), sequence_rows(TOKENS * 2)
     for part in (rows[:597], rows[597:599], rows[599:]):
         np.testing.assert_allclose(crowded.logits(part), engine.logits(part), atol=2e-5)
 
 
 @pytest.mark.parametrize("bundle", ["tiny_bundle", "windowed_bundle", "recurrent_bundle"])
 def test_cached_redecode_equals_redecode_whatever_came_before(request, bundle):
-    module = Bundle(request.getfixturevalue(bundle)).engine(threads=1).module
+    module = open_engine(Bundle(request.getfixturevalue(bundle)), threads=1).module
 
     @settings(max_examples=40)
     @given(st.lists(edits(64), max_size=12))

@@ -8,9 +8,8 @@ import pytest
 
 import kilnlm
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.state import UNIT
-from kilnlm_runtime.devices import host
 from kilnlm_runtime.engine.engine import sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from tests.support.float_reference import reference_of
 from tests.support.tiny_models import write_tiny
 
@@ -26,7 +25,7 @@ def expected(windowed_gguf):
 
 @pytest.fixture
 def engine(windowed_bundle):
-    engine = Bundle(windowed_bundle).engine(threads=1)
+    engine = open_engine(Bundle(windowed_bundle), threads=1)
     engine.reserve(8)
     return engine
 
@@ -37,10 +36,10 @@ def error(engine, expected, text, slot, start, end):
 
 
 def test_a_window_keeps_only_its_pages(engine, expected):
-    assert engine.slots.used_bytes == 0
+    assert engine.slots.pool.used_bytes == 0
     assert error(engine, expected, 0, 3, 0, 1399) < TOLERANCE
     assert error(engine, expected, 0, 3, 1399, 1400) < TOLERANCE
-    assert engine.slots.used_bytes == (6 + 2) * PAGE_BYTES == engine.plan.state.bytes(1400)
+    assert engine.slots.pool.used_bytes == (6 + 2) * PAGE_BYTES == engine.plan.state.bytes(1400)
 
 
 def test_going_back_past_the_window_is_refused(engine, expected):
@@ -48,38 +47,31 @@ def test_going_back_past_the_window_is_refused(engine, expected):
     assert error(engine, expected, 0, 0, 1100, 1110) < TOLERANCE
     with pytest.raises(kilnlm.UsageError, match="lacks what position 500 builds on"):
         engine.prefill(sequence_rows([1], start=500))
-    assert engine.slots.keep(0, 500) == engine.slots.used_bytes == 0
+    assert engine.slots.keep(0, 500) == engine.slots.pool.used_bytes == 0
 
 
-def test_the_pool_grows_with_its_contents(engine, expected):
-    first = engine.module.size_of(engine.slots.state)
+def test_the_pool_grows_where_it_is(engine, expected):
+    def address():
+        return np.frombuffer(engine.slots.pool.state.object.map(), np.uint8).ctypes.data
+
+    first = address()
     for start in range(0, 1400, 350):
         for slot in range(8):
             assert error(engine, expected, slot % 2, slot, start, start + 350) < TOLERANCE
-    assert engine.module.size_of(engine.slots.state) > first + 30 * PAGE_BYTES
+    assert address() == first and engine.slots.pool.used_bytes > 60 * PAGE_BYTES
 
 
 def test_a_shared_page_is_copied_before_it_is_written(engine, expected):
     engine.prefill(sequence_rows(TEXTS[0][:310]))
-    before = engine.slots.used_bytes
-    engine.slots.share(0, 1, 300)
-    assert engine.slots.used_bytes == before
+    slots, before = engine.slots, engine.slots.pool.used_bytes
+    slots.share(1, slots.sequences[0].lines, 300)
+    assert slots.pool.used_bytes == before
     engine.prefill(sequence_rows(TEXTS[1][:10], 0, 300))
-    engine.slots.share(1, 2, 300)
+    slots.share(2, slots.sequences[1].lines, 300)
     engine.prefill(sequence_rows(TEXTS[1][:10], 2, 295))
-    engine.slots.keep(0, 0)
+    slots.keep(0, 0)
     engine.prefill(sequence_rows(TEXTS[1][:600]))
     assert error(engine, expected, 0, 1, 300, 330) < TOLERANCE
-
-
-def test_without_memory_one_job_fails_and_idle_prefixes_go_first(windowed_bundle, monkeypatch):
-    model, options = kilnlm.load(windowed_bundle, threads=1), {"max_tokens": 2, "reuse_prefix": True}
-    alone = kilnlm.load(windowed_bundle, threads=1).generate([7] * 3500, 2).tokens
-    model.generate_batch([TEXTS[0][:600], TEXTS[1][:600]], **options)
-    monkeypatch.setattr(host, "available_memory", lambda: UNIT)
-    with pytest.raises(kilnlm.DeviceError, match="no memory for the cache to grow"):
-        model.generate([7] * 8000, 2)
-    assert model.generate([7] * 3500, **options).tokens == alone
 
 
 def test_the_context_is_chosen_at_load(windowed_bundle):
@@ -120,13 +112,3 @@ def test_a_q8_0_cache_is_smaller_and_verifies(tmp_path):
     subprocess.run([sys.executable, "-m", "kilnlm", "verify", bundle, "--source", gguf], check=True)
     with pytest.raises(kilnlm.UsageError, match="custom CPU kernels"):
         kilnlm.export(gguf, tmp_path / "stock", kernels="stock", cache_type="q8_0")
-
-
-def test_room_that_is_set_aside_keeps_the_pages_and_spares_a_later_move(engine, expected):
-    engine.prefill(sequence_rows(TEXTS[0][:300]))
-    engine.slots.set_aside()
-    size = engine.module.size_of(engine.slots.state)
-    assert error(engine, expected, 0, 0, 300, 330) < TOLERANCE
-    for slot in range(1, 8):
-        engine.prefill(sequence_rows(TEXTS[1], slot))
-    assert engine.module.size_of(engine.slots.state) == size

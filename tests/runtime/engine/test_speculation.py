@@ -106,7 +106,7 @@ def test_a_draft_model_is_used_while_it_is_right(tiny_bundle, tmp_path, row_cost
 def test_the_latest_of_the_longest_matches_is_continued():
     drafter, history = SuffixDrafter(), [1, 2, 3, 7, 8, 0, 1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3]
     drafter.odds(history)
-    assert drafter.draft(history, 3) == [4, 5, 9]
+    assert drafter.draft(history, 3, 0) == [4, 5, 9]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_the_place_is_kept_through_an_edit(edited, expected):
     )
     drafter.odds(history)
     drafter.odds(history + edited)
-    assert drafter.draft(history + edited, 3) == expected
+    assert drafter.draft(history + edited, 3, 0) == expected
 
 
 def test_costs_follow_what_is_measured():

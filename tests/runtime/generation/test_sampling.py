@@ -5,6 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kilnlm
 from kilnlm_runtime.answers.markers import Markers
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.generation.options import Options, checked_options
@@ -58,9 +59,9 @@ def test_the_distribution_is_that_of_transformers(settings, size, spread):
     logits, options = random_logits(size, spread), Options(**{"temperature": 1.0} | settings)
     prompt, counts = [int(logits.argmax()), int(logits.argmin())], np.zeros(size)
     sampler = Sampler(options, prompt)
-    penalised = sampler._penalised(logits)
     for draw in (np.arange(DRAWS) + 0.5) / DRAWS:
-        counts[sampler._sample(penalised, draw)] += 1
+        sampler._draws.appendleft(draw)
+        counts[sampler(logits)] += 1
     expected = transformers_probabilities(logits, options, prompt)
     assert not counts[expected == 0].any()
     np.testing.assert_allclose(counts / DRAWS, expected, atol=1.01 / DRAWS)
@@ -93,8 +94,17 @@ def test_penalties_and_bias_follow_their_formulas():
         token = choose(sampler, logits)
         assert token == expected.argmax()
         counts[token] += 1
-    assert np.count_nonzero(counts) > 64  # enough to make the sampler's tables grow
+    assert np.count_nonzero(counts) > 64
     np.testing.assert_array_equal(logits, original)
+
+
+def test_a_penalty_window_forgets_in_the_module_as_on_the_host(tiny_bundle):
+    model, prompt = kilnlm.load(tiny_bundle), list(range(10, 20))
+    options = {"repetition_penalty": 1.5, "presence_penalty": 2.0, "ignore_eos": True}
+    tokens = model.generate(prompt, 60, penalty_window=4, **options).tokens
+    sampler = Sampler(Options(penalty_window=4, **options), prompt)
+    assert [choose(sampler, row) for row in model.logits(prompt + tokens)[9:-1]] == tokens
+    assert tokens != model.generate(prompt, 60, **options).tokens
 
 
 @pytest.mark.parametrize("alternatives", [0, 1, 20])

@@ -9,10 +9,18 @@ from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices import host
-from kilnlm_toolchain.backends.targets import CPU_TIERS, resolve_target
+from kilnlm_toolchain.backends.cpu.targets import CPU_TIERS
+from kilnlm_toolchain.backends.targets import resolve_target
 from tests.support.emulation import Emulated, way_to_run
 from tests.support.tiny_models import write_tiny
 
+LACKING = {  # for each target, a CPU that is not enough
+    "x86-64-v4-vnni": ("Haswell", "avx512f"),
+    "x86-64-v3-vnni": ("Haswell", "avxvnni"),
+    "x86-64-v3": ("Nehalem", "avx"),
+    "arm64-i8mm": ("cortex-a76", "i8mm"),
+    "arm64-dotprod": ("cortex-a53", "dotprod"),
+}
 TOKENS = np.random.default_rng(0).integers(0, 256, 37).tolist()
 
 
@@ -34,6 +42,11 @@ def test_only_amd_gets_bf16_products_unasked(monkeypatch, makers_own, last):
 def test_a_tier_gives_the_references_logits(gguf, tmp_path, tier):
     bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", [tier.name], graphs=["kv"]))
     assert bundle.module(tier.name).features == tier.features
+    if tier.name in LACKING:
+        cpu, feature = LACKING[tier.name]
+        refused = Emulated(bundle, tier.name, tmp_path / "older", cpu).run("generate", np.array([1]), 1)
+        assert refused.returncode > 0
+        assert f"lacks {feature}, which the target {tier.name} needs" in refused.stderr.decode()
     if not way_to_run(tier):
         pytest.skip(f"{tier.name} compiles, but neither this CPU nor qemu can run it")
     emulated, model = Emulated(bundle, tier.name, tmp_path / "folder"), open_model(gguf)

@@ -23,7 +23,7 @@ SHAPE = Shape("1", 576, 1536, "Q8_0")
 
 def rules_in(path, data):
     path.write_bytes(data)
-    return read_schedule(path).cpu
+    return read_schedule(path)["cpu"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -67,7 +67,7 @@ def test_any_change_to_a_schedule_gives_valid_knobs_or_is_refused(tmp_path_facto
     try:
         knobs = knobs_for(SHAPE, ISA, rules_in(tmp_path_factory.getbasetemp() / "mutated.json", data))
     except kilnlm.ScheduleError as error:
-        assert "docs/schedules.md" in str(error) or "Upgrade" in str(error)
+        assert any(remedy in str(error) for remedy in ("Correct it", "Its settings are", "Upgrade"))
     else:
         assert knobs.tile > 0 and knobs.tile % 32 == 0 and knobs.prefetch >= 0 and knobs.row_tile > 0
 

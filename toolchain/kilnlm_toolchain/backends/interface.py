@@ -1,6 +1,6 @@
-"""What a family of kernels provides: a layout for the weights, and MLIR for a step."""
+"""What a device's folder here provides: `targets` (see targets.py), `traits.TRAITS`, and `backend`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,13 +10,17 @@ import numpy as np
 
 from kilnlm_runtime.bundle.manifest import Graph, Plan
 from kilnlm_runtime.bundle.versions import Versioned
-from kilnlm_toolchain.backends.targets import Target
+from kilnlm_runtime.errors import UnsupportedModelError
+from kilnlm_toolchain.backends.target import Target
+from kilnlm_toolchain.ir.paging import Paging
 from kilnlm_toolchain.ir.schedule import Overrides, Schedule, Shape
-from kilnlm_toolchain.ir.step import Step
-from kilnlm_toolchain.ir.tensors import WeightSource
+from kilnlm_toolchain.ir.step import CacheType, Op, Step
+from kilnlm_toolchain.ir.tensors import Weight, WeightSource
 
 SLOT_CONTEXT = 4096
 MAX_CONTEXT = 1 << 20
+FLOAT_TYPES = ("F32", "F16", "BF16")
+SUMMED_BITS = 17  # stand for float32 sums in another order, and for approximations of exp, sin and cos
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Parameter:
     name: str
     size: int
     blocks: Iterable[np.ndarray]
+    archive: str | None = None  # if not the backend's first
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,32 @@ class Emitted:
     plan: Plan
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How kernels round what a matrix multiplies. From this, `verify` works out what error to expect."""
+
+    bits: Callable[[str], int]  # that are kept, for a type of matrix
+    slack: float  # how many times that error a correct module may have; docs/verify.md has the measurements
+    block: int = 0  # if quantised matrices take integers: so many share a scale
+    exact_types: Collection[str] | None = None  # if not all; the rest are multiplied as F16
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What can be said of a backend without the time that importing its kernels takes."""
+
+    native_types: Collection[str]
+    packed_bytes: Callable[[Weight], int]
+    paging: Paging
+    cache_types: Collection[CacheType]
+    rounding: Callable[[Sequence[str]], Rounding]  # from a target's features
+    missing_kernels: Callable[[Sequence[Op]], list[str]] = lambda ops: []
+    compilers: tuple[str, ...] = ()  # the packages besides IREE that a module depends on
+
+
 class Backend(Protocol):
+    """A layout for the weights, and MLIR for a step."""
+
     ARCHIVE: str  # the file that holds its layout
     LAYOUT: Versioned[Path]  # a migration writes a new archive in place of the one that it is given
     NATIVE_TYPES: frozenset[str]  # of matrices; the exporter widens the others first
@@ -69,3 +99,15 @@ class Backend(Protocol):
 
 def custom_backend(target: Target) -> Backend:
     return import_module(f"kilnlm_toolchain.backends.{target.device}.backend")
+
+
+def traits_of(device: str) -> Traits:
+    return import_module(f"kilnlm_toolchain.backends.{device}.traits").TRAITS
+
+
+def require_kernels(target: Target, ops: Sequence[Op]) -> None:
+    if missing := traits_of(target.device).missing_kernels(ops):
+        raise UnsupportedModelError(
+            f"The {target.device} backend has no kernel for this model's {', '.join(missing)}. "
+            "Export it for a CPU (--target cpu)."
+        )

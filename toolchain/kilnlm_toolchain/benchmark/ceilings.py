@@ -22,13 +22,14 @@ def gpu_bandwidth_meter() -> Callable[[], float] | None:
     """Bytes read and written in a second by a copy. None unless torch can use the GPU."""
     import torch
 
-    if not torch.cuda.is_available():
+    if not torch.accelerator.is_available():
         return None
-    source, target = (torch.ones(_GPU_COPY_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
+    gpu = torch.accelerator.current_accelerator()
+    source, target = (torch.ones(_GPU_COPY_BYTES, dtype=torch.uint8, device=gpu) for _ in range(2))
 
     def copy() -> None:
         target.copy_(source)
-        torch.cuda.synchronize()
+        torch.accelerator.synchronize()
 
     return lambda: 2 * _GPU_COPY_BYTES / fastest(copy)
 

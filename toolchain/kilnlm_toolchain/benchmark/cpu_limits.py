@@ -18,7 +18,7 @@ from kilnlm_toolchain.backends.cpu.language import LINE, Library, Variable, loop
 from kilnlm_toolchain.backends.cpu.machine import form_for
 from kilnlm_toolchain.backends.cpu.values import F32, I32, Value, constant, multiply_add, pointer_to
 from kilnlm_toolchain.backends.interface import Parameter
-from kilnlm_toolchain.backends.targets import Target
+from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.benchmark.ceilings import fastest
 from kilnlm_toolchain.module.compiler import compile_module
 from kilnlm_toolchain.module.mlir_text import fill
@@ -43,7 +43,7 @@ class CpuLimits:
             vmfb, archive = Path(folder, "limits.vmfb"), Path(folder, "limits.irpa")
             compile_module(mlir + fill(Path(__file__).with_suffix(".mlir"), **sizes), target.flags, vmfb)
             write_archive(archive, [Parameter("data", _READ_BYTES, [block] * (_READ_BYTES // block.size))])
-            self._module = LoadedModule(vmfb, archive, "cpu", threads)
+            self._module = LoadedModule(vmfb, archive, threads=threads)
         self._best_read = min(range(len(_READS)), key=lambda kind: fastest(self._call(kind)))
 
     def bandwidth(self) -> float:

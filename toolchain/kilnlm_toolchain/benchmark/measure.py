@@ -12,8 +12,9 @@ import numpy as np
 
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.state import SequenceState
-from kilnlm_runtime.devices import cuda, host
+from kilnlm_runtime.devices import device_of, host
 from kilnlm_runtime.engine.engine import sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.benchmark import ceilings
 from kilnlm_toolchain.benchmark.cold_start import SHORT_PROMPT, cold_start
@@ -89,12 +90,12 @@ def measure(
 ) -> Measurement:
     """`peer` is the GGUF file for llama.cpp, if it is to run too."""
     check_workload(bundle, workload)
-    on_gpu, step = bundle.module(target).architecture == "cuda", spec_of(bundle, target).step
+    on_gpu, step = device_of(bundle.module(target)).is_gpu, spec_of(bundle, target).step
     threads = threads or host.default_threads()
     longest = min(workload.depth + workload.prompt, bundle.manifest.model.default_context - 1)
     cold_seconds, peak_bytes = cold_start(bundle.path, target, threads, longest, workload.tokens)
 
-    engine = bundle.engine(target, threads, bundle.manifest.model.max_context)
+    engine = open_engine(bundle, target, threads, bundle.manifest.model.max_context)
     runners: dict[str, Runner] = {"ours": KilnRunner(engine)}
     # llama.cpp runs with and without flash attention, and each figure is its better one.
     peers = {
@@ -134,7 +135,7 @@ def measure(
         middle = SHORT_PROMPT + workload.tokens // 2
         profile = {"prefill": profile_step(engine, step, rows[: workload.prompt], repeats=3)}
         engine.prefill(rows[:middle])
-        engine.slots.mark(0, "middle")
+        engine.slots.mark(0)
         profile = {"decode": profile_step(engine, step, [rows[middle]], repeats=31)} | profile
 
     ours = Rates(median(samples["ours", "decode"]), median(samples["ours", "prefill"]))
@@ -146,7 +147,7 @@ def measure(
     flops = _prefill_flops(step, workload.depth + workload.prompt // 2)
     return Measurement(
         model=bundle.manifest.source.name,
-        machine=cuda.first_device().name if on_gpu else host.cpu_name(),
+        machine=device_of(bundle.module(target)).describe(),
         target=target,
         threads=threads,
         workload=workload,

@@ -21,7 +21,7 @@ class KilnRunner:
     def prefill(self, tokens: Sequence[int], start: int) -> int:
         self._engine.reserve(1)
         self._engine.slots.keep(0, start)
-        self._engine.slots.mark(0, "depth")  # the next round starts here again
+        self._engine.slots.mark(0)  # the next round starts here again
         return self._engine.prefill(sequence_rows(tokens, start=start))
 
     def decode(self, token: int, start: int, steps: int) -> None:

@@ -9,19 +9,16 @@ import json
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock
 
 from kilnlm_runtime.bundle.manifest import MANIFEST_FILE
 from kilnlm_runtime.bundle.replacement import INCOMING, move_incoming, read_whole
+from kilnlm_runtime.bundle.scratch import PARTIAL, partial_path, sweep
 from kilnlm_runtime.errors import ExportError, UsageError
 from kilnlm_toolchain.backends.targets import TARGET_NAMES
 
-_PARTIAL = ".kilnlm-partial-"
 # How a bundle's files are known when its manifest cannot say.
 _STEP_FILES = "model*.step.json"
 _USUAL_FILES = (_STEP_FILES, "model*.irpa", "tokenizer.json", "token_scores.json", "chat_template.jinja")
@@ -71,6 +68,7 @@ def _fill_folder(path: Path, replaced: Callable[[Path, set[str]], set[str]]) -> 
         place = Path(os.path.realpath(path))
         read_whole(place, lambda: replaced(place, set()))  # refuse before the slow work
         _refuse_protected(place)
+        sweep(place.parent)
         with _partial(place if place.exists() else place.parent) as partial:
             partial.mkdir()
             yield partial
@@ -106,27 +104,9 @@ def _prepare(new: Path, place: Path) -> None:
         _inherit_mode(old, new)
 
 
-@contextmanager
-def _partial(parent: Path) -> Iterator[Path]:
-    """An unused path in a private folder in `parent`. What killed processes left there is removed first."""
+def _partial(parent: Path) -> AbstractContextManager[Path]:
     parent.mkdir(parents=True, exist_ok=True)
-    for mark in list(parent.glob(f"{_PARTIAL}*/locked")):
-        with suppress(OSError):
-            with FileLock(mark.with_name("lock"), timeout=0):
-                pass
-            shutil.rmtree(mark.parent)
-    folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
-    lock = FileLock(folder / "lock")
-    try:
-        with suppress(OSError):  # a file system without locks costs only that cleaning
-            lock.acquire()
-            (folder / "locked").touch()
-        yield folder / "new"
-    finally:
-        with suppress(OSError):
-            (folder / "locked").unlink()
-        lock.release()
-        shutil.rmtree(folder, ignore_errors=True)
+    return partial_path(parent)
 
 
 @contextmanager
@@ -160,7 +140,7 @@ def _inherit_mode(old: Path, new: Path) -> None:
 
 def _contents(folder: Path) -> set[str]:
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    return {name for name in names if not name.startswith((_PARTIAL, INCOMING))}
+    return {name for name in names if not name.startswith((PARTIAL, INCOMING))}
 
 
 def _replaced_files(bundle: Path, new: set[str]) -> set[str]:

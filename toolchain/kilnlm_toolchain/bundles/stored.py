@@ -3,11 +3,20 @@
 import msgspec
 
 from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.manifest import DECODER, REMEDY
+from kilnlm_runtime.devices import device_name
 from kilnlm_runtime.errors import BundleError, UsageError
 from kilnlm_toolchain.backends.interface import ModuleSpec
-from kilnlm_toolchain.backends.targets import Target
+from kilnlm_toolchain.backends.target import Target
+from kilnlm_toolchain.backends.targets import target_class
 from kilnlm_toolchain.ir.schedule import Schedule, decode_schedule
 from kilnlm_toolchain.ir.step import decode_step
+
+
+def target_of(bundle: Bundle, name: str) -> Target:
+    module = bundle.module(name)
+    kind = target_class(device_name(module.architecture))
+    return kind(name, module.architecture, module.features, android=name.startswith("android"))
 
 
 def spec_of(bundle: Bundle, target: str, schedule: Schedule | None = None) -> ModuleSpec:
@@ -16,12 +25,16 @@ def spec_of(bundle: Bundle, target: str, schedule: Schedule | None = None) -> Mo
     if schedule is not None and manifest.kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels, and this bundle has none. Export it again.")
     module, where = bundle.module(target), f"The bundle {bundle.path}"
-    bundle.check_hashes(module.step)
+    bundle.check_hashes(file := module.step(DECODER).file)
     try:
-        step = decode_step((bundle.path / module.step).read_bytes(), where)
-        schedule = schedule or decode_schedule(manifest.schedule, where)
+        step = decode_step((bundle.path / file).read_bytes(), where)
+        schedule = decode_schedule(manifest.schedule, where) if schedule is None else schedule
     except msgspec.MsgspecError as error:
         raise BundleError(f"{where} is damaged: {error}. Export the model again.") from None
-    machine = Target(target, module.architecture, module.features, android=target.startswith("android"))
+    if manifest.format_version == 1 and step.context != manifest.model.context:  # it has no checksum
+        raise BundleError(
+            f"The manifest of {bundle.path} is damaged: its modules are for a context of {step.context}, "
+            f"not {manifest.model.context}. {REMEDY}"
+        )
     fixed = manifest.model.context if manifest.model.fixed_context else None
-    return ModuleSpec(step, machine, manifest.graphs, manifest.seq, schedule, fixed)
+    return ModuleSpec(step, target_of(bundle, target), manifest.graphs, manifest.seq, schedule, fixed)

@@ -38,10 +38,6 @@ def cached_bytes(elements: int, cache_type: CacheType) -> int:
     return elements // 32 * _Q8_0_BYTES if cache_type == "q8_0" else elements * ELEMENT_BYTES[cache_type]
 
 
-CPU_PAGING = Paging(256, head_multiple=32)
-CUDA_PAGING = Paging(64, head_multiple=16)
-
-
 def scratch_start(state: SequenceState, context: int) -> int:
     """The bytes of a state's header and page table, for sequences of up to `context` positions."""
     words = len(state.caches) * max(abi.MAX_SLOTS * state.pages(context), _LEAST_TABLE_WORDS)

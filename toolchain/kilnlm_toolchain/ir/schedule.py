@@ -1,12 +1,14 @@
 """Schedules: rules that override a backend's choice of kernel and tile sizes, by shape."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import gguf
 import msgspec
 
+from kilnlm_runtime import devices
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import ScheduleError
 from kilnlm_toolchain.ir.step import Op, linears
@@ -61,15 +63,13 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
         return all(getattr(self, field) in (None, getattr(shape, field)) for field in shape.__struct_fields__)
 
 
-class Schedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Rules for each backend. A later rule overrides an earlier one."""
-
-    format_version: int
-    cpu: tuple[Rule, ...] = ()
-    cuda: tuple[Rule, ...] = ()
-
-
-EMPTY = Schedule(FORMAT_VERSION)
+Schedule = Mapping[str, tuple[Rule, ...]]  # by device. A later rule overrides an earlier one.
+EMPTY: Schedule = {}
+_File = msgspec.defstruct(
+    "File",
+    [("format_version", int), *((device, tuple[Rule, ...], ()) for device in devices.NAMES)],
+    forbid_unknown_fields=True,
+)
 
 
 def resolve(rules: tuple[Rule, ...], shape: Shape, default: Knobs) -> Knobs:
@@ -81,7 +81,7 @@ def resolve(rules: tuple[Rule, ...], shape: Shape, default: Knobs) -> Knobs:
         except msgspec.ValidationError as error:
             raise ScheduleError(
                 f"Rule {number} of the schedule is invalid: {error}. "
-                f"Its settings are {', '.join(default.__struct_fields__)}; see docs/schedules.md."
+                f"Its settings are {', '.join(default.__struct_fields__)}."
             ) from None
         if rule.matches(shape):
             chosen = changed
@@ -94,7 +94,7 @@ def read_schedule(path: Path) -> Schedule:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ScheduleError(f"Cannot read the schedule {path}: {error.strerror}. Check the path.") from None
-    remedy = "Correct it (see docs/schedules.md), or write a new one with `kilnlm tune`."
+    remedy = "Correct it, or write a new one with `kilnlm tune`."
     if len(data) > MAX_FILE_BYTES:
         raise ScheduleError(f"{path} is over 1 MiB, too large for a schedule. {remedy}")
     try:
@@ -108,7 +108,12 @@ def read_schedule(path: Path) -> Schedule:
 def decode_schedule(document: object, where: object) -> Schedule:
     if isinstance(document, dict) and isinstance(version := document.get("format_version"), int):
         document = FORMAT.upgrade(document, version, where) | {"format_version": FORMAT_VERSION}
-    return msgspec.convert(document, Schedule)
+    file = msgspec.convert(document, _File)
+    return {device: getattr(file, device) for device in devices.NAMES}
+
+
+def schedule_document(schedule: Schedule) -> dict[str, object]:
+    return msgspec.to_builtins(_File(FORMAT_VERSION, **schedule))
 
 
 def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -119,4 +124,4 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def encode_schedule(schedule: Schedule) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(schedule)) + b"\n"
+    return msgspec.json.format(msgspec.json.encode(schedule_document(schedule))) + b"\n"

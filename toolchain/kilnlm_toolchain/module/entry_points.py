@@ -29,7 +29,6 @@ _DISPATCHED = ("choose", "prefill", "decode", "sample", "logits", "hidden", "res
 _VIEW = "!hal.buffer_view"
 _TABLE = "tensor<?x?x?xi32>"
 _TEMPLATES = Path(__file__).with_name("mlir")
-_PLAIN_RUNS = {"cpu": 4, "cuda": 64}  # steps between two looks for a draft, so that looking costs under 1%
 _MOST_UNITS = 1 << 30  # so that places are i32
 
 
@@ -84,7 +83,7 @@ def entry_functions(
     if "kv" in spec.graphs:
         # Drafts are checked by `choose`, and a recurrent state could not go back from a wrong one.
         answer = "plain" if own or state.recurrent else "drafted"
-        run = _PLAIN_RUNS[spec.target.device]
+        run = 4 if spec.target.device == "cpu" else 64  # steps between looks for a draft, which cost under 1%
         private.append(fill(_TEMPLATES / f"{answer}_answer.mlir", stop=STOP, run=run))
         names = ["new_state", *["new_lean_state"] * lean, "new_pool", "map_pages", "copy_pages"]
         public |= {name: _forwarder(name, spec) for name in (*names, *(own or _DISPATCHED))}
@@ -93,7 +92,7 @@ def entry_functions(
     for function in ("generate" if graph == "kv" else graph for graph in spec.graphs):
         for name, is_lean in [(function, "false"), *[(f"lean_{function}", "true")] * lean]:
             public[name] = fill(_TEMPLATES / f"{function}.mlir", name=name, lean=is_lean, **whole)
-    return "\n".join([*private, *public.values()]), tuple(public)
+    return "\n".join([*private, *public.values(), spec.target.guard()]), tuple(public)
 
 
 def _signature(name: str, spec: ModuleSpec) -> tuple[dict[str, str], list[str]]:

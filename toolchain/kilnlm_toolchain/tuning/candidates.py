@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_runtime.bundle.manifest import File, FileName, Plan
 from kilnlm_runtime.devices import host
 from kilnlm_runtime.errors import ExportError, ScheduleError, UsageError
@@ -45,7 +46,7 @@ def rule_for(shape: Shape, settings: Overrides) -> Rule:
 def with_rules(spec: ModuleSpec, rules: Sequence[Rule]) -> Schedule:
     """The spec's schedule, overridden by `rules`."""
     device = spec.target.device
-    return msgspec.structs.replace(spec.schedule, **{device: (*getattr(spec.schedule, device), *rules)})
+    return {**spec.schedule, device: (*spec.schedule.get(device, ()), *rules)}
 
 
 def build_candidates(

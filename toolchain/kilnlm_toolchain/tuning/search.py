@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm_runtime.bundle.folder import Bundle, describe_file
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import BundleError, KilnError, NumericalError
 from kilnlm_toolchain.benchmark.agreement import compare_logits
 from kilnlm_toolchain.benchmark.ceilings import seconds
@@ -50,7 +52,7 @@ def search(
     """The bundle's schedule with each shape's best candidate, and the trials that were kept."""
     index = read_index(folder, bundle)
     spec = spec_of(bundle, index.target)
-    baseline = _Subject(bundle.engine(index.target, threads))
+    baseline = _Subject(open_engine(bundle, index.target, threads))
     load = partial(_load, bundle, index.target, threads, folder)
     trials = []
     for candidate in index.candidates:
@@ -77,7 +79,7 @@ class _Subject:
         self._start = max(1, min(_PROMPT, engine.context - _DECODE_STEPS))
         for slot in range(_BATCH):
             engine.prefill([row._replace(slot=slot) for row in self._all[: self._start]])
-            engine.slots.mark(slot, "prompt")
+            engine.slots.mark(slot)
 
     def rows(self, m: Rows) -> list[Row]:
         if m == "9+":
@@ -102,7 +104,7 @@ def _load(bundle: Bundle, target: str, threads: int | None, folder: Path, candid
     vmfb = folder / candidate.vmfb
     if not vmfb.is_file() or describe_file(vmfb) != candidate.file:
         raise BundleError(f"{vmfb} is missing or damaged.")
-    return _Subject(bundle.engine(target, threads, variant=(vmfb, candidate.plan)))
+    return _Subject(open_engine(bundle, target, threads, variant=(vmfb, candidate.plan)))
 
 
 def _try(

@@ -27,7 +27,7 @@ class Drafter(Protocol):
     def odds(self, history: Sequence[int]) -> list[float]:
         """For each token that it could draft, the chance that it is right if those before it are."""
 
-    def draft(self, history: Sequence[int], count: int) -> list[int]: ...
+    def draft(self, history: Sequence[int], count: int, slot: int) -> list[int]: ...
 
 
 class _Rate:
@@ -81,7 +81,7 @@ class SuffixDrafter:
             self._guess = self._script[len(self._edit) : len(self._edit) + LONGEST_DRAFT]
         return [self._rate(offset).value for offset in range(len(self._guess))]
 
-    def draft(self, history: Sequence[int], count: int) -> list[int]:
+    def draft(self, history: Sequence[int], count: int, slot: int) -> list[int]:
         return list(map(ord, self._guess[:count]))
 
     def _rate(self, offset: int) -> _Rate:
@@ -127,10 +127,10 @@ class SuffixDrafter:
 
 
 class ModelDrafter:
-    """A smaller model's greedy tokens. `cached` is what its slot holds, and outlives the job."""
+    """A smaller model's greedy tokens. `cached` is what each of its slots holds, and outlives the job."""
 
-    def __init__(self, engine: Engine, slot: int, cached: list[int]) -> None:
-        self._engine, self._slot, self._cached = engine, slot, cached
+    def __init__(self, engine: Engine, cached: dict[int, list[int]]) -> None:
+        self._engine, self._cached = engine, cached
         self._rate, self._start, self._guess = _Rate(_MODEL_ODDS), 0, list[int]()
         self.token_seconds = 0.0
 
@@ -146,16 +146,16 @@ class ModelDrafter:
             self._engine.context - len(history), LONGEST_DRAFT if self.token_seconds else 1
         )
 
-    def draft(self, history: Sequence[int], count: int) -> list[int]:
-        engine, slot, known = self._engine, self._slot, list(history[:-1])
+    def draft(self, history: Sequence[int], count: int, slot: int) -> list[int]:
+        engine, cached, known = self._engine, self._cached[slot], list(history[:-1])
         engine.reserve(slot + 1)
-        kept = engine.slots.keep(slot, common_length(self._cached, known))
-        del self._cached[kept:]
+        kept = engine.slots.keep(slot, common_length(cached, known))
+        del cached[kept:]
         if kept < len(known):
             engine.prefill(sequence_rows(known[kept:], slot, kept))
-        engine.slots.mark(slot, "call")
-        self._cached[:], started = known, time.perf_counter()
+        engine.slots.mark(slot)
+        cached[:], started = known, time.perf_counter()
         self._guess = engine.decode([Row(history[-1], slot, len(known))], count)[:, 0].tolist()
-        self._cached += [history[-1], *self._guess[:-1]]
+        cached += [history[-1], *self._guess[:-1]]
         self._start, self.token_seconds = len(history), (time.perf_counter() - started) / count
         return self._guess

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from kilnlm_runtime.engine.engine import Engine
-from kilnlm_runtime.engine.prefixes import Slot
+from kilnlm_runtime.engine.scheduler import Running
 from kilnlm_runtime.engine.speculation.costs import StepCosts
 from kilnlm_runtime.engine.speculation.drafters import Drafter, ModelDrafter, SuffixDrafter
 from kilnlm_runtime.generation.job import Job
@@ -38,11 +38,11 @@ class Speculator:
         self._steps = min(2 * self._steps, 1 << 10)
         return max(1, min(self._steps // 2, int(_LOOK_SECONDS / (self._costs.plain(jobs) or _LOOK_SECONDS))))
 
-    def drafts(self, ready: Sequence[tuple[Slot, Job]]) -> list[list[int]]:
+    def drafts(self, ready: Sequence[Running]) -> list[list[int]]:
         """One for each job. Most are empty."""
-        histories = [job.prompt + job.tokens if self.applies(job) else [] for _, job in ready]
+        histories = [each.job.prompt + each.job.tokens if self.applies(each.job) else [] for each in ready]
         offers = [
-            self._offers(index, *pair, histories[index], len(ready)) for index, pair in enumerate(ready)
+            self._offers(index, each.job, histories[index], len(ready)) for index, each in enumerate(ready)
         ]
         ranked = sorted((offer for own in offers for offer in own), key=lambda offer: -offer.chance)
         count, gain = self._best(ranked[: self._engine.plan.batch - len(ready)], len(ready))
@@ -50,18 +50,20 @@ class Speculator:
         if taken:
             self._steps = 1
         return [
-            own[0].drafter.draft(history, taken.count(index)) if index in taken else []
+            own[0].drafter.draft(history, taken.count(index), ready[index].slot) if index in taken else []
             for index, (own, history) in enumerate(zip(offers, histories, strict=True))
         ]
 
-    def _offers(self, index: int, slot: Slot, job: Job, history: list[int], jobs: int) -> list[_Offer]:
+    def _offers(self, index: int, job: Job, history: list[int], jobs: int) -> list[_Offer]:
         """Those of the job's most promising drafter."""
         if not history or self._costs.plain(jobs) is None:
             return []
         if job not in self._drafters:
-            self._drafters[job] = [SuffixDrafter()]
-            if (small := self._draft_engine) and slot.index < small.max_slots:
-                self._drafters[job].append(ModelDrafter(small, slot.index, self._draft_caches[slot.index]))
+            small = self._draft_engine
+            self._drafters[job] = [
+                SuffixDrafter(),
+                *([ModelDrafter(small, self._draft_caches)] if small else []),
+            ]
         options = [
             [_Offer(chance, index, drafter) for chance in accumulate(drafter.odds(history), mul)][
                 : job.remaining - 1

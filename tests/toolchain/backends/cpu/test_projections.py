@@ -8,7 +8,7 @@ import pytest
 from kilnlm_toolchain.backends.cpu.formats import FORMATS
 from kilnlm_toolchain.backends.cpu.weights import WeightLayout
 from kilnlm_toolchain.backends.targets import resolve_target
-from kilnlm_toolchain.ir.schedule import Rule, Schedule
+from kilnlm_toolchain.ir.schedule import Rule
 from kilnlm_toolchain.ir.step import Attend
 from kilnlm_toolchain.ir.tensors import dequantize
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
@@ -98,7 +98,7 @@ def fused(request, tmp_path_factory):
         Rule(m="1", use={"variant": "gemm"}),
         Rule(m="2-8", use={"variant": "gemv"}),
     )
-    schedule = Schedule(1, cpu=odd if request.param == "odd" else ())
+    schedule = {"cpu": odd if request.param == "odd" else ()}
     return Compiled(fusions(), tmp_path_factory.mktemp("fused"), schedule=schedule)
 
 

@@ -12,9 +12,10 @@ import kilnlm
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_toolchain.backends.cuda import backend, nvrtc, source
 from kilnlm_toolchain.backends.cuda.program import Program
+from kilnlm_toolchain.backends.cuda.targets import CUDA_LEVELS
 from kilnlm_toolchain.backends.interface import ModuleSpec
-from kilnlm_toolchain.backends.targets import CUDA_LEVELS, resolve_target
-from kilnlm_toolchain.ir.schedule import EMPTY, ROWS, Rule, Schedule, read_schedule, shape_of
+from kilnlm_toolchain.backends.targets import resolve_target
+from kilnlm_toolchain.ir.schedule import EMPTY, ROWS, Rule, read_schedule, shape_of
 from kilnlm_toolchain.ir.step import Activation, Embed, Head, Linear, Norm, Step
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.module.compiler import compile_module
@@ -34,7 +35,7 @@ def spec(step, level, schedule=EMPTY):
 
 
 def with_settings(**settings):
-    return Schedule(1, cuda=(Rule(use=settings),))
+    return {"cuda": (Rule(use=settings),)}
 
 
 def only_a_head(n=200, k=64, context=32, type="Q4_0"):

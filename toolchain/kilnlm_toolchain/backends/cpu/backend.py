@@ -36,7 +36,7 @@ def parameters(step: Step, source: WeightSource) -> list[Parameter]:
 
 
 def emit(spec: ModuleSpec) -> Emitted:
-    step, rules = spec.step, spec.schedule.cpu
+    step, rules = spec.step, spec.schedule.get("cpu", ())
     weights = WeightLayout(step)
     machine = Machine(step, isa_of(spec.target), spec.seq)
     run = Forward(step, weights.offsets, rules).run
@@ -73,7 +73,7 @@ def emit(spec: ModuleSpec) -> Emitted:
 
 def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
     if isinstance(op, Project | Head):
-        projection = projection_of(op, isa_of(spec.target), spec.schedule.cpu)
+        projection = projection_of(op, isa_of(spec.target), spec.schedule.get("cpu", ()))
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
     if isinstance(op, DeltaRule):
         return op.decays.width

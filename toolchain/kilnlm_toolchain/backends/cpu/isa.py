@@ -21,7 +21,7 @@ from kilnlm_toolchain.backends.cpu.values import (
     select,
     statement,
 )
-from kilnlm_toolchain.backends.targets import Target
+from kilnlm_toolchain.backends.target import Target
 
 SHORT_ZEROS = 128  # the most that 16 bits hold, as a zero point times a count of words
 _SIGN_BITS = 0x80808080

@@ -17,16 +17,17 @@ from kilnlm_runtime.bundle.abi import MAX_THREADS
 from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL, SLICE, QuantFormat
 from kilnlm_toolchain.backends.cpu.isa import Isa
 from kilnlm_toolchain.backends.cpu.language import LIBRARY, LINE
+from kilnlm_toolchain.backends.cpu.traits import PAGING
 from kilnlm_toolchain.backends.cpu.weights import padded
 from kilnlm_toolchain.ir.activations import place_activations
-from kilnlm_toolchain.ir.paging import CPU_PAGING, scratch_start
+from kilnlm_toolchain.ir.paging import scratch_start
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
 from kilnlm_toolchain.ir.step import Experts, Step, matrices_read
 from kilnlm_toolchain.ir.tensors import Weight
 
 CHUNK = 256  # rows in a prefill call
 BATCH = 64  # rows whose token one call chooses
-PAGE = CPU_PAGING.page_positions
+PAGE = PAGING.page_positions
 MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
 EXPERT_TILE = 64  # and an expert
 FAR_TILE, FAR_QUERIES, FAR_BLOCK = 48, 192, 64  # far attention's queries in a tile and a task, and positions
@@ -72,7 +73,7 @@ class Machine:
         self.cache_type = step.cache_type
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
-        self.state = CPU_PAGING.state(step.ops, step.cache_type)
+        self.state = PAGING.state(step.ops, step.cache_type)
         self.scratch_start = scratch_start(self.state, step.context)
 
         shared = _Arena()

@@ -5,12 +5,12 @@ from pathlib import Path
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.bundle.versions import Versioned
-from kilnlm_toolchain.backends.cuda import memory, module, nvrtc, source, support
+from kilnlm_toolchain.backends.cuda import memory, module, nvrtc, source
 from kilnlm_toolchain.backends.cuda.formats import FORMATS
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.cuda.settings import candidates
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
-from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter, require_kernels
 from kilnlm_toolchain.ir.schedule import ROWS, shape_of
 from kilnlm_toolchain.ir.step import Step
 from kilnlm_toolchain.ir.tensors import WeightSource
@@ -28,7 +28,7 @@ def parameters(step: Step, source: WeightSource) -> list[Parameter]:
 
 
 def emit(spec: ModuleSpec) -> Emitted:
-    support.require_kernels(spec.step.ops)
+    require_kernels(spec.target, spec.step.ops)
     program = Program(spec)
     public, names = entry_functions(
         spec, program.state.sequence, program.table.chunk, memory.BATCH, lean=True

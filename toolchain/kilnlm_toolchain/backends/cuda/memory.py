@@ -2,8 +2,9 @@
 
 from kilnlm_toolchain.backends.cuda.gpu import MAX_BLOCKS
 from kilnlm_toolchain.backends.cuda.table import Table, activation_bytes
+from kilnlm_toolchain.backends.cuda.traits import PAGING
 from kilnlm_toolchain.backends.cuda.weights import aligned
-from kilnlm_toolchain.ir.paging import CUDA_PAGING, scratch_start
+from kilnlm_toolchain.ir.paging import scratch_start
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
 from kilnlm_toolchain.ir.step import Activation, Experts, Step
 
@@ -26,7 +27,7 @@ class StateLayout:
     """Places are in bytes from the state's start."""
 
     def __init__(self, step: Step, table: Table, gemm_split_bytes: int, gemm_input_bytes: int) -> None:
-        self.sequence = CUDA_PAGING.state(step.ops, step.cache_type)
+        self.sequence = PAGING.state(step.ops, step.cache_type)
         self.padded_vocab = step.vocab + -step.vocab % 128
         self.splits_bytes = MAX_BLOCKS * MAX_HEADS_TOGETHER * (USUAL_HEAD_SIZE + 4) * 4
         row_of_logits = 2 * self.padded_vocab * 4

@@ -5,6 +5,7 @@ from kilnlm_toolchain.backends.cuda.kind import Kind
 from kilnlm_toolchain.backends.cuda.kinds import CHOICE, describe
 from kilnlm_toolchain.backends.cuda.memory import StateLayout
 from kilnlm_toolchain.backends.cuda.table import lower, validate
+from kilnlm_toolchain.backends.cuda.targets import level_of
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
 from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.ir.schedule import ROWS, Rows
@@ -16,7 +17,7 @@ _CHUNK_MULTIPLE = 128  # a GEMM task's rows
 class Program:
     def __init__(self, spec: ModuleSpec) -> None:
         step = spec.step
-        self.spec, self.gpu = spec, Gpu(spec.target.cuda_level)
+        self.spec, self.gpu = spec, Gpu(level_of(spec.target))
         rows = max(min(CHUNK, step.context), spec.seq if "redecode" in spec.graphs else 1)
         self.weights = WeightLayout(step)
         self.table = lower(step, self.weights, rows + -rows % _CHUNK_MULTIPLE)

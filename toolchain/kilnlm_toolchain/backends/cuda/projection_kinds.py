@@ -9,7 +9,6 @@ from kilnlm_toolchain.backends.cuda import formats, memory
 from kilnlm_toolchain.backends.cuda.gpu import KIB, THREADS, TYPICAL_BLOCKS, WARPS, Gpu
 from kilnlm_toolchain.backends.cuda.kind import Constants, Kind
 from kilnlm_toolchain.backends.cuda.settings import Knobs, choose, sides
-from kilnlm_toolchain.backends.cuda.support import REMEDY
 from kilnlm_toolchain.ir.schedule import FEW_ROWS, Rows, Schedule
 from kilnlm_toolchain.ir.step import Activation, Experts, Head, Linear, Project, Step, linears
 
@@ -51,7 +50,8 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
         > gpu.shared_bytes - 44 * KIB * gpu.tensor_cores - 4 * KIB
     ):
         raise UnsupportedModelError(
-            f"This model's experts are too wide for the shared memory of sm_{gpu.level}. {REMEDY}"
+            f"This model's experts are too wide for the shared memory of sm_{gpu.level}. "
+            "Export it for a CPU (--target cpu)."
         )
     few = Kind(("RowExperts.Opening", "RowExperts.Closing"), constants, TYPICAL_BLOCKS)
     input_bytes = memory.grouped_rows(step, chunk) * max(row_bytes.values())

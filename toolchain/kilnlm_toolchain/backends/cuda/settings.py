@@ -37,7 +37,9 @@ def choose(op: Op, m: Rows, gpu: Gpu, schedule: Schedule) -> Knobs:
     shape = shape_of(op, m)
     pairs = {formats.FORMATS[linear.matrix.type].pair for linear in linears(op)}
     only_f32 = not gpu.tensor_cores or len(pairs) > 1 or pairs == {"Float2"}
-    knobs = resolve(schedule.cuda, shape, _f32_default(op, shape) if only_f32 else _default(shape, gpu))
+    knobs = resolve(
+        schedule.get("cuda", ()), shape, _f32_default(op, shape) if only_f32 else _default(shape, gpu)
+    )
     exact = only_f32 or knobs.arithmetic == "f32"
     streamed = not exact and (knobs.team, knobs.tile) == (THREADS, formats.TILE)
     strips = 1 if exact else max(knobs.strips, sides(op))

@@ -1,0 +1,1 @@
+"""Modules on this machine's processor."""

@@ -1,0 +1,76 @@
+"""NVIDIA's driver, and what it says of the first GPU."""
+
+import ctypes
+import functools
+import sys
+from typing import NamedTuple
+
+from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NO_MEMORY, _NO_DEVICE = 2, 100  # of CUresult
+_MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # of CUdevice_attribute
+
+
+class Gpu(NamedTuple):
+    name: str
+    level: int  # the compute capability, such as 90
+    driver_version: int  # 12080 for CUDA 12.8
+    memory_bytes: int
+    shared_bytes: int  # the most for one block
+
+
+def call(function: str, *arguments: object) -> None:
+    if (status := getattr(_library(), function)(*arguments)) == _NO_MEMORY:
+        raise DeviceMemoryError("The GPU has too little memory. Free some, or use a smaller quantisation.")
+    if status:
+        problem = "finds no GPU" if status == _NO_DEVICE else f"fails in {function} with error {status}"
+        raise DeviceError(
+            f"The NVIDIA driver {problem}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
+            "or export with --target cpu."
+        )
+
+
+def ask(function: str, *arguments: object, type: type = ctypes.c_int) -> int:
+    """Of a function that answers through its first argument."""
+    call(function, ctypes.byref(answer := type()), *arguments)
+    return answer.value
+
+
+def first_gpu() -> Gpu:
+    call("cuInit", 0)
+    device, name = ask("cuDeviceGet", 0), ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), device)
+    major, minor, shared = (ask("cuDeviceGetAttribute", a, device) for a in (_MAJOR, _MINOR, _SHARED_BYTES))
+    memory = ask("cuDeviceTotalMem_v2", device, type=ctypes.c_size_t)
+    return Gpu(
+        name.value.decode(errors="replace"), 10 * major + minor, ask("cuDriverGetVersion"), memory, shared
+    )
+
+
+def first_level() -> int | None:
+    """None if there is no usable GPU."""
+    try:
+        return first_gpu().level
+    except DeviceError:
+        return None
+
+
+def bind_thread() -> None:
+    """IREE makes its context current only on the thread that opened the device, but any thread may call."""
+    call("cuCtxSetCurrent", _primary_context())
+
+
+@functools.cache
+def _primary_context() -> ctypes.c_void_p:
+    return ctypes.c_void_p(ask("cuDevicePrimaryCtxRetain", ask("cuDeviceGet", 0), type=ctypes.c_void_p))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(_LIBRARY)
+    except OSError:
+        raise DeviceError(
+            f"There is no NVIDIA driver ({_LIBRARY} is missing). Install one, or export with --target cpu."
+        ) from None

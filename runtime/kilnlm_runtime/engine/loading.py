@@ -1,0 +1,86 @@
+"""From a bundle to an engine: choose the module that suits this machine, check it, and load it."""
+
+from importlib import metadata
+from numbers import Integral
+from pathlib import Path
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.bundle.manifest import DECODER, ModelSummary, Plan
+from kilnlm_runtime.devices import device_name, device_of
+from kilnlm_runtime.devices.module import LoadedModule, runtime_version
+from kilnlm_runtime.engine.engine import Engine
+from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
+
+
+def choose_target(bundle: Bundle, target: str | None = None) -> str:
+    """The named target if it can run here, or else the best that can: a GPU first."""
+
+    def rank(name: str) -> tuple[bool, int]:
+        device = device_of(module := bundle.module(name))
+        return device.is_gpu, device.rank(module)
+
+    reasons = []
+    for name in [target] if target else sorted(bundle.manifest.targets, key=rank, reverse=True):
+        try:
+            device_of(bundle.module(name)).check(bundle.module(name), bundle.weight_bytes(name))
+            return name
+        except DeviceError as error:
+            reasons.append(f"Target {name}: {error}")
+    raise DeviceError("This machine cannot run the bundle. " + " ".join(reasons))
+
+
+def up_to_date(bundle: Bundle, target: str | None = None) -> Bundle:
+    """Itself, or if the target's module is too old to call, a copy in the cache with a new one."""
+    target, version = choose_target(bundle, target), bundle.manifest.iree_version
+    convention = bundle.module(target).plan.convention
+    if convention > abi.CONVENTION:
+        raise BundleError(
+            f"The bundle {bundle.path} has calling convention {convention}, and the latest "
+            f"that this kilnlm calls is {abi.CONVENTION}. Upgrade kilnlm, or export the model again."
+        )
+    if (convention, version) == (abi.CONVENTION, runtime_version()):
+        return bundle
+    for compiler in metadata.entry_points(group="kilnlm", name="recompiled"):  # only all of kilnlm has it
+        return Bundle(compiler.load()(bundle, target))
+    remedy = f"Where all of kilnlm is installed, run `kilnlm recompile {bundle.path}`, which needs no GGUF"
+    if convention < abi.CONVENTION:
+        raise BundleError(f"The bundle {bundle.path} was compiled by an earlier kilnlm. {remedy}.")
+    raise BundleError(
+        f"The bundle was compiled for IREE {version}, but {runtime_version()} is installed. {remedy}, "
+        f"or run `pip install iree-base-runtime=={version}` here."
+    )
+
+
+def open_engine(
+    bundle: Bundle,
+    target: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    variant: tuple[Path, Plan] | None = None,
+) -> Engine:
+    """`variant` is another module to run over the target's archives, as tuning needs."""
+    target = choose_target(bundle, target)
+    bundle = up_to_date(bundle, target)
+    manifest, module = bundle.manifest, bundle.module(target)
+    vocab, context = module.step(DECODER).outputs["logits"].width, _context(manifest.model, context)
+    bundle.check_hashes(module.vmfb, *module.archives)
+    vmfb, plan = variant or (bundle.path / module.vmfb, module.plan)
+    archives = (bundle.path / name for name in module.archives)
+    loaded = LoadedModule(vmfb, *archives, device=device_name(module.architecture), threads=threads)
+    engine = Engine(loaded, plan, vocab, context, manifest.seq)
+    if loaded.device.is_gpu and "kv" in manifest.graphs:
+        engine.reserve(1)  # before other programs can take the memory
+    return engine
+
+
+def _context(model: ModelSummary, wanted: int | None) -> int:
+    if wanted is None:
+        return model.default_context
+    if isinstance(wanted, bool) or not isinstance(wanted, Integral) or wanted < 2:
+        raise UsageError(f"The context cannot be {wanted!r}. Give a whole number of at least 2.")
+    if wanted > model.max_context:
+        raise UsageError(
+            f"This bundle takes a context of at most {model.max_context}, not {wanted}. Choose a smaller one."
+        )
+    return int(wanted)

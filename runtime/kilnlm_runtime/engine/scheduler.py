@@ -1,0 +1,201 @@
+"""Decides which jobs have a slot, and gives each as much of its text as has been computed already."""
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.engine.engine import Engine
+from kilnlm_runtime.engine.prefixes import PrefixCache, common_length, cut_to
+from kilnlm_runtime.generation.job import Job
+
+_WORTH_WAITING = 16  # tokens in common with a prompt that is still being prefilled
+_TURN_ENDING = 12  # a prompt's last tokens, which the template may write differently in the next turn
+
+
+@dataclass(eq=False)
+class Running:
+    """A job that has a slot."""
+
+    job: Job
+    request: Hashable
+    slot: int
+    cached: list[int] = field(default_factory=list)  # the tokens whose keys and values the slot holds
+    awaited: "tuple[Running, int] | None" = None  # who is prefilling so many of its tokens
+    stops: set[int] = field(default_factory=set)  # lengths at which its text is to go into the prefix cache
+
+    @property
+    def missing(self) -> int:
+        """How many of the job's tokens are not in the cache yet."""
+        return len(self.job.prompt) + len(self.job.tokens) - len(self.cached)
+
+    @property
+    def shares(self) -> bool:
+        return self.job.options.reuse_prefix and not self.job.reads
+
+
+class Scheduler:
+    """A slot owns nothing: a job that ends, or is set aside, leaves its pages to the prefix cache."""
+
+    def __init__(self, engine: Engine, control_tokens: Collection[int]) -> None:
+        self._engine, self._slots, self._layout = engine, engine.slots, engine.plan.state
+        self._control_tokens = control_tokens
+        self.arriving: deque[tuple[Job, Hashable]] = deque()  # with their requests; it needs no lock
+        self._waiting: dict[Hashable, deque[Job]] = {}  # by request
+        self.running: list[Running] = []  # the oldest first
+        self._fitting = abi.MAX_SLOTS  # how many memory is thought to have room for
+
+    @cached_property
+    def prefixes(self) -> PrefixCache:
+        return PrefixCache(self._slots.pool, self._layout)
+
+    def withdraw(self, job: Job, request: Hashable) -> None:
+        self._queue_arrivals()
+        with suppress(KeyError, ValueError):
+            self._waiting[request].remove(job)
+            if not self._waiting[request]:
+                del self._waiting[request]
+
+    def admit(self) -> list[Running]:
+        """Before a step. Returns those that can go on."""
+        self.retire()
+        self._queue_arrivals()
+        while self._waiting:
+            counts = Counter(each.request for each in self.running)
+            request = min(self._waiting, key=counts.__getitem__)
+            if len(self.running) >= min(self._slots.count, self._fitting):
+                # Requests share the slots evenly, however many answers one of them wants.
+                greediest = max(reversed(self.running), key=lambda each: counts[each.request])
+                if counts[greediest.request] < counts[request] + 2:
+                    break
+                self.set_aside(greediest)
+            job = self._waiting[request][0]
+            self.withdraw(job, request)
+            if not job.done:
+                self._seat(job, request)
+        return [each for each in self.running if not self._is_waiting(each)]
+
+    def retire(self) -> None:
+        """Bring the slots in line with their jobs, as the last call may have gone further than a job did."""
+        for each in list(self.running):
+            del each.cached[self._slots.keep(each.slot, len(each.cached)) :]
+            if each.job.done:
+                self._leave(each)
+                self._fitting = self._fitting + 1 if self.running else abi.MAX_SLOTS
+            elif reached := {stop for stop in each.stops if stop <= len(each.cached)}:
+                each.stops -= reached
+                self._store(each)
+
+    def rows_allowed(self, running: Running, room: int) -> int:
+        """In its next call. A recurrent state can be stored only where a call ends."""
+        stops = running.stops if self._layout.recurrent else ()
+        return min([room, running.missing, *(stop - len(running.cached) for stop in stops)])
+
+    def make_room(self) -> bool:
+        """Memory has run out. The youngest waits until another has ended, unless it is alone."""
+        self.retire()
+        if len(self.running) < 2:
+            return False
+        self.set_aside(self.running[-1])
+        self._fitting = len(self.running)
+        return True
+
+    def set_aside(self, running: Running) -> None:
+        """It goes on later, from as much of its text as is still cached."""
+        self._leave(running)
+        jobs = self._waiting.pop(running.request, deque())
+        jobs.appendleft(running.job)
+        self._waiting = {running.request: jobs} | self._waiting
+
+    def free_slot(self) -> int:
+        self.retire()
+        if len(self.running) == self._slots.count:
+            self.set_aside(self.running[-1])
+        return self._unused_slot()
+
+    def give_back(self) -> None:
+        """The memory that holds nothing, and as many prefixes as it takes to leave the device its share."""
+        pool = self._slots.pool
+        pool.give_back()
+        while pool.is_large() and self.prefixes.evict():
+            pool.give_back()
+
+    def _queue_arrivals(self) -> None:
+        while self.arriving:
+            job, request = self.arriving.popleft()
+            self._waiting.setdefault(request, deque()).append(job)
+
+    def _unused_slot(self) -> int:
+        return min(set(range(len(self.running) + 1)) - {each.slot for each in self.running})
+
+    def _seat(self, job: Job, request: Hashable) -> None:
+        new = Running(job, request, self._unused_slot())
+        self._slots.keep(new.slot, 0)
+        self.running.append(new)
+        if not new.shares:
+            return
+        wanted, cuts = self._wanted(job)
+        coming = [
+            (other, cut_to(cuts, common_length(other.job.prompt + other.job.tokens, wanted)))
+            for other in self.running[:-1]
+            if other.shares and other.job.scope == job.scope
+        ]
+        other, length = max(coming, key=lambda pair: pair[1], default=(new, 0))
+        if length and length <= len(other.cached):
+            self._store(other)
+        common = self._take_prefix(new)
+        if length > len(other.cached) and length >= len(new.cached) + _WORTH_WAITING and other is not new:
+            new.awaited = other, length
+            other.stops.add(length)
+        # A window or a recurrent state must be stored where later texts will part from this one.
+        if any(cache.window or cache.recurrent for cache in self._layout.caches):
+            turn = cuts[min(bisect_left(cuts, len(job.prompt) - _TURN_ENDING), len(cuts) - 1)]
+            new.stops = {stop for stop in (turn, cut_to(cuts, max(common, length))) if stop > len(new.cached)}
+
+    def _wanted(self, job: Job) -> tuple[list[int], Sequence[int]]:
+        """The tokens that a cache could spare the job, and the lengths at which it may take them."""
+        tokens = (job.prompt + job.tokens)[:-1]  # the last always runs, since its logits are not kept
+        if job.scope is None:
+            return tokens, range(len(tokens) + 1)
+        # Any finer, and the count of cached tokens would let a client guess a prompt token by token.
+        cuts = {at + 1 for at, token in enumerate(tokens) if token in self._control_tokens}
+        cuts |= {*range(0, len(tokens) + 1, self._layout.page_positions), len(tokens) if job.tokens else 0}
+        return tokens, sorted(cuts)
+
+    def _take_prefix(self, running: Running) -> int:
+        """Returns how many tokens it has in common with a cached text."""
+        job = running.job
+        wanted, cuts = self._wanted(job)
+        length, lines, common = self.prefixes.find(job.scope, wanted, cuts)
+        if length > len(running.cached):
+            self._slots.share(running.slot, lines, length)
+            running.cached = wanted[:length]
+            running.stops = {stop for stop in running.stops if stop > length}
+            self._store(running)  # which counts as a use
+            if not job.timings.prefill_seconds:
+                job.timings.cached_tokens = length
+        return common
+
+    def _is_waiting(self, running: Running) -> bool:
+        """Whether another job has yet to prefill this one's prefix. If it just has, that is taken."""
+        if running.awaited:
+            other, length = running.awaited
+            if len(other.cached) < length and other in self.running:
+                return True
+            running.awaited = None
+            self._take_prefix(running)
+        return False
+
+    def _leave(self, running: Running) -> None:
+        if not running.job.error:
+            self._store(running, ended=bool(running.job.finish_reason and running.job.tokens))
+        self._slots.keep(running.slot, 0)
+        self.running.remove(running)
+
+    def _store(self, running: Running, ended: bool = False) -> None:
+        if running.shares:
+            lines = self._slots.sequences[running.slot].lines
+            self.prefixes.store(running.job.scope, running.cached, lines, ended)
