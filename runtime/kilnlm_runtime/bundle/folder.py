@@ -65,11 +65,3 @@ class Bundle:
 
     def weight_bytes(self, target: str) -> int:
         return sum(self.manifest.files[name].size for name in self.module(target).archives)
-
-    def choose_target(self, *arguments):  # type: ignore  # MOVING
-        return __import__("kilnlm_runtime.engine.loading", fromlist=["_"]).choose_target(self, *arguments)
-
-    def engine(self, *arguments, **options):  # type: ignore  # MOVING
-        return __import__("kilnlm_runtime.engine.loading", fromlist=["_"]).open_engine(
-            self, *arguments, **options
-        )

@@ -1,10 +1,10 @@
 """A conversation in a file: a JSON list of messages."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from kilnlm_runtime.bundle.scratch import partial_path
 from kilnlm_runtime.chat.conversation import check_messages
 from kilnlm_runtime.cli.text_input import read_document
 from kilnlm_runtime.errors import PromptError
@@ -26,8 +26,7 @@ def save_chat(path: Path, messages: list[dict[str, Any]]) -> None:
         if path.exists() and not (path.is_file() and _holds_chat(path)):
             raise PromptError(f"{path} exists, and is not a saved conversation. Choose another name.")
         path = path.resolve()
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kilnlm-") as folder:
-            draft = Path(folder, path.name)
+        with partial_path(path.parent) as draft:
             draft.write_text(json.dumps(messages, ensure_ascii=False, indent=2) + "\n", "utf-8")
             if path.exists():
                 draft.chmod(path.stat().st_mode)

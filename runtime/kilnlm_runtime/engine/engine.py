@@ -40,8 +40,6 @@ class Engine:
         self.slots = Slots(module, plan)
         self._constants: dict[tuple, Any] = {}
 
-    max_slots = abi.MAX_SLOTS  # MOVING
-
     def reserve(self, slots: int) -> None:
         """Make room for so many sequences."""
         self._require("new_state")

@@ -14,7 +14,8 @@ from typing import Any
 import msgspec
 
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.devices import host
+from kilnlm_runtime.devices import device_of, host
+from kilnlm_runtime.engine.loading import choose_target
 from kilnlm_runtime.errors import DeviceError
 from kilnlm_runtime.recipe import Recipe
 from kilnlm_runtime.server.ray_cluster import joined, keep_replica_local
@@ -33,9 +34,9 @@ def replicated(
     recipe = replace(recipe, bundle=recipe.bundle.absolute(), draft=recipe.draft and recipe.draft.absolute())
     if address is None:
         threads = recipe.threads or max(host.default_threads() // count, 1)
-        recipe = replace(recipe, target=bundle.choose_target(recipe.target), threads=threads)
+        recipe = replace(recipe, target=choose_target(bundle, recipe.target), threads=threads)
         recipe.load()  # so that what is wrong shows here, in its own words
-    on_gpu = bool(recipe.target and bundle.module(recipe.target).architecture == "cuda")
+    on_gpu = bool(recipe.target and device_of(bundle.module(recipe.target)).is_gpu)
     needs = {"num_gpus": int(on_gpu), "num_cpus": (recipe.threads or 1) if address else 0}
     with joined(address):
         import ray

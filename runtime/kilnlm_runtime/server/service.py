@@ -69,7 +69,6 @@ class LocalService:
     def __init__(self, model: Model, slots: int, queue: int, speculate: bool) -> None:
         model.jobs.mode(Options(mode="kv"))  # refuses a bundle that has no cache
         self.name = model.bundle.manifest.model.name
-        slots = min(slots, model.engine.max_slots)
         self._model, self._capacity = model, slots + queue
         self._worker = Worker(model.batcher, slots)
         self._small, self._large = ThreadPoolExecutor(4, "kilnlm-read"), ThreadPoolExecutor(1, "kilnlm-read")

@@ -13,6 +13,7 @@ from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import Row, sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import NumericalError
 from kilnlm_toolchain.benchmark.agreement import shortfalls
 from tests.support.tiny_models import QKV, write_tiny
@@ -46,7 +47,8 @@ def bundle(tmp_path_factory):
 
 
 def test_prefill_single_steps_and_redecode_agree_with_torch(bundle):
-    engine, expected, rows = bundle.engine("cpu"), reference_logits(bundle, TOKENS), sequence_rows(TOKENS)
+    engine, rows = open_engine(bundle, "cpu"), sequence_rows(TOKENS)
+    expected = reference_logits(bundle, TOKENS)
     assert np.abs(engine.logits(rows) - expected).max() < TOLERANCE
     assert np.abs(engine.logits(rows[:50], last=3) - expected[47:50]).max() < TOLERANCE
     stepwise = np.concatenate([engine.logits([row]) for row in rows[:50]])
@@ -55,7 +57,7 @@ def test_prefill_single_steps_and_redecode_agree_with_torch(bundle):
 
 
 def test_a_batch_decodes_as_its_sequences_would_alone(bundle):
-    engine, prompts = bundle.engine("cpu"), {3: TOKENS[:30], 1: TOKENS[30:35]}
+    engine, prompts = open_engine(bundle, "cpu"), {3: TOKENS[:30], 1: TOKENS[30:35]}
     engine.reserve(4)
     for slot, prompt in prompts.items():
         engine.prefill(sequence_rows(prompt[:-1], slot))
@@ -68,7 +70,7 @@ def test_a_batch_decodes_as_its_sequences_would_alone(bundle):
 
 
 def test_generate_runs_inside_the_module(bundle):
-    module = bundle.engine("cpu").module
+    module = open_engine(bundle, "cpu").module
     answer = module.download(module.call("generate", module.upload(np.array(TOKENS)), 5)).tolist()
     assert len(answer) == 5
     assert shortfalls(reference_logits(bundle, TOKENS + answer[:-1])[-5:], answer).max() < TOLERANCE
@@ -76,14 +78,14 @@ def test_generate_runs_inside_the_module(bundle):
 
 @pytest.mark.parametrize("token", [-1, 300, 1 << 30])
 def test_a_token_out_of_range_reads_nothing_and_is_reported(bundle, token):
-    module = bundle.engine("cpu").module
+    module = open_engine(bundle, "cpu").module
     answer = module.call("generate", module.upload(np.array([1, token])), 5)
     assert module.download(answer).tolist() == [abi.BAD_ROW]
 
 
 def test_the_lowest_index_wins_a_tie(tmp_path):
     bundle = export(tmp_path, tensors={"output.weight": lambda rows: np.concatenate([rows[:150]] * 2)})
-    engine, best = bundle.engine(), reference_logits(bundle, TOKENS[:24])[:, :150].argmax(-1)
+    engine, best = open_engine(bundle), reference_logits(bundle, TOKENS[:24])[:, :150].argmax(-1)
     assert np.array_equal(engine.redecode(TOKENS[:24]), best)
     assert engine.prefill(sequence_rows(TOKENS[:1])) == best[0]
 

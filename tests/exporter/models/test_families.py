@@ -14,6 +14,7 @@ from kilnlm_exporter.verify.inspect_gguf import inspect_gguf
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
@@ -108,7 +109,7 @@ def test_verify_passes_a_quantised_hybrid_and_an_arm_module_gives_the_same_token
     report = verify(bundle.path, gguf)
     assert report.passed, report
     tokens = list(Emulated(bundle, target, tmp_path / "phone").generate(TOKENS, 16))
-    logits = bundle.engine("cpu").logits(sequence_rows(TOKENS + tokens[:-1]), last=len(tokens))
+    logits = open_engine(bundle, "cpu").logits(sequence_rows(TOKENS + tokens[:-1]), last=len(tokens))
     assert len(tokens) > 8 and shortfalls(logits, tokens).max() < 0.05
 
 

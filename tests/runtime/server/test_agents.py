@@ -1,6 +1,7 @@
 """Real coding agents, on their default settings, against a scripted model with real chat templates."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -107,3 +108,5 @@ def test_an_agent_finishes_a_turn_with_a_tool_call(server, agent, home, tmp_path
     turn = last[last.rindex(ASKED) : last.index(note)]
     assert all(str(text) in turn for text in (name, *arguments, *arguments.values()))
     assert (BEFORE in turn) == server.reasons
+    counts = re.findall(r"prompt_tokens=(\d+) cached_tokens=(\d+)", server.log.read_text())
+    assert int(counts[-1][1]) > 0.95 * int(counts[-1][0])  # the second request goes on from the first

@@ -92,7 +92,24 @@ def test_chat_follows_the_schema_and_reuses_its_prefix(server, model):
             assert [top.logprob for top in entry.top_logprobs] == pytest.approx(
                 [v for _, v in wanted.top], abs=1e-4
             )
-    assert reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
+    new = reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
+    assert new == len(model.tokenizer.encode("assistant\n", add_bos=False))
+
+
+def cached_tokens(server, route, body, headers=None):
+    body = body | {"max_tokens": 1, "ignore_eos": True}
+    usage = server.http.post(f"/v1/{route}", json=body, headers=headers).json()["usage"]
+    return usage["input_tokens_details" if route == "responses" else "prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("route", ONE_OF_EACH)
+def test_each_credential_and_name_has_a_cache_of_its_own(server, route):
+    body = ONE_OF_EACH[route] if route != "completions" else {"prompt": "HELLO<|im_end|>AGAIN"}
+    callers = [({name: route}, {}) for name in ("cache_salt", "user", "safety_identifier")]
+    callers += [({}, {name: f"Bearer {route}"}) for name in ("Authorization", "X-Api-Key", "Api-Key")]
+    for fields, headers in [({"user": f"first of {route}"}, {}), *callers]:
+        first, second = (cached_tokens(server, route, body | fields, headers) for _ in range(2))
+        assert first == 0 < second
 
 
 def test_streamed_chat(server, model):
@@ -126,6 +143,17 @@ def test_the_fields_of_llama_cpps_clients(server, model):
     assert choice["text"] == model.generate("A" * 200, None, None, True, temperature=1, top_k=5, seed=1).text
     (choice,) = server.http.post("/v1/chat/completions", json=body | {"messages": MESSAGES}).json()["choices"]
     assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 3
+
+
+def test_repeat_last_n_is_how_far_back_the_penalties_see(server, model):
+    body = {"prompt": TEXT, "max_tokens": 40, "temperature": 0, "ignore_eos": True, "repeat_penalty": 9}
+    texts = [
+        server.http.post("/v1/completions", json=body | {"repeat_last_n": n}).json()["choices"][0]["text"]
+        for n in (0, 2, -1)
+    ]
+    asked = ({}, {"repetition_penalty": 9, "penalty_window": 2}, {"repetition_penalty": 9})
+    assert texts == [model.generate(TEXT, 40, ignore_eos=True, **options).text for options in asked]
+    assert len(set(texts)) == 3
 
 
 def test_the_files_sampling_holds_where_a_request_is_silent(tmp_path):
@@ -351,6 +379,7 @@ def test_500_mixed_requests_leave_it_answering_with_flat_memory(server, model):
             "max_tokens": rng.randint(1, 20),
             "temperature": rng.choice([0, 1]),
             "stream": rng.random() < 0.5,
+            "reuse_prefix": False,  # or the cache would rightly grow
         }
         match number % 5:
             case 0:
@@ -358,7 +387,7 @@ def test_500_mixed_requests_leave_it_answering_with_flat_memory(server, model):
                 assert server.http.post("/v1/completions", content=body).status_code == status
             case 1:
                 with server.send(
-                    ENDLESS | {"stream": True}, cut=(cut := rng.choice([0, 0, 9]))
+                    ENDLESS | {"stream": True, "reuse_prefix": False}, cut=(cut := rng.choice([0, 0, 9]))
                 ) as connection:
                     if not cut and rng.random() < 0.5:
                         connection.recv(100)

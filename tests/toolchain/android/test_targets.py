@@ -8,6 +8,7 @@ from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import sequence_rows
+from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
 from tests.support.emulation import ANDROID_TARGETS, Emulated
@@ -17,7 +18,7 @@ TOKENS = np.random.default_rng(0).integers(0, 256, 270).tolist()  # more than on
 
 
 def assert_agrees_with_the_host(bundle, emulated, near_tie):
-    host = bundle.engine("cpu")
+    host = open_engine(bundle, "cpu")
     expected = host.logits(sequence_rows(TOKENS[:24]))
     assert shortfalls(expected, emulated.redecode(TOKENS[:24])).max() <= near_tie
     for prompt in (TOKENS[:1], TOKENS):
@@ -38,7 +39,7 @@ def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_p
         Emulated(every_format, target, tmp_path),
         open_model(every_format.path.with_name("a.gguf")),
     )
-    host = every_format.engine("cpu")
+    host = open_engine(every_format, "cpu")
     for tokens in (TOKENS[:1], TOKENS[:37]):  # a GEMV, and a GEMM with an odd row
         expected = Reference(model.config, model.source).logits(tokens)
         found = compare_logits(expected, emulated.logits(tokens))

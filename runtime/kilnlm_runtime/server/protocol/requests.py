@@ -66,7 +66,7 @@ class GenerationBody(Body):
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,10}\Z")], float] = {}
-    repeat_last_n: Annotated[int, Meta(ge=-1)] = -1  # -1 is all of them
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None  # -1 is all of them
     samplers: list[str] | None = None
 
 
@@ -98,8 +98,8 @@ def split_generation(fields: Json, kind: type[Generation], model: Model) -> tupl
     options["logit_bias"] = options.get("logit_bias", {}) | bias
     if body.temperature is not None:
         options["temperature"] = body.temperature
-    if body.repeat_last_n >= 0:
-        options |= {"penalty_window": body.repeat_last_n} if body.repeat_last_n else NO_PENALTIES
+    if (window := body.repeat_last_n) is not None:
+        options |= {"penalty_window": window if window > 0 else None} if window else NO_PENALTIES
     return body, options | (without_samplers(body.samplers) if body.samplers else {})
 
 

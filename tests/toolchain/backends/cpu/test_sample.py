@@ -5,6 +5,7 @@ import pytest
 
 import kilnlm
 from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.engine.loading import open_engine
 from tests.support.sampled_runs import PROMPT, SETTINGS, check_each_draw
 from tests.support.tiny_models import write_tiny
 
@@ -16,7 +17,7 @@ def engine(request, tiny_bundle, tmp_path_factory):
         folder = tmp_path_factory.mktemp("ties")
         gguf = write_tiny(folder / "model.gguf", tensors={"output.weight": np.zeros_like})
         tiny_bundle = kilnlm.export(gguf, folder / "bundle")
-    engine = Bundle(tiny_bundle).engine()
+    engine = open_engine(Bundle(tiny_bundle))
     engine.reserve(2)
     return engine
 
