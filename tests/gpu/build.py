@@ -13,11 +13,13 @@ from tests.support.bare_modules import compile_step
 from tests.support.gpu_cases import EVERY_CASE
 from tests.support.needs import shared_folder
 
+CHECKPOINTS = [*families.JUDGED_BY_BOTH, families.LONG_PHI]
+
 
 def build(folder, target="cuda", *names):
-    folder, names = Path(folder), names or [*EVERY_CASE, *families.COMPILED, "deep"]
+    folder, names = Path(folder), names or [*EVERY_CASE, *CHECKPOINTS, "deep"]
     # The converter names a model after its folder, and llama.cpp expects special tokens of a "phi3".
-    if checkpoints := {name: folder / name / "checkpoint" for name in names if name in families.COMPILED}:
+    if checkpoints := {name: folder / name / "checkpoint" for name in names if name in CHECKPOINTS}:
         families.save_checkpoints(checkpoints)
     for name in names:
         if name == "deep":
@@ -30,8 +32,11 @@ def build(folder, target="cuda", *names):
 def build_family(home, target):
     """The judges run here, as the GPU's machine may have no llama.cpp."""
     checkpoint = home / "checkpoint"
-    np.save(home / "transformers.npy", families.transformers_both_ways(checkpoint))
-    np.save(home / "llama_cpp.npy", families.llama_cpp_logits(home.name, checkpoint))
+    if home.name == families.LONG_PHI:
+        np.savez(home / "transformers.npz", **families.long_phi_expectations(checkpoint))
+    else:
+        np.save(home / "transformers.npy", families.transformers_both_ways(checkpoint))
+        np.save(home / "llama_cpp.npy", families.llama_cpp_logits(home.name, checkpoint))
     kilnlm.export(checkpoint / "theirs.gguf", home / "bundle", [target], seq=16)
     if home.name in families.EVERY_OP:
         kilnlm.export(checkpoint / "theirs.gguf", home / "stock", [target], seq=16, kernels="stock")

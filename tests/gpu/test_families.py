@@ -15,7 +15,7 @@ from tests.support.gpu_cases import KERNEL_CASES
 TOKENS = np.random.default_rng(2).integers(0, 300, (2, 150)).tolist()
 
 
-@pytest.mark.parametrize("name", families.COMPILED)
+@pytest.mark.parametrize("name", families.JUDGED_BY_BOTH)
 def test_the_module_agrees_with_both_judges(folder, name):
     model = kilnlm.load(folder / name / "bundle")
     families.assert_runs_as_transformers(np.load(folder / name / "transformers.npy"), model.engine)
@@ -27,6 +27,12 @@ def test_the_module_agrees_with_both_judges(folder, name):
 def test_the_stock_kernels(folder, name):
     engine = kilnlm.load(folder / name / "stock").engine
     families.assert_runs_as_transformers(np.load(folder / name / "transformers.npy"), engine)
+
+
+def test_longrope_takes_the_factors_for_each_length(folder):
+    home = folder / families.LONG_PHI
+    model = kilnlm.load(home / "bundle")
+    families.assert_takes_the_factors_for_each_length(np.load(home / "transformers.npz"), model)
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "lfm2", "gemma4"])

@@ -45,6 +45,7 @@ GEMMA4 = {
     **{"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4},
     "vocab_size_per_layer_input": 300,
 }
+LONG_PHI, SHORT = "phi3 past its original context", 32
 CASES = {
     "mixtral": ("mixtral", EXPERTS),
     "granitemoe": ("granitemoe", GRANITE | EXPERTS),
@@ -90,15 +91,13 @@ CASES = {
         {"head_dim": 16}
         | {
             "rope_parameters": YARN
-            | {"mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 8.0, "llama_4_scaling_beta": 0.1}
+            | {"mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 2.0, "llama_4_scaling_beta": 0.3}
+            | {"original_max_position_embeddings": 24}
         },
     ),
     # llama.cpp is no judge of these.
     "phi3 with a window": ("phi3", {"sliding_window": 5, "original_max_position_embeddings": 512}),
-    "phi3 past its original context": (
-        "phi3",
-        {"original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
-    ),
+    LONG_PHI: ("phi3", {"original_max_position_embeddings": SHORT, "rope_parameters": LONGROPE}),
     "YaRN's further keys": (
         "qwen3",
         {"head_dim": 16}
@@ -109,9 +108,7 @@ CASES = {
     ),
 }
 JUDGED_BY_BOTH = [name for name in CASES if " " not in name]
-# test_compiled_models.py runs the others.
-COMPILED = [name for name in JUDGED_BY_BOTH if name not in ("qwen2", "qwen3", "smollm3", "gemma3")]
-EVERY_OP = ["qwen35moe", "gemma2", "gemma4", "gpt-oss"]
+EVERY_OP = ["qwen35moe", "gemma2", "gemma4", "gpt-oss", "mistral3"]
 TOLERANCE = 2e-4  # for logits whose deviation is above 1; the largest error is 3e-5
 PEER_KL = 1e-5  # llama.cpp rounds to f16, which gives up to 1.2e-6
 
@@ -155,3 +152,30 @@ def assert_chat_reuses_its_prefix(model):
     second = model.chat(messages, max_tokens=24, temperature=0)
     assert second.timings.cached_tokens >= first.timings.prompt_tokens - 16
     assert second.tokens == model.chat(messages, max_tokens=24, temperature=0, reuse_prefix=False).tokens
+
+
+def long_phi_expectations(folder):
+    """The logits of a short text and of a long one, and a greedy text that starts short and becomes long."""
+    text = TOKENS[: SHORT - 6]
+    while len(text) < SHORT + 10:
+        text.append(int(transformers_logits(folder, text)[-1].argmax()))
+    short, long = (transformers_logits(folder, each) for each in (TOKENS[:SHORT], TOKENS))
+    assert np.abs(short - long[:SHORT]).max() > 1
+    return {"short": short, "long": long, "text": np.array(text)}
+
+
+def assert_takes_the_factors_for_each_length(expected, model):
+    text, start = expected["text"].tolist(), SHORT - 6
+    assert np.abs(model.logits(TOKENS[:SHORT]) - expected["short"]).max() < TOLERANCE
+    assert np.abs(model.logits(TOKENS) - expected["long"]).max() < TOLERANCE
+    for _ in range(2):  # the second time, prefixes of both kinds are cached
+        results = model.generate_batch([text[:start], text[:-4], text[:SHORT]], max_tokens=16, temperature=0)
+        assert [each.tokens[:4] for each in results[1:]] == [text[-4:], text[SHORT : SHORT + 4]]
+        assert results[0].tokens == text[start:]
+
+    def in_the_module(prompt):
+        module = model.engine.module
+        return module.download(module.call("generate", module.upload(np.array(prompt)), 9)[0]).tolist()
+
+    assert in_the_module(text[:start]) == text[start : SHORT + 1]
+    assert in_the_module(text[: SHORT + 1]) == text[SHORT + 1 :]

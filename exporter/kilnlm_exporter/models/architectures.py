@@ -76,7 +76,8 @@ def model_name(file: GGUFFile) -> str:
 def family_of(config: ModelConfig) -> Family:
     """An older bundle may hold Ollama's keys."""
     keys = standard_metadata(Metadata(config.keys | {"general.architecture": config.architecture}), {})
-    return FAMILIES[config.architecture](Hyperparameters(keys, config.architecture, []), config.context)
+    context = None if config.short_context else config.context
+    return FAMILIES[config.architecture](Hyperparameters(keys, config.architecture, []), context)
 
 
 def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | None, list[str]]:
@@ -179,6 +180,7 @@ def _summary(
         ),
         pooling=pooling,
         keys=keys,
+        short_context=max((rope.short_context for rope in family.ropes if rope), default=0),
     )
 
 

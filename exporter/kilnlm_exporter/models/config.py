@@ -50,3 +50,4 @@ class ModelConfig(msgspec.Struct, frozen=True):
     states: tuple[StateShape, ...]  # what the ops keep of a sequence, in order
     pooling: Pooling | None  # how an embedding model makes one vector of a text
     keys: dict[str, Any]  # the metadata that the family reads
+    short_context: int = 0  # as in `Step`

@@ -22,6 +22,7 @@ from kilnlm_toolchain.ir.step import (
     Convolve,
     Gate,
     Linear,
+    LongRope,
     Multiply,
     Norm,
     Op,
@@ -110,11 +111,14 @@ class Run:
     def rotate(self, ropes: Iterable[Rope | None]) -> None:
         """Work out each RoPE's angles once, for all the layers that use it."""
         for rope in dict.fromkeys(filter(None, ropes)):
-            ones, divide = np.ones_like(rope.frequencies), partial(_divided, rope)
-            vector = Derived(rope.name, ones.shape, rope.divisors, divide, not rope.needs_divisors, ones)
-            self.notes[rope] = self.apply(
-                Rotation(frequencies=self.weights.derive(vector), magnitude=rope.magnitude)
-            )
+            long = rope.long and LongRope(self._frequencies(rope.long), rope.short_context, self.vocab)
+            op = Rotation(frequencies=self._frequencies(rope), magnitude=rope.magnitude, long=long)
+            self.notes[rope] = self.apply(op)
+
+    def _frequencies(self, rope: Rope) -> Weight:
+        ones, divide = np.ones_like(rope.frequencies), partial(_divided, rope)
+        vector = Derived(rope.name, ones.shape, rope.divisors, divide, not rope.needs_divisors, ones)
+        return self.weights.derive(vector)
 
     def next_state(self) -> int:
         self.states_used += 1

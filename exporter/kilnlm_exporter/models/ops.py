@@ -89,13 +89,17 @@ def capped(x: Tensor, cap: float) -> Tensor:
 
 @definition.register
 def embed(op: step.Embed, call: Call) -> list[Tensor]:
-    table = call[op.table]
-    return [F.embedding(call.rows[0], table).to(torch.promote_types(table.dtype, torch.float32)) * op.scale]
+    table, ids = call[op.table], call.rows[0]
+    tokens = ids.where(ids < op.table.rows, ids - op.table.rows)  # without LongRope's mark
+    return [F.embedding(tokens, table).to(torch.promote_types(table.dtype, torch.float32)) * op.scale]
 
 
 @definition.register
 def rotation(op: step.Rotation, call: Call) -> list[Tensor]:
     frequencies = call[op.frequencies]
+    if op.long:
+        long = (call.rows[0] >= op.long.mark).logical_or(call.rows[2] >= op.long.short_context)
+        frequencies = call[op.long.frequencies].where(long[:, None], frequencies)
     angles = call.rows[2].to(frequencies.dtype)[:, None] * frequencies
     return [torch.cat([angles.cos(), angles.sin()], -1) * op.magnitude]
 
@@ -123,6 +127,9 @@ def queries_and_entries(op: step.Attend, call: Call) -> tuple[Tensor, Tensor]:
     q, k = call.normed(q, op.q_norm), call.normed(k, op.k_norm)
     if op.rotation:
         q, k = (rotate(each, call[op.rotation], op.pairing) for each in (q, k))
+    if op.growth:
+        periods = call.rows[2].div(op.growth.period, rounding_mode="trunc").to(q.dtype)
+        q = q * (1 + op.growth.rate * (1 + periods).log())[:, None, None]
     return q, torch.stack([k, v if op.v_epsilon is None else unit_rms(v, op.v_epsilon)], 1)
 
 

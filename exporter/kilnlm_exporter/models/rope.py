@@ -24,6 +24,8 @@ class Rope:
     name: str = "rope.frequencies"
     divisors: str | None = DIVISORS  # a tensor that divides the frequencies
     needs_divisors: bool = False
+    long: "Rope | None" = None  # for the texts that are longer than `short_context`
+    short_context: int = 0
 
 
 def plain_frequencies(base: float, rotated: int) -> np.ndarray:

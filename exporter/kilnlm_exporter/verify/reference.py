@@ -41,7 +41,7 @@ class Reference:
     ) -> None:
         self.round_input = round_input or (_round_for if rounding else lambda x, _: x)
         self.source, self.dtype, self.rounding = source, dtype, rounding
-        self._model = Transformer(config, source.tensors)
+        self._config, self._model = config, Transformer(config, source.tensors)
         self._graph = self._model.traced()
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
@@ -57,9 +57,9 @@ class Reference:
         states = ops.new_states(
             fused, 1, count, self.dtype, torch.float16 if self.rounding == "f16" else self.dtype
         )
-        call = _Call(
-            self, torch.tensor([[int(token) for token in tokens], [0] * count, range(count)]), states
-        )
+        mark = self._config.vocab if 0 < self._config.short_context < count else 0
+        ids = [int(token) + mark for token in tokens]
+        call = _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
         stream, logits = self._graph(call, kept)
         return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
 
@@ -74,7 +74,7 @@ class _Call(ops.Call):
     def compute(self, op: Op) -> list[Tensor]:
         match op:
             case Embed():
-                used, indices = self.rows[0].unique(return_inverse=True)
+                used, indices = (self.rows[0] % op.table.rows).unique(return_inverse=True)
                 rows = [_read(self._reference, op.table, token, token + 1) for token in used.tolist()]
                 return [torch.cat(rows)[indices] * op.scale]
             case Route():  # a few rows at a time, as it compares every two experts of each

@@ -18,18 +18,21 @@ from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
-from tests.support.checkpoints import TOKENS, transformers_logits
+from tests.support.checkpoints import SIZES, TOKENS, transformers_logits
 from tests.support.emulation import ANDROID_TARGETS, Emulated
 from tests.support.families import (
     CASES,
-    COMPILED,
     EVERY_OP,
     JUDGED_BY_BOTH,
+    LONG_PHI,
     PEER_KL,
+    SHORT,
     TOLERANCE,
     assert_chat_reuses_its_prefix,
     assert_runs_as_transformers,
+    assert_takes_the_factors_for_each_length,
     llama_cpp_logits,
+    long_phi_expectations,
     save_checkpoints,
     transformers_both_ways,
 )
@@ -45,7 +48,7 @@ def folders(tmp_path_factory):
 def test_the_files_of_both_converters_run_as_the_checkpoint_does(folders, name):
     expected = transformers_logits(folders[name])
     for gguf in (folders[name] / "theirs.gguf", convert(folders[name], folders[name] / "ours.gguf")):
-        model = open_model(gguf, context=len(TOKENS))
+        model = open_model(gguf)
         assert np.abs(Reference(model.config, model.source).logits(TOKENS) - expected).max() < TOLERANCE, gguf
 
 
@@ -65,14 +68,14 @@ def bundle_of(folders):
     return export
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", JUDGED_BY_BOTH)
 def test_the_compiled_module_agrees_with_both_judges(folders, bundle_of, name):
     model = kilnlm.load(bundle_of(name), threads=2)
     assert_runs_as_transformers(transformers_both_ways(folders[name]), model.engine)
     assert compare_logits(llama_cpp_logits(name, folders[name]), model.logits(TOKENS)).kl < PEER_KL
 
 
-@pytest.mark.parametrize(("name", "target"), list(zip(COMPILED, itertools.cycle(ANDROID_TARGETS))))
+@pytest.mark.parametrize(("name", "target"), list(zip(JUDGED_BY_BOTH, itertools.cycle(ANDROID_TARGETS))))
 def test_the_module_agrees_with_both_judges_under_qemu(folders, tmp_path, name, target):
     bundle = Bundle(
         kilnlm.export(folders[name] / "theirs.gguf", tmp_path / "bundle", [target], graphs=["kv"])
@@ -113,13 +116,19 @@ def test_verify_passes_a_quantised_hybrid_and_an_arm_module_gives_the_same_token
     assert len(tokens) > 8 and shortfalls(logits, tokens).max() < 0.05
 
 
-def test_longrope_keeps_to_the_original_context_unless_a_longer_one_is_fixed(folders):
-    gguf = folders["phi3"] / "theirs.gguf"
-    assert [open_model(gguf, context).config.context for context in (None, 256, 257)] == [256, 256, 512]
+@pytest.mark.parametrize("kernels", ["custom", pytest.param("stock", marks=pytest.mark.large)])
+def test_longrope_takes_the_factors_for_each_length(folders, bundle_of, kernels):
+    model = kilnlm.load(bundle_of(LONG_PHI, kernels), threads=2)
+    assert_takes_the_factors_for_each_length(long_phi_expectations(folders[LONG_PHI]), model)
 
 
-def test_mistral3_stops_where_its_queries_would_be_scaled(folders):
-    gguf = folders["mistral3"] / "theirs.gguf"
-    assert open_model(gguf).config.context == open_model(gguf, 128).config.context == 128
-    with pytest.raises(UnsupportedModelError, match="--context of at most 128"):
-        open_model(gguf, 129)
+def test_a_fixed_context_has_one_set_of_longropes_factors(folders):
+    for length in (SHORT, SHORT + 1):
+        model, tokens = open_model(folders[LONG_PHI] / "theirs.gguf", length), TOKENS[:length]
+        logits = Reference(model.config, model.source).logits(tokens[:8])
+        assert np.abs(logits - transformers_logits(folders[LONG_PHI], tokens)[:8]).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_family_reaches_its_trained_length(folders, name):
+    assert open_model(folders[name] / "theirs.gguf").config.context == SIZES["max_position_embeddings"]

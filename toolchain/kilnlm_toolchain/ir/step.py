@@ -23,9 +23,8 @@ CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
 CacheType = Literal["f16", "f32", "q8_0"]
-STEP_FORMAT = Versioned[Json](
-    "step", (lambda step: step,)
-)  # version 2 only adds ops, and fields with defaults
+# Versions 2 and 3 only add ops, and fields with defaults.
+STEP_FORMAT = Versioned[Json]("step", (lambda step: step,) * 2)
 
 
 class Activation(Strict, frozen=True):
@@ -52,6 +51,25 @@ class Linear(Strict, frozen=True):
     bias: Weight | None = None
 
 
+class LongRope(Strict, frozen=True):
+    """Other frequencies, for every row of a text that is longer than `short_context`.
+
+    A row before that position cannot know, so its caller says so by adding `mark`, the vocabulary's size, to
+    its token.
+    """
+
+    frequencies: Weight
+    short_context: int
+    mark: int
+
+
+class Growth(Strict, frozen=True):
+    """The factor `1 + rate * log(1 + position // period)`."""
+
+    rate: float
+    period: int
+
+
 class Embed(Strict, frozen=True, tag=True, kw_only=True):
     """`table[token] * scale`. The first starts the residual stream."""
 
@@ -70,6 +88,7 @@ class Rotation(Strict, frozen=True, tag=True, kw_only=True):
     out: Activation = unnumbered()
     frequencies: Weight
     magnitude: float
+    long: LongRope | None = None
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -114,6 +133,7 @@ class Attend(Strict, frozen=True, tag=True, kw_only=True):
     sinks: Weight | None = None  # for each head, the score of a further position whose value is zero
     v_epsilon: float | None = None  # of a norm without weights on each head of V
     shared: bool = False  # an earlier op has stored these keys and values, under the same `layer`
+    growth: Growth | None = None  # of the queries
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -302,6 +322,16 @@ class Step(Strict, frozen=True):
     @property
     def width(self) -> int:
         return self.head.x.width
+
+    @property
+    def short_context(self) -> int:
+        """That of its `LongRope`, or 0."""
+        return next((op.long.short_context for op in self.ops if isinstance(op, Rotation) and op.long), 0)
+
+    @property
+    def token_ids(self) -> int:
+        """How many a row may have, with the marked ones."""
+        return self.vocab * (2 if self.short_context else 1)
 
     @property
     def attentions(self) -> list[Attend]:

@@ -77,9 +77,9 @@ def entry_functions(
         outputs = {output.name.lower(): output.value for output in Output}
         values = {**limits, **widths, **shapes, **ops, **outputs}
         private += [fill(_TEMPLATES / name, **values) for name in ("dispatch.mlir", "choose.mlir")]
-    public = {}
+    public, seq_mark = {}, step.vocab if 0 < step.short_context < spec.seq else 0
     if "redecode" in spec.graphs:
-        public["redecode_cached"] = _redecode_cached(state, spec.seq)
+        public["redecode_cached"] = _redecode_cached(state, spec.seq, seq_mark)
     if "kv" in spec.graphs:
         # Drafts are checked by `choose`, and a recurrent state could not go back from a wrong one.
         answer = "plain" if own or state.recurrent else "drafted"
@@ -89,6 +89,7 @@ def entry_functions(
         public |= {name: _forwarder(name, spec) for name in (*names, *(own or _DISPATCHED))}
     whole = {"seq": spec.seq, "chunk": chunk, "stop": STOP, "bad_row": abi.BAD_ROW}
     whole |= {"context": spec.fixed_context or step.context, "longest": spec.slot_context}
+    whole |= {"short_context": step.short_context or step.context, "vocab": step.vocab, "seq_mark": seq_mark}
     for function in ("generate" if graph == "kv" else graph for graph in spec.graphs):
         for name, is_lean in [(function, "false"), *[(f"lean_{function}", "true")] * lean]:
             public[name] = fill(_TEMPLATES / f"{function}.mlir", name=name, lean=is_lean, **whole)
@@ -130,12 +131,13 @@ def _forwarder(name: str, spec: ModuleSpec) -> str:
     return body.function(f"util.func public @{name}({declared}) -> ({types})")
 
 
-def _redecode_cached(state: SequenceState, seq: int) -> str:
+def _redecode_cached(state: SequenceState, seq: int, seq_mark: int) -> str:
     """With recurrent layers it has a second slot, for a copy of their state."""
     before = list(takewhile(lambda cache: not cache.recurrent, state.caches))
     return fill(
         _TEMPLATES / "redecode_cached.mlir",
         seq=seq,
+        seq_mark=seq_mark,
         no_token=abi.NO_TOKEN,
         compute=f"(index, index, {_VIEW}, {_VIEW}, {_VIEW}) -> ({_VIEW}, {_VIEW})",
         slots=1 + state.recurrent,

@@ -24,7 +24,7 @@ def extent(
     rows: Tensor,
     paging: Tensor,
     *,
-    vocab: int,
+    token_ids: int,
     context: int,
     page: int,
     units: tuple[int, ...],
@@ -37,7 +37,7 @@ def extent(
     tokens, slots, positions = rows.unbind()
     pages = positions.div(page, rounding_mode="trunc")
     bounded: list[tuple[Tensor, Any]] = [
-        (tokens, vocab),
+        (tokens, token_ids),
         (slots, paging[0]),
         (positions, context),
         (pages, paging[1]),

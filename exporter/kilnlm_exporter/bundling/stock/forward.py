@@ -33,7 +33,7 @@ class Forward:
         state = self._state
         units = tuple(map(state.page_units, state.caches))
         limits = {
-            "vocab": self._step.vocab,
+            "token_ids": self._step.token_ids,
             "context": self._context,
             "page": state.page_positions,
             "units": units,

@@ -1,9 +1,11 @@
-"""Ministral 3 and Devstral 2: Llama, until the queries start to grow at the end of the original context."""
+"""Ministral 3 and Devstral 2: Llama, with queries that grow with each multiple of the original context."""
 
 from kilnlm_exporter.models.families.llama import Llama, MistralConfig
 from kilnlm_exporter.models.hf_config import Keys, RopeParameters
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
+from kilnlm_exporter.models.layers import Block
 from kilnlm_exporter.models.rope import original_context
+from kilnlm_toolchain.ir.step import Activation, Growth
 
 _USUAL_ROPE = RopeParameters(
     "yarn",
@@ -39,11 +41,10 @@ class Mistral3(Llama):
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
-        if keys.get("attention.temperature_scale"):
-            limit = original_context(keys)
-            self.context = min(self.context, limit)
-            if (context or 0) > limit:
-                keys.refuse(
-                    f"past {limit:,} positions it scales its queries (attention.temperature_scale), which no "
-                    f"kernel does: export with a --context of at most {limit}"
-                )
+        rate = keys.scale("attention.temperature_scale", 0.0)
+        self.growth = Growth(rate, original_context(keys)) if rate else None
+
+    def attention(self, x: Activation, block: Block, at: int) -> Activation:
+        heads, rope, window = self.heads[at], self.ropes[at], self.windows[at]
+        mixed = block.attention(x, heads, rope, "neighbours", window, growth=self.growth)
+        return block.add(x, mixed, "attn_output")

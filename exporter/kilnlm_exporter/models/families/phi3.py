@@ -1,7 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4: fused matrices, a window in every layer, and LongRoPE."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,26 +55,34 @@ class Phi3Config(HFConfig, kw_only=True):
 
 
 class Phi3(Qwen2):
-    """LongRoPE has one set of factors for the original context, and another for any longer one."""
+    """LongRoPE has one set of factors for texts within the original context, and another for longer ones.
+
+    An export with a fixed context has only the set for that length, as in llama.cpp.
+    """
 
     checkpoints = (Phi3Config,)
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
-        original = original_context(keys)
-        self.stretched = original < keys.integer("context_length")
-        self.long = self.stretched and (context or 0) > original
+        self.original, self.fixed = original_context(keys), context
+        self.stretched = self.original < keys.integer("context_length")
         super().__init__(keys, context)
-        self.ignored += (_SHORT if self.long else _LONG,)
-        if self.stretched and not self.long:
-            self.context = original
+        if not self.stretched:
+            self.ignored += (_LONG,)
+        elif context:
+            self.ignored += (_SHORT if context > self.original else _LONG,)
+            self.context = self.context if context > self.original else self.original
 
     def read_windows(self, keys: Hyperparameters) -> list[int]:
         window = keys.integer("attention.sliding_window", 0, least=0)
         return [window if window < self.context else 0] * self.depth
 
     def read_ropes(self, keys: Hyperparameters) -> list[Rope]:
-        plain, divisors = super().read_ropes(keys)[0], _LONG if self.long else _SHORT
-        return [dataclasses.replace(plain, divisors=divisors, needs_divisors=self.stretched)] * self.depth
+        short = replace(super().read_ropes(keys)[0], divisors=_SHORT, needs_divisors=self.stretched)
+        long = replace(short, divisors=_LONG)
+        if self.stretched and not self.fixed:
+            long = replace(long, name="rope.long_frequencies")
+            return [replace(short, long=long, short_context=self.original)] * self.depth
+        return [long if self.stretched and (self.fixed or 0) > self.original else short] * self.depth
 
     def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
         block.fuse("ffn_up", dict.fromkeys(["ffn_gate", "ffn_up"], self.ffn_widths[at]), self.width)

@@ -70,7 +70,7 @@ class Machine:
     def __init__(self, step: Step, isa: Isa, seq: int) -> None:
         self.isa, self.vocab, self.context = isa, step.vocab, max(step.context, seq)
         self.chunk = max(CHUNK, seq)
-        self.cache_type = step.cache_type
+        self.cache_type, self.token_ids = step.cache_type, step.token_ids
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
         self.state = PAGING.state(step.ops, step.cache_type)

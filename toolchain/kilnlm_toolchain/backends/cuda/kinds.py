@@ -46,7 +46,10 @@ def _row_constants(op: Embed | Rotation | AddNorm | Multiply | Route) -> Constan
         case Embed():
             return width | {"Format": op.table.type, "VOCAB": op.table.rows, "SCALE": float(op.scale)}
         case Rotation():
-            return width | {"MAGNITUDE": float(op.magnitude)}
+            return width | {
+                "MAGNITUDE": float(op.magnitude),
+                "SHORT_CONTEXT": op.long.short_context if op.long else 0,
+            }
         case AddNorm():
             width |= {"RUN": op.norm.weight.columns, "EPSILON": float(op.norm.epsilon)}
             return width | {"RESIDUAL": bool(op.residual), "SCALED": bool(op.scale)}
@@ -76,6 +79,8 @@ def _heads(op: Attend) -> Constants:
         "SCALE": float(op.scale),
         "CAP": float(op.cap),
         "SINKS": bool(op.sinks),
+        "GROWTH": float(op.growth.rate if op.growth else 0),
+        "GROWTH_PERIOD": op.growth.period if op.growth else 1,
         "V_NORM": op.v_epsilon is not None,
         "V_EPSILON": float(op.v_epsilon or 0),
     }

@@ -79,6 +79,7 @@ def constants_header(program: Program) -> str:
         "L2_EPSILON": L2_EPSILON,
         "OPS": len(step.ops),
         "VOCAB": step.vocab,
+        "TOKEN_IDS": step.token_ids,
         "PADDED_VOCAB": state.padded_vocab,
         "WIDTH": step.width,
         "STREAM": _offset(head.reads[0], state.places["activations"]),

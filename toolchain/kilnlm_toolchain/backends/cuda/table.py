@@ -23,6 +23,7 @@ from kilnlm_toolchain.ir.step import (
     inputs,
     linears,
     outputs,
+    parts,
     residual_of,
 )
 from kilnlm_toolchain.ir.tensors import Weight
@@ -133,7 +134,7 @@ def _vectors(op: Op) -> list[Weight | None]:
     if isinstance(op, Embed | Multiply | Route):
         return []
     if isinstance(op, Rotation | Convolve):
-        return [op.frequencies if isinstance(op, Rotation) else op.weights]
+        return [*parts(op, Weight)]
     norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
     return [norm.weight if norm else None for norm in norms]
 

@@ -134,7 +134,7 @@ util.func private @answer(%prompt: tensor<?xi32>, %allowed: index, %first_view: 
   %draft = flow.tensor.slice %text[%from for %copied] : tensor<?xi32>{%room} -> tensor<?xi32>{%copied}
   %guessed = flow.tensor.update %draft, %text[%known] : tensor<?xi32>{%copied} -> %text as tensor<?xi32>{%room}
   %last = arith.subi %known, %c1 : index
-  %rows = util.call @rows_of(%guessed, %last, %rows_count) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
+  %rows = util.call @rows_of(%guessed, %last, %rows_count, %zero) : (tensor<?xi32>, index, index, i32) -> tensor<3x?xi32>
   %state = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
   %stop = util.global.load @end_tokens : ${stop}
   %chosen, %unused, %after = util.call @run_decode(%rows, %steps, %stop, %state)

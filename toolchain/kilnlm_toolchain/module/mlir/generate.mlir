@@ -9,7 +9,16 @@ util.func public @${name}(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32>
   %chunk = arith.constant ${chunk} : index
   %context = arith.constant ${context} : index
   %length = tensor.dim %prompt, %c0 : tensor<?xi32>
-  %room = arith.subi %context, %length : index
+  // With LongRoPE a short text ends at its first token past the short context, as it must then start afresh.
+  %short = arith.constant ${short_context} : index
+  %long = arith.cmpi sgt, %length, %short : index
+  %vocab = arith.constant ${vocab} : i32
+  %zero = arith.constant 0 : i32
+  %mark = arith.select %long, %vocab, %zero : i32
+  %short_end = arith.addi %short, %c1 : index
+  %own_end = arith.select %long, %context, %short_end : index
+  %text_end = arith.minsi %own_end, %context : index
+  %room = arith.subi %text_end, %length : index
   %wanted = arith.index_cast %budget : i32 to index
   %most = arith.minsi %longest, %room : index
   %allowed = arith.minsi %wanted, %most : index
@@ -34,7 +43,7 @@ util.func public @${name}(%prompt: tensor<?xi32>, %budget: i32) -> tensor<?xi32>
   %before = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
   %left = arith.subi %last, %start : index
   %count = arith.minsi %left, %chunk : index
-  %rows = util.call @rows_of(%prompt, %start, %count) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
+  %rows = util.call @rows_of(%prompt, %start, %count, %mark) : (tensor<?xi32>, index, index, i32) -> tensor<3x?xi32>
   %next, %after = util.call @run_prefill(%rows, %before) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<1xi32>, tensor<?xi8>)
   %after_view = hal.tensor.export %after : tensor<?xi8>{%size} -> !hal.buffer_view
   %end = arith.addi %start, %count : index

@@ -2,11 +2,12 @@
 util.func private @answer(%prompt: tensor<?xi32>, %allowed: index, %view: !hal.buffer_view) -> tensor<?xi32> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
+  %zero = arith.constant 0 : i32
   %length = tensor.dim %prompt, %c0 : tensor<?xi32>
   %last = arith.subi %length, %c1 : index
   %size = hal.buffer_view.dim<%view : !hal.buffer_view>[0] : index
   %state = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
-  %row = util.call @rows_of(%prompt, %last, %c1) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
+  %row = util.call @rows_of(%prompt, %last, %c1, %zero) : (tensor<?xi32>, index, index, i32) -> tensor<3x?xi32>
   %steps = arith.index_cast %allowed : index to i32
   %stop = util.global.load @end_tokens : ${stop}
   %decoded, %taken, %final = util.call @run_decode(%row, %steps, %stop, %state)

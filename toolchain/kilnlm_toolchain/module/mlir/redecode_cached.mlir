@@ -64,12 +64,13 @@ util.func private @compute_apart(%from: i32, %to: i32, %tokens_view: !hal.buffer
   %c0 = arith.constant 0 : index
   %seq = arith.constant ${seq} : index
   %none = arith.constant ${no_token} : i32
+  %mark = arith.constant ${seq_mark} : i32
   %count = arith.subi %end, %start : index
   %size = hal.buffer_view.dim<%view : !hal.buffer_view>[0] : index
   %tokens = hal.tensor.import %tokens_view : !hal.buffer_view -> tensor<?xi32>{%seq}
   %outputs = hal.tensor.import %outputs_view : !hal.buffer_view -> tensor<${seq}xi32>
   %state = hal.tensor.import consume %view : !hal.buffer_view -> tensor<?xi8>{%size}
-  %rows = util.call @rows_of(%tokens, %start, %count) : (tensor<?xi32>, index, index) -> tensor<3x?xi32>
+  %rows = util.call @rows_of(%tokens, %start, %count, %mark) : (tensor<?xi32>, index, index, i32) -> tensor<3x?xi32>
   %new, %after = util.call @run_successors(%rows, %state) : (tensor<3x?xi32>, tensor<?xi8>) -> (tensor<?xi32>, tensor<?xi8>)
   %blank = tensor.empty() : tensor<${seq}xi32>
   %all = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}

@@ -132,8 +132,8 @@ util.func private @run_new_lean_state(%slots: i32) -> tensor<?xi8> {
   util.return %state : tensor<?xi8>
 }
 
-// The rows for `count` tokens of slot 0, from position `start` on.
-util.func private @rows_of(%tokens: tensor<?xi32>, %start: index, %count: index) -> tensor<3x?xi32> {
+// The rows for `count` tokens of slot 0, from position `start` on. `mark` is `LongRope`'s, or 0.
+util.func private @rows_of(%tokens: tensor<?xi32>, %start: index, %count: index, %mark: i32) -> tensor<3x?xi32> {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %zero = arith.constant 0 : i32
@@ -144,7 +144,8 @@ util.func private @rows_of(%tokens: tensor<?xi32>, %start: index, %count: index)
     %line = linalg.index 0 : index
     %row = linalg.index 1 : index
     %at = arith.addi %start, %row : index
-    %token = tensor.extract %tokens[%at] : tensor<?xi32>
+    %plain = tensor.extract %tokens[%at] : tensor<?xi32>
+    %token = arith.addi %plain, %mark : i32
     %position = arith.index_cast %at : index to i32
     %is_token = arith.cmpi eq, %line, %c0 : index
     %is_slot = arith.cmpi eq, %line, %c1 : index

@@ -151,12 +151,13 @@ class Forward:
         match op:
             case Embed(table=table):
                 embed(place, at(table), at(op.out), table.type, table.columns, op.scale)
-            case Rotation():
-                rotation(place, at(op.frequencies), at(op.out), op.frequencies.columns, op.magnitude)
+            case Rotation(frequencies=short, long=long):
+                given = at(short), at(long.frequencies) if long else None, at(op.out)
+                rotation(place, *given, short.columns, op.magnitude, self._step.short_context)
             case AddNorm(x=x, norm=norm):
-                given = at(x), at(norm), at(op.scale) if op.scale else None, at(op.out)
+                placed = at(x), at(norm), at(op.scale) if op.scale else None, at(op.out)
                 sizes = x.width, norm.weight.columns
-                add_norm(place, first, *given, *sizes, norm.epsilon, bool(op.residual))
+                add_norm(place, first, *placed, *sizes, norm.epsilon, bool(op.residual))
             case Multiply(x=x, by=by, out=out):
                 widths = x.width, by.width, out.width
                 multiply(place, first, at(x) + 4 * op.start, at(by), at(out), widths, op.gate)
@@ -191,7 +192,7 @@ class Forward:
     def _attend(self, place: Value, op: Attend, first: Value) -> None:
         pairs = op.rotation.width // 2 if op.rotation else 0
         epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm), op.v_epsilon
-        extras = op.cap, op.sinks is not None, op.shared
+        extras = op.cap, op.sinks is not None, op.shared, op.growth
         heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *epsilons, *extras)
         offsets = map(self._offset, (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.sinks, op.rotation))
         cache, before = machine().state.locate(op.layer)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from kilnlm_toolchain.backends.cpu.formats import SLICE
 from kilnlm_toolchain.backends.cpu.kernels.cache_types import cache_type
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
-from kilnlm_toolchain.backends.cpu.kernels.numerics import inverse_rms, load_slice
+from kilnlm_toolchain.backends.cpu.kernels.numerics import inverse_rms, load_slice, log
 from kilnlm_toolchain.backends.cpu.kernels.pages import page_offset, table_line
 from kilnlm_toolchain.backends.cpu.language import kernel, loop, stack_memory
 from kilnlm_toolchain.backends.cpu.machine import PAGE, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import F32, Value
 from kilnlm_toolchain.backends.cpu.weights import padded
 from kilnlm_toolchain.ir.paging import cached_bytes
-from kilnlm_toolchain.ir.step import Pairing
+from kilnlm_toolchain.ir.step import Growth, Pairing
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Heads:
     cap: float
     sinks: bool
     shared: bool
+    growth: Growth | None
 
     @property
     def group(self) -> int:
@@ -77,6 +78,8 @@ def position_head(
     frame = Frame(place)
     epsilon = heads.q_epsilon if query else heads.k_epsilon
     values = source.load(F32[heads.size]) * (heads.scale if query else 1)
+    if query and heads.growth:
+        values *= log((frame.position(row) // heads.growth.period + 1).to(F32)) * heads.growth.rate + 1
     if epsilon is not None:
         values *= (frame.weights + norm).load(F32[heads.size]) * inverse_rms(source, heads.size, epsilon)
     if 2 * heads.pairs < heads.size:

@@ -33,7 +33,7 @@ def rows_are_valid(place: Value, steps: Value) -> Value:
     for row in loop(0, frame.rows):
         slot, position = frame.slot(row), frame.position(row)
         last = position + steps - 1
-        valid.value &= within(frame.token(row), m.vocab) & within(slot, slots) & (position >= 0)
+        valid.value &= within(frame.token(row), m.token_ids) & within(slot, slots) & (position >= 0)
         valid.value &= (last < m.context) & (last < pages * PAGE)
         for index, cache in enumerate(m.state.caches):
             oldest = maximum(position + 1 - cache.window, 0) if cache.window else constant(0)

@@ -17,7 +17,7 @@ from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER, inverse_rms,
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.backends.cpu.language import kernel, loop
 from kilnlm_toolchain.backends.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.backends.cpu.values import F32, I8, I32, Value, constant, multiply_add
+from kilnlm_toolchain.backends.cpu.values import F32, I8, I32, Value, constant, multiply_add, select
 from kilnlm_toolchain.backends.cpu.weights import locate_panel
 from kilnlm_toolchain.ir.step import Gate
 
@@ -32,6 +32,8 @@ def embed(place: Value, table: Value, out: Value, type: str, width: int, scale: 
     for row in tasks(frame, frame.rows):
         forget_best(frame, row)
         token, factor = frame.token(row), constant(scale, F32)
+        if machine().token_ids > machine().vocab:
+            token %= machine().vocab
         panels = -(-machine().vocab // PANEL)
         panel = locate_panel(frame.weights + table, token // PANEL, panels, blocks * format.block_bytes)
         for index in loop(0, blocks):
@@ -64,10 +66,22 @@ def _expand_quantized(format: QuantFormat, block: Block, target: Value, factor: 
 
 
 @kernel
-def rotation(place: Value, frequencies: Value, out: Value, pairs: int, magnitude: float) -> None:
+def rotation(
+    place: Value,
+    short: Value,
+    long: Value | None,
+    out: Value,
+    pairs: int,
+    magnitude: float,
+    short_context: int,
+) -> None:
     frame = Frame(place)
     lanes = math.gcd(pairs, 8)
     for row in tasks(frame, frame.rows):
+        frequencies = short
+        if long is not None:
+            is_long = (frame.token(row) >= machine().vocab) | (frame.position(row) >= short_context)
+            frequencies = select(is_long, long, short)
         for pair in loop(0, pairs, lanes):
             frequency = (frame.weights + frequencies + 4 * pair).load(F32[lanes])
             angle = frequency * frame.position(row).to(F32)

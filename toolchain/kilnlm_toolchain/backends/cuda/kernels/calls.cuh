@@ -26,7 +26,7 @@ INLINE bool is_good_row(const Memory& memory, int row, int steps) {
   Header pool = memory.header();
   u32 token = memory.tokens()[row], slot = memory.slots()[row], position = memory.positions()[row];
   u32 last = position + steps - 1;
-  bool good = token < VOCAB && slot < pool.slots && position < CONTEXT && last < CONTEXT && last / PAGE < pool.pages;
+  bool good = token < TOKEN_IDS && slot < pool.slots && position < CONTEXT && last < CONTEXT && last / PAGE < pool.pages;
   for (int cache = 0; good && cache < CACHES; cache++) {
     bool paged = cache != RECURRENT_CACHE;  // that one has only its first page
     for (u32 page = paged * position / PAGE; page <= paged * last / PAGE; page++) {

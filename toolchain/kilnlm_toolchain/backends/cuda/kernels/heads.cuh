@@ -57,12 +57,12 @@ template <class Op> struct Heads {
   }
 
   // A warp normalises and rotates one head. Element lane + 32n ends in out[n]. No load waits for another.
-  static INLINE void prepare(const Memory& memory, const PlacedOp& op, Role role, int row, int head, float (&out)[EACH]) {
+  static INLINE void prepare(const Block& block, const PlacedOp& op, Role role, int row, int head, float (&out)[EACH]) {
     constexpr int PAIRS = Op::ROTATED / 2;
-    const float* x = input(memory, op, role, row, head);
-    const float* angles = memory.activation(op.in[3], Op::ROTATED, row);
+    const float* x = input(block, op, role, row, head);
+    const float* angles = block.activation(op.in[3], Op::ROTATED, row);
     bool weighted = role == QUERY ? Op::Q_NORM : role == KEY && Op::K_NORM;
-    const float* weights = memory.vector(op.norm[role == KEY]);
+    const float* weights = block.vector(op.norm[role == KEY]);
     float own[EACH] = {}, other[EACH] = {}, cosine[EACH], sine[EACH] = {}, squares = 0;
     UNROLL for (int n = 0, i = thread() % 32; n < EACH; n++, i += 32) {
       bool second = Op::HALVES ? i >= PAIRS : i % 2;
@@ -84,6 +84,8 @@ template <class Op> struct Heads {
       float epsilon = role == QUERY ? Op::Q_EPSILON : role == KEY ? Op::K_EPSILON : Op::V_EPSILON;
       scale = rsqrtf(lanes_sum<32>(squares) / SIZE + epsilon);
     }
+    if (Op::GROWTH != 0 && role == QUERY)
+      scale *= 1 + Op::GROWTH * __logf(1 + (block.positions()[row] + block.step) / Op::GROWTH_PERIOD);
     UNROLL for (int n = 0; n < EACH; n++) out[n] = (own[n] * cosine[n] + other[n] * sine[n]) * scale;
   }
 

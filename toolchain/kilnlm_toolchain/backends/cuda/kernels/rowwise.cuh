@@ -11,6 +11,7 @@ template <class Op> struct Embed : TaskPerRow {
     block.wait();
     NO_UNROLL for (int row = block.first_row + task; row < block.end_row; row += block.blocks) {
       int token = __ldcg(block.tokens() + row);
+      if (TOKEN_IDS > VOCAB && token >= VOCAB) token -= VOCAB;  // LongRope's mark
       if (token < 0 || token >= Op::VOCAB) token = 0;  // only after a timeout
       const u8* tile = block.matrix(op.matrix[0]) + (u64)(token / TILE) * SPANS * Format::BYTES;
       float* out = block.activation(op.out[0], Op::WIDTH, row);
@@ -25,16 +26,17 @@ template <class Op> struct Embed : TaskPerRow {
   }
 };
 
-// norm[0]: the frequencies. out[0]: their cosines, then their sines.
+// norm[0]: the frequencies. norm[1]: those for long texts. out[0]: their cosines, then their sines.
 template <class Op> struct Rotation : TaskPerRow {
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     NO_UNROLL for (int row = block.first_row + task; row < block.end_row; row += block.blocks) {
       float* out = block.activation(op.out[0], Op::WIDTH, row);
       float position = block.positions()[row] + block.step;
+      bool is_long = Op::SHORT_CONTEXT && (position >= Op::SHORT_CONTEXT || __ldcg(block.tokens() + row) >= VOCAB);
       NO_UNROLL for (int i = thread(); i < Op::WIDTH / 2; i += THREADS) {
         // sincosf would keep a table on the stack for large angles.
-        double turns = position * block.vector(op.norm[0])[i] * 0.15915494309189535;
+        double turns = position * block.vector(op.norm[is_long])[i] * 0.15915494309189535;
         float sine, cosine;
         sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
         out[i] = cosine * Op::MAGNITUDE;
