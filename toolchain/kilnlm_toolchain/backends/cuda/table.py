@@ -10,14 +10,10 @@ from kilnlm_toolchain.ir.step import (
     Activation,
     AddNorm,
     Attend,
-    Convolve,
     DeltaRule,
-    Embed,
     Experts,
-    Multiply,
     Op,
     Project,
-    Rotation,
     Route,
     Step,
     inputs,
@@ -131,12 +127,9 @@ def _biases(op: Op) -> list[Weight | None]:
 
 
 def _vectors(op: Op) -> list[Weight | None]:
-    if isinstance(op, Embed | Multiply | Route):
-        return []
-    if isinstance(op, Rotation | Convolve):
-        return [*parts(op, Weight)]
-    norms = (op.q_norm, op.k_norm) if isinstance(op, Attend) else (op.norm,)
-    return [norm.weight if norm else None for norm in norms]
+    if isinstance(op, Attend):
+        return [norm.weight if norm else None for norm in (op.q_norm, op.k_norm)]
+    return [each for each in parts(op, Weight) if each not in (*matrices_of(op), *_biases(op))]
 
 
 def _regions(placed: PlacedOp, chunk: int) -> tuple[dict[range, Activation], dict[range, Activation]]:
