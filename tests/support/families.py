@@ -175,7 +175,7 @@ def assert_takes_the_factors_for_each_length(expected, model):
 
     def in_the_module(prompt):
         module = model.engine.module
-        return module.download(module.call("generate", module.upload(np.array(prompt)), 9)[0]).tolist()
+        return module.download(module.call("generate", module.upload(np.array(prompt)), 9)).tolist()
 
     assert in_the_module(text[:start]) == text[start : SHORT + 1]
     assert in_the_module(text[: SHORT + 1]) == text[SHORT + 1 :]

@@ -143,6 +143,7 @@ def export(
             max_context=longest,
             fixed_context=context is not None,
             pooling=config.pooling or "last",
+            short_context=config.short_context,
         )
         manifest = Manifest(
             FORMAT_VERSION,

@@ -100,6 +100,7 @@ class _Verifier:
         self.ids = self.tokenizer.encode(self.text, special=False)
         self.has_cache = "kv" in self.manifest.graphs
         self.room = self.engine.context if self.has_cache else self.engine.seq
+        self.room = min(self.room, self.engine.short_context)  # one reference serves every prefix
         self.length = min(length, self.room)
         self.step = spec_of(bundle, report.target).step
 

@@ -52,6 +52,7 @@ class ModelSummary(Strict, frozen=True):
     max_context: Positive  # the most that the modules allow
     fixed_context: bool  # whether the export chose `context`, which is then the default at load too
     pooling: Literal["mean", "cls", "last"] = "last"  # which positions make a text's embedding
+    short_context: int = 0  # unless 0, all rows of a longer text have `vocab` added to their tokens
 
     @property
     def default_context(self) -> int:

@@ -139,10 +139,11 @@ class Batcher:
 
     def _decode(self, ready: list[Running], seconds: float) -> None:
         jobs = [each.job for each in ready]
+        most = min(map(self._scheduler.steps_allowed, ready), default=1)
         with _failing(jobs), _timed(jobs):
-            drafts = self._speculator.drafts(ready)
+            drafts = [draft[: most - 1] for draft in self._speculator.drafts(ready)]
         if ready := [each for each in ready if not each.job.done]:
-            steps = 1 if any(drafts) else self._run_length(jobs, seconds)
+            steps = 1 if any(drafts) else min(self._run_length(jobs, seconds), most)
             self._call(self._parts(ready, len(ready), steps, dict(zip(jobs, drafts, strict=True))), steps)
 
     def _step_with_prompts(self, ready: list[Running], behind: list[Running], pause: float | None) -> None:

@@ -34,11 +34,16 @@ def sequence_rows(tokens: Sequence[int], slot: int = 0, start: int = 0) -> list[
 class Engine:
     """Checks every id, slot and position, gives them their memory, and splits long calls into chunks."""
 
-    def __init__(self, module: LoadedModule, plan: Plan, vocab: int, context: int, seq: int) -> None:
+    def __init__(
+        self, module: LoadedModule, plan: Plan, vocab: int, context: int, seq: int, short_context: int = 0
+    ) -> None:
         self.module, self.plan = module, plan
         self.vocab, self.context, self.seq = vocab, context, seq
         self.slots = Slots(module, plan)
         self._constants: dict[tuple, Any] = {}
+        # A longer text has other RoPE factors from its start. Its call shows that, or `long_slots` does.
+        self.short_context = short_context or 1 << 31
+        self.long_slots: set[int] = set()
 
     def reserve(self, slots: int) -> None:
         """Make room for so many sequences."""
@@ -193,13 +198,15 @@ class Engine:
         self._check_tokens([row.token for row in rows])
         self.reserve(1)
         columns = np.array([*zip(*rows, strict=True)])  # numpy is slow to read named tuples
-        _, slots, positions = columns
+        tokens, slots, positions = columns
         if slots.min() < 0 or slots.max() >= self.slots.count or positions.min() < 0:
             raise UsageError("A row's slot or position is outside the cache. Reserve the slot.")
         if positions.max() + steps > self.context:
             raise ContextFullError(
                 f"The tokens do not fit the context of {self.context}. Use fewer, or a larger --context."
             )
+        if self.short_context < self.context:
+            tokens += self.vocab * np.isin(slots, [*self.long_slots, *slots[positions >= self.short_context]])
         for start in range(0, len(rows), self.plan.chunk):
             chunk = np.ascontiguousarray(columns[:, start : start + self.plan.chunk], np.int32)
             _, slots, positions = chunk.tolist()

@@ -68,7 +68,7 @@ def open_engine(
     vmfb, plan = variant or (bundle.path / module.vmfb, module.plan)
     archives = (bundle.path / name for name in module.archives)
     loaded = LoadedModule(vmfb, *archives, device=device_name(module.architecture), threads=threads)
-    engine = Engine(loaded, plan, vocab, context, manifest.seq)
+    engine = Engine(loaded, plan, vocab, context, manifest.seq, manifest.model.short_context)
     if loaded.device.is_gpu and "kv" in manifest.graphs:
         engine.reserve(1)  # before other programs can take the memory
     return engine

@@ -23,14 +23,24 @@ class Running:
     job: Job
     request: Hashable
     slot: int
+    long: bool  # whether its text was past the engine's short context when it got the slot
     cached: list[int] = field(default_factory=list)  # the tokens whose keys and values the slot holds
     awaited: "tuple[Running, int] | None" = None  # who is prefilling so many of its tokens
     stops: set[int] = field(default_factory=set)  # lengths at which its text is to go into the prefix cache
 
     @property
+    def length(self) -> int:
+        return len(self.job.prompt) + len(self.job.tokens)
+
+    @property
+    def scope(self) -> Hashable:
+        """Short and long texts have different keys for the same tokens."""
+        return self.job.scope, self.long
+
+    @property
     def missing(self) -> int:
         """How many of the job's tokens are not in the cache yet."""
-        return len(self.job.prompt) + len(self.job.tokens) - len(self.cached)
+        return self.length - len(self.cached)
 
     @property
     def shares(self) -> bool:
@@ -62,6 +72,8 @@ class Scheduler:
     def admit(self) -> list[Running]:
         """Before a step. Returns those that can go on."""
         self.retire()
+        for outgrown in [each for each in self.running if self.steps_allowed(each) < 1]:
+            self.set_aside(outgrown)
         self._queue_arrivals()
         while self._waiting:
             counts = Counter(each.request for each in self.running)
@@ -93,6 +105,11 @@ class Scheduler:
         """In its next call. A recurrent state can be stored only where a call ends."""
         stops = running.stops if self._layout.recurrent else ()
         return min([room, running.missing, *(stop - len(running.cached) for stop in stops)])
+
+    def steps_allowed(self, running: Running) -> int:
+        """At most, before the context ends, or a short text becomes long and must be prefilled again."""
+        engine = self._engine
+        return (engine.context if running.long else engine.short_context) + 1 - running.length
 
     def make_room(self) -> bool:
         """Memory has run out. The youngest waits until another has ended, unless it is alone."""
@@ -132,7 +149,10 @@ class Scheduler:
         return min(set(range(len(self.running) + 1)) - {each.slot for each in self.running})
 
     def _seat(self, job: Job, request: Hashable) -> None:
-        new = Running(job, request, self._unused_slot())
+        long = len(job.prompt) + len(job.tokens) > self._engine.short_context
+        new = Running(job, request, self._unused_slot(), long)
+        if long:
+            self._engine.long_slots.add(new.slot)
         self._slots.keep(new.slot, 0)
         self.running.append(new)
         if not new.shares:
@@ -141,7 +161,7 @@ class Scheduler:
         coming = [
             (other, cut_to(cuts, common_length(other.job.prompt + other.job.tokens, wanted)))
             for other in self.running[:-1]
-            if other.shares and other.job.scope == job.scope
+            if other.shares and other.scope == new.scope
         ]
         other, length = max(coming, key=lambda pair: pair[1], default=(new, 0))
         if length and length <= len(other.cached):
@@ -169,7 +189,7 @@ class Scheduler:
         """Returns how many tokens it has in common with a cached text."""
         job = running.job
         wanted, cuts = self._wanted(job)
-        length, lines, common = self.prefixes.find(job.scope, wanted, cuts)
+        length, lines, common = self.prefixes.find(running.scope, wanted, cuts)
         if length > len(running.cached):
             self._slots.share(running.slot, lines, length)
             running.cached = wanted[:length]
@@ -193,9 +213,10 @@ class Scheduler:
         if not running.job.error:
             self._store(running, ended=bool(running.job.finish_reason and running.job.tokens))
         self._slots.keep(running.slot, 0)
+        self._engine.long_slots.discard(running.slot)
         self.running.remove(running)
 
     def _store(self, running: Running, ended: bool = False) -> None:
         if running.shares:
             lines = self._slots.sequences[running.slot].lines
-            self.prefixes.store(running.job.scope, running.cached, lines, ended)
+            self.prefixes.store(running.scope, running.cached, lines, ended)

@@ -78,7 +78,9 @@ def test_every_target_compiles_and_assembles(traced, level, model, tmp_path):
 
 def test_every_target_has_the_source_of_one_that_compiles_a_whole_model(traced):
     programs = {level: Program(spec(traced("hybrid_sm_80", "f16")[2], level)) for level in CUDA_LEVELS}
-    texts = {level: source.constants_header(each) + source.main_source(each) for level, each in programs.items()}
+    texts = {
+        level: source.constants_header(each) + source.main_source(each) for level, each in programs.items()
+    }
     assert set(texts.values()) == {texts[level] for level in (*WHOLE_MODELS, *BLACKWELLS)}
 
 
