@@ -86,7 +86,7 @@ class Dialect:
             return messages, variables
         if self.own_format is None:
             return _generic(messages, tools), {**variables, "tools": None}
-        messages = [self.own_format.acceptable(dict(m)) | {"content": m["content"]} for m in messages]
+        messages = [self.own_format.acceptable(dict(m)) for m in messages]
         if str(_PROBE_NUMBER) not in self._sample:
             messages = [_with_calls_as_text(message, self.own_format) for message in messages]
         if tools and "A_KEYWORD" not in self._sample:

@@ -44,10 +44,15 @@ def _serve(max_seconds: float, max_bytes: int) -> None:
 
 
 if __name__ == "__main__":
-    if sys.platform != "win32":
+    # A stack that overflows here is no news, so it gets no crash report and no core file.
+    if sys.platform == "win32":
+        import ctypes
+
+        ctypes.windll.kernel32.SetErrorMode(2)  # SEM_NOGPFAULTERRORBOX
+    else:
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a stack that overflows here is no news
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the parent
     threading.stack_size(_STACK)
     try:
