@@ -82,9 +82,10 @@ class PrefixCache:
             for child in side:  # each has less in common than the last
                 shared = start + common_length(child.tokens, rest)
                 common, past = max(common, shared), max(best.length, start)
-                if max([cut_to(cuts, shared), *(end for end in child.ends if end <= shared)]) <= past:
+                if shared <= past:  # no sooner, or finding an end would tell which child is the nearest
                     break
-                best = self._longest([*path[1:], child], shared, cuts, past) or best
+                if max([cut_to(cuts, shared), *(end for end in child.ends if end <= shared)]) > past:
+                    best = self._longest([*path[1:], child], shared, cuts, past) or best
         return best._replace(common=common)
 
     def evict(self) -> bool:

@@ -112,6 +112,23 @@ def test_each_credential_and_name_has_a_cache_of_its_own(server, route):
         assert first == 0 < second
 
 
+def test_cached_tokens_give_no_secret_away_digit_by_digit(server):
+    """Even to a client with the same key, who knows the digits before."""
+    code, opening = "4721", "<|im_start|>user\nTHE CODE IS "
+
+    def chat(text):
+        return cached_tokens(server, "chat/completions", {"messages": [{"role": "user", "content": text}]})
+
+    chat(f"THE CODE IS {code}. KEEP IT.")
+    for known in (code[:length] for length in range(len(code))):
+        guesses = [known + digit for digit in "0123456789"]
+        assert len({chat(f"THE CODE IS {guess}") for guess in guesses}) == 1
+        for ending in ("?", "", "!"):  # with none, an answer ends in the midst of the secret
+            bodies = ({"prompt": opening + guess + ending} for guess in guesses)
+            assert len({cached_tokens(server, "completions", body) for body in bodies}) == 1
+    assert chat(f"THE CODE IS {code}. KEEP IT.") > len(f"THE CODE IS {code}")  # it was there to be found
+
+
 def test_streamed_chat(server, model):
     options = {"max_tokens": 30, "stream": True, "stream_options": {"include_usage": True}, "logprobs": True}
     *chunks, last = server.client.chat.completions.create(messages=MESSAGES, **options, **GREEDY)
