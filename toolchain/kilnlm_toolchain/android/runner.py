@@ -50,7 +50,7 @@ def runner_files(architecture: str, iree_version: str, archive: str, wheels: Pat
     if missing := [path for path in installed.values() if not path.is_file()]:
         raise DeviceError(
             f"The phone's runner needs {missing[0]}, which is missing. On Debian or Ubuntu, run "
-            f"`apt-get install {libc} {gcc}`. Elsewhere, use kilnlm's container (docs/android.md)."
+            f"`apt-get install {libc} {gcc}`. Elsewhere, use kilnlm's container, `scripts/container.sh`."
         )
     script = (
         f'cd "$(dirname "$0")" && exec ./{_LOADERS[architecture]} --library-path . ./{_RUNNER} \\\n'

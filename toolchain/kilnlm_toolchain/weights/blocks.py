@@ -34,9 +34,10 @@ class Bits(NamedTuple):
         by = index * self.width - to
         return (words >> by if by >= 0 else words << -by) & (2**self.width - 1) * EACH_BYTE << to
 
-    def word(self, words: np.ndarray, index: int, to: int = 0) -> np.ndarray:
-        run, part = divmod(index // self.words, 8 // self.width)
-        return self.part(words[run * self.words + index % self.words], part, to)
+    def piece(self, words: np.ndarray, start: int, count: int, to: int = 0) -> np.ndarray:
+        """`count` words of codes from `start` on, within one run."""
+        run, part = divmod(start // self.words, 8 // self.width)
+        return self.part(words[run * self.words + start % self.words :][:count], part, to)
 
     def spread(self, field: np.ndarray, to: int = 0) -> np.ndarray:
         run = f"V{4 * self.words}"  # as one item, numpy copies a run much faster
@@ -69,10 +70,12 @@ class Layout(NamedTuple):
     def code_words(self, fields: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """The same for a type with both fields, if fields and result have a block's words outermost."""
         assert self.high
-        return [
-            self.low.word(fields["low"], index) | self.high.word(fields["high"], index, self.low.width)
-            for index in range(2 * self.fields["low"] // self.low.width)
-        ]
+        count, words = min(self.low.words, self.high.words), []
+        for start in range(0, 2 * self.fields["low"] // self.low.width, count):
+            piece = self.low.piece(fields["low"], start, count)
+            piece |= self.high.piece(fields["high"], start, count, self.low.width)
+            words += list(piece)
+        return words
 
 
 _HALVES, _FIFTHS, _K_HEAD = Bits(4, 16), Bits(1, 1), {"scale": 2, "minimum": 2, "steps": 12}

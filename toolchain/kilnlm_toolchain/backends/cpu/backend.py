@@ -28,6 +28,8 @@ __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameter
 ARCHIVE = "model.irpa"
 LAYOUT = Versioned[Path]("CPU weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
+# Nothing is worth hoisting, and the new globals make IREE walk the kernels many more times.
+_NO_HOISTING = "--iree-opt-const-expr-hoisting=false"
 _WRITTEN = ("counters", "state", "out", "taken")
 
 
@@ -68,7 +70,7 @@ def emit(spec: ModuleSpec) -> Emitted:
         batch=BATCH,
         state=machine.state,
     )
-    return Emitted("\n".join([kernels, module, public]), spec.target.flags, plan)
+    return Emitted("\n".join([kernels, module, public]), (*spec.target.flags, _NO_HOISTING), plan)
 
 
 def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
