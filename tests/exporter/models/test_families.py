@@ -68,14 +68,25 @@ def bundle_of(folders):
     return export
 
 
-@pytest.mark.parametrize("name", JUDGED_BY_BOTH)
+def tier(name):
+    """In the plain tier, test_compiled_models.py runs these."""
+    return [pytest.mark.large] * (name in ("qwen2", "qwen3", "smollm3", "gemma3"))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in JUDGED_BY_BOTH])
 def test_the_compiled_module_agrees_with_both_judges(folders, bundle_of, name):
     model = kilnlm.load(bundle_of(name), threads=2)
     assert_runs_as_transformers(transformers_both_ways(folders[name]), model.engine)
     assert compare_logits(llama_cpp_logits(name, folders[name]), model.logits(TOKENS)).kl < PEER_KL
 
 
-@pytest.mark.parametrize(("name", "target"), list(zip(JUDGED_BY_BOTH, itertools.cycle(ANDROID_TARGETS))))
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(*case, marks=tier(case[0]))
+        for case in zip(JUDGED_BY_BOTH, itertools.cycle(ANDROID_TARGETS))
+    ],
+)
 def test_the_module_agrees_with_both_judges_under_qemu(folders, tmp_path, name, target):
     bundle = Bundle(
         kilnlm.export(folders[name] / "theirs.gguf", tmp_path / "bundle", [target], graphs=["kv"])
