@@ -168,10 +168,12 @@ def assert_takes_the_factors_for_each_length(expected, model):
     text, start = expected["text"].tolist(), SHORT - 6
     assert np.abs(model.logits(TOKENS[:SHORT]) - expected["short"]).max() < TOLERANCE
     assert np.abs(model.logits(TOKENS) - expected["long"]).max() < TOLERANCE
+    prompts = [text[:start], text[:-4], text[:SHORT]]
     for _ in range(2):  # the second time, prefixes of both kinds are cached
-        results = model.generate_batch([text[:start], text[:-4], text[:SHORT]], max_tokens=16, temperature=0)
+        results = model.generate_batch(prompts, max_tokens=16, temperature=0, reuse_prefix=True)
         assert [each.tokens[:4] for each in results[1:]] == [text[-4:], text[SHORT : SHORT + 4]]
         assert results[0].tokens == text[start:]
+    assert all(each.timings.cached_tokens for each in results)
 
     def in_the_module(prompt):
         module = model.engine.module

@@ -80,7 +80,8 @@ def verify(
     if adapters is None:
         verifier.run_alone(" or ".join(each.name for each in bundle.manifest.source.adapters), "--lora")
         return report
-    context, exact = bundle.manifest.model.max_context, bundle.manifest.weights == "bf16"
+    summary, exact = bundle.manifest.model, bundle.manifest.weights == "bf16"
+    context = None if summary.short_context else summary.max_context
     model = with_adapters(open_model(gguf, context), adapters, context, exact)
     report.source = str(gguf)
     verifier.check_source(model)

@@ -131,6 +131,8 @@ def test_verify_passes_a_quantised_hybrid_and_an_arm_module_gives_the_same_token
 def test_longrope_takes_the_factors_for_each_length(folders, bundle_of, kernels):
     model = kilnlm.load(bundle_of(LONG_PHI, kernels), threads=2)
     assert_takes_the_factors_for_each_length(long_phi_expectations(folders[LONG_PHI]), model)
+    report = verify(bundle_of(LONG_PHI, kernels), folders[LONG_PHI] / "theirs.gguf")
+    assert report.passed, report
 
 
 def test_a_fixed_context_has_one_set_of_longropes_factors(folders):
