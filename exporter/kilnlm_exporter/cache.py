@@ -19,7 +19,8 @@ import kilnlm_runtime
 import kilnlm_toolchain
 from kilnlm_runtime import devices
 from kilnlm_runtime.bundle.hashes import cache_folder
-from kilnlm_runtime.errors import KilnError, UsageError
+from kilnlm_runtime.errors import KilnError
+from kilnlm_runtime.sizes import parse_size
 from kilnlm_toolchain.backends.interface import traits_of
 from kilnlm_toolchain.bundles.atomic import atomic_folder
 
@@ -48,10 +49,7 @@ class Entry(NamedTuple):
 
 
 def size_limit() -> int:
-    text = os.environ.get("KILNLM_CACHE_LIMIT") or DEFAULT_LIMIT
-    if not (match := re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])(I)?)?B?\s*", text.upper())):
-        raise UsageError(f"KILNLM_CACHE_LIMIT cannot be {text!r}. Give a size such as 500MB or 20GB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    return parse_size(os.environ.get("KILNLM_CACHE_LIMIT") or DEFAULT_LIMIT, "KILNLM_CACHE_LIMIT")
 
 
 def entries() -> list[Entry]:

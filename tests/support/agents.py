@@ -32,8 +32,12 @@ def codex(url, prompt, project, home):
     return _run("codex", ["exec", prompt], project, home, {})
 
 
-def opencode(url, prompt, project, home):
-    provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": url}, "models": {"local": {}}}
+def opencode(url, prompt, project, home, sdk="openai-compatible"):
+    provider = {
+        "npm": f"@ai-sdk/{sdk}",
+        "options": {"baseURL": url, "apiKey": "unused"},
+        "models": {"local": {}},
+    }
     config = {"provider": {"kilnlm": provider}, "model": "kilnlm/local", "share": "disabled"}
     off = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
     settings = {f"OPENCODE_DISABLE_{name}": "true" for name in off}

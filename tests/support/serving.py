@@ -1,6 +1,7 @@
 """A real `kilnlm serve` process on loopback."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -34,7 +35,7 @@ kilnlm.cli.main()
 class ServerProcess:
     def __init__(self, process, port, key, log):
         self.process, self.port, self.key, self.log = process, port, key, log
-        address = f"http://127.0.0.1:{port}"
+        self.address = address = f"http://127.0.0.1:{port}"
         self.url = f"{address}/v1"
         headers = {"Authorization": f"Bearer {key}"}
         self.http = httpx.Client(base_url=address, headers=headers, timeout=30, trust_env=False)
@@ -42,6 +43,22 @@ class ServerProcess:
         self.client = openai.OpenAI(
             base_url=self.url, api_key=key, max_retries=0, timeout=30, http_client=direct
         )
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(
+            base_url=self.address, api_key=self.key, max_retries=0, timeout=30, http_client=direct
+        )
+
+    @functools.cached_property
+    def ollama(self):
+        import ollama
+
+        headers = {"Authorization": f"Bearer {self.key}"}
+        return ollama.Client(self.address, headers=headers, timeout=30, trust_env=False)
 
     def send(self, body, cut=0):
         """Starts a completion request on a bare socket, less its last `cut` bytes, and returns the socket."""
@@ -72,9 +89,10 @@ def serving(bundle, folder, *options, key=None, slowed=False, script=None):
     start = ["-c", _SLOWED] if slowed else ["-m", "tests.support.scripted_server" if script else "kilnlm"]
     env = os.environ | (script.write(folder) if script else {})
     options = ["--port", "0", "--threads", "1", *options, *(["--api-key", key] if key else [])]
+    models = bundle if isinstance(bundle, list) else [bundle]
     log = folder / "server.log"
     with log.open("w") as file:
-        process = subprocess.Popen([sys.executable, *start, "serve", bundle, *options], stderr=file, env=env)
+        process = subprocess.Popen([sys.executable, *start, "serve", *models, *options], stderr=file, env=env)
     try:
         deadline = time.monotonic() + 120
         while "/v1\n" not in log.read_text():

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from gguf import TokenType
 
+from kilnlm_runtime.tokenizer import infill
+
 # Files often declare one end token and are trained to give another.
 _END_MARKERS = (
     *(
@@ -20,15 +22,7 @@ _END_MARKERS = (
     *("<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
     *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
-_INFILL_MARKERS = (
-    *(
-        form.format(part)
-        for form in ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")
-        for part in ("prefix", "middle", "suffix")
-    ),
-    *(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),
-    *(f"\u2581<{part}>" for part in ("PRE", "MID", "SUF")),
-)
+_INFILL_MARKERS = [text for role in sorted(infill.NEEDED) for text in infill.SPELLINGS[role]]
 
 
 def end_markers(

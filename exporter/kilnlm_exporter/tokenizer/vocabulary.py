@@ -24,6 +24,7 @@ from kilnlm_exporter.tokenizer.tokenizer_json import (
 )
 from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
 from kilnlm_runtime.tokenizer.added_tokens import AddedToken
+from kilnlm_runtime.tokenizer.infill import SPELLINGS
 from kilnlm_runtime.tokenizer.stored import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TokenizerSettings
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
@@ -39,6 +40,9 @@ _TEMPLATE_NAMES = {
     "pad_token": "padding",
     "sep_token": "seperator",
     "mask_token": "mask",
+}
+_INFILL_KEYS = {"prefix": "pre", "suffix": "suf", "middle": "mid"} | {
+    f"fim_{role}": role for role in SPELLINGS
 }
 _UNNAMED = (
     f"it names no pre-tokenizer ({_PREFIX}pre), and its vocabulary is not a known one: export the model's "
@@ -175,6 +179,11 @@ class _Vocabulary:
             tool_template=self.text("tokenizer.chat_template.tool_use"),
             sampling_defaults=sampling_defaults(self.metadata),
             suppressed=tuple(token for token in suppressed if 0 <= token < len(self.pieces)),
+            infill={
+                role: token
+                for key, role in _INFILL_KEYS.items()
+                if (token := self.declared_id(key)) is not None
+            },
             **particulars,
         )
         return Tokenizer(files | ({TEMPLATE_FILE: self.template} if self.template else {}), settings)

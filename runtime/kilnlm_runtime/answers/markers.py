@@ -39,13 +39,14 @@ class StopStrings(Markers):
 
     def __init__(self, stops: Iterable[str], tokenizer: Tokenizer) -> None:
         self.stand_ins: dict[int, str] = {}
-        spellings = set(stops)
-        for stop in sorted(spellings):
+        self.given = {stop: stop for stop in sorted(stops)}  # by how each may be spelled
+        for given in list(self.given):
+            stop = given
             for token, name in control_tokens(tokenizer, stop).items():
                 unused = _SURROGATES[len(self.stand_ins) % len(_SURROGATES)]
                 stop = stop.replace(name, self.stand_ins.setdefault(token, chr(unused)))
-            spellings.add(stop)
-        super().__init__(spellings)
+            self.given[stop] = given
+        super().__init__(self.given)
         self._hidden = dict.fromkeys(map(ord, self.stand_ins.values()))
 
     def visible(self, text: str) -> str:

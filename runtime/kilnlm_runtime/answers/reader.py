@@ -27,6 +27,7 @@ class Reader:
         self._form, self._decoder, self._parts = form, decoder, parts
         self.calls: list[dict[str, Any]] = []  # those that are whole, in OpenAI's shape
         self.stopped = False  # by a stop string
+        self.stop_string: str | None = None
         self._held = self._before_stop = ""
         self._trim = False  # drop white space until other text comes
         self._since_control = math.inf  # characters, from the start of the last control token
@@ -295,6 +296,7 @@ class Reader:
             self._trim &= not text
             at = stops.find(text)
             self.stopped = at is not None
+            self.stop_string = None if at is None else stops.given[stops.first(text[at:])]
             free = stops.settled(text) if at is None else at
             text, self._before_stop = text[:free], "" if self.stopped else text[free:]
         self._emit("text", text)

@@ -10,6 +10,7 @@ from kilnlm_runtime.cli.program import Exporter
 from kilnlm_runtime.cli.terminal import notice, write_generated, write_reasoning
 from kilnlm_runtime.cli.text_input import read_document
 from kilnlm_runtime.errors import BundleError
+from kilnlm_runtime.pulled import bundle_named
 from kilnlm_runtime.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="BUNDLE|MODEL", help="A bundle, or a model to export into the cache folder first."
+        metavar="BUNDLE|MODEL",
+        help="A bundle, a pulled model, or a model to export into the cache folder first.",
     ),
 ]
 Target = Annotated[str | None, typer.Option(help="One of the bundle's targets. By default, the best here.")]
@@ -69,9 +71,8 @@ def recipe(parameters: Mapping[str, Any]) -> Recipe:
 
 
 def _find_bundle(command: typer.Context, source: str, target: str | None) -> Path:
-    # A folder is a bundle, sound or not, unless it is a Hugging Face checkpoint.
-    if Path(source).is_dir() and not Path(source, "config.json").exists():
-        return Path(source)
+    if bundle := bundle_named(source):
+        return bundle
     exporter: Exporter | None = command.obj
     if exporter is None:
         raise BundleError(

@@ -38,6 +38,7 @@ class Job:
         self.reasoning_tokens = 0
         self.timings = Timings(len(prompt))
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None  # the one that ended the text
         self.error: Exception | None = None
         self.cancelled = False
         # Jobs share cached text only within a scope, and there only in whole messages or pages.
@@ -148,7 +149,7 @@ class Job:
     def _finish(self, reason: FinishReason) -> None:
         reader = self._reader
         reader.finish(reason == "stop")
-        self._calls, self.sampler = reader.calls, None
+        self._calls, self.stop_string, self.sampler = reader.calls, reader.stop_string, None
         del self._reader
         reason = "stop" if reader.stopped else reason
         self.finish_reason = "tool_calls" if reason == "stop" and reader.calls else reason

@@ -4,14 +4,15 @@ import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from kilnlm_runtime.answers.dialect import Dialect
 from kilnlm_runtime.answers.form import Form, Forms
 from kilnlm_runtime.answers.reader import Reader
-from kilnlm_runtime.answers.tools import checked_tools
+from kilnlm_runtime.answers.reasoning import Reasoning
+from kilnlm_runtime.answers.tools import Tools, checked_tools
 from kilnlm_runtime.bundle.manifest import Graph, Manifest
 from kilnlm_runtime.chat.conversation import Message, for_template
 from kilnlm_runtime.errors import ContextFullError, PromptError, UsageError
@@ -19,12 +20,21 @@ from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options
 from kilnlm_runtime.generation.prompt_rows import Embedding, Scores
 from kilnlm_runtime.generation.results import Part
+from kilnlm_runtime.tokenizer.infill import Gap, gap_tokens
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Iterable[int]
 Check = Callable[[], None]  # called every few milliseconds of slow work, which it cancels by raising
 
 _PROMPT_TAIL = 16  # tokens, in which a template may open the reasoning, or open and close it
+
+
+class Turn(NamedTuple):
+    """A conversation's prompt, and what may follow it."""
+
+    tokens: list[int]
+    reasoning: Reasoning | None
+    tools: Tools | None
 
 
 class JobMaker:
@@ -43,7 +53,7 @@ class JobMaker:
         return self.for_turn(messages, options, ChatOptions(template_variables=variables))[0]
 
     def for_prompts(
-        self, prompts: Iterable[Prompt], options: Options, copies: int = 1, check: Check = lambda: None
+        self, prompts: Iterable[Prompt | Gap], options: Options, copies: int = 1, check: Check = lambda: None
     ) -> list[Job]:
         started = time.perf_counter()
         self._check_options(options)
@@ -67,17 +77,31 @@ class JobMaker:
     ) -> list[Job]:
         started = time.perf_counter()
         self._check_options(options)
-        tools = checked_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        limit = self._positions(options) - 1
+        with self._fitting(options):
+            tokens, reasoning, tools = self.turn(messages, chat, limit, check)
         if tools and self.mode(options) == "redecode":
             raise _greedy_only()
+        self._check_tokens(tokens, options, limit)
+        calls = (tools, self._current_dialect().call_format) if tools else None
+        form = self._forms.form(options, reasoning, calls)
+        return self._jobs(tokens, options, form, not chat.continue_final_message, started, copies)
+
+    def turn(
+        self,
+        messages: Sequence[Message],
+        chat: ChatOptions,
+        limit: int | None = None,
+        check: Check = lambda: None,
+    ) -> Turn:
+        tools = checked_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         dialect, variables = self._current_dialect(), chat.variables()
         adapt = None if "tools" in variables else dialect.adapt  # else the caller deals with the template
         variables = ({"tools": tools.shown} if tools else {}) | variables
-        limit, continued = self._positions(options) - 1, chat.continue_final_message
-        with self._fitting(options):
-            tokens = self._tokenizer.encode_chat(
-                messages, variables, continue_final_message=continued, limit=limit, check=check, adapt=adapt
-            )
+        continued = chat.continue_final_message
+        tokens = self._tokenizer.encode_chat(
+            messages, variables, continue_final_message=continued, limit=limit, check=check, adapt=adapt
+        )
         if continued:
             tail = for_template(messages[-1:])[0]["content"]
             if dialect.reasoning and not tail.lstrip().startswith(dialect.reasoning.opening):
@@ -88,9 +112,7 @@ class JobMaker:
         if reasoning and reasoning.begun and chat.reasoning_effort == "none":  # the template has no switch
             tokens += self._tokenizer.encode(reasoning.closing + "\n\n", add_bos=False)
             reasoning = None
-        self._check_tokens(tokens, options, limit)
-        form = self._forms.form(options, reasoning, (tools, dialect.call_format) if tools else None)
-        return self._jobs(tokens, options, form, not continued, started, copies)
+        return Turn(tokens, reasoning, tools)
 
     def for_embeddings(self, texts: Iterable[Prompt], check: Check = lambda: None) -> list[Job]:
         started, options, jobs = time.perf_counter(), Options(max_tokens=0, mode="kv"), []
@@ -132,8 +154,11 @@ class JobMaker:
             f"Shorten it{remedy and f', or {remedy}'}."
         )
 
-    def _prompt_tokens(self, prompt: Prompt, options: Options, limit: int, check: Check) -> list[int]:
+    def _prompt_tokens(self, prompt: Prompt | Gap, options: Options, limit: int, check: Check) -> list[int]:
         check()
+        if isinstance(prompt, Gap):
+            with self._fitting(options):
+                prompt = gap_tokens(prompt, self._tokenizer, limit, check)
         if not isinstance(prompt, str):
             return self._check_tokens(token_ids(prompt), options, limit)
         if not prompt:

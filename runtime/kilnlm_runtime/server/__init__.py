@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server over one bundle. `docs/server.md` describes it."""
+"""Serves models over HTTP, in several protocols. `docs/server.md` describes it."""

@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
@@ -17,28 +16,25 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kilnlm_runtime.errors import KilnError
 from kilnlm_runtime.server.callers import Access, credential
 from kilnlm_runtime.server.monitor import CLIENT_GONE, Monitor
-from kilnlm_runtime.server.protocol import ROUTES
-from kilnlm_runtime.server.protocol.fields import Json
-from kilnlm_runtime.server.protocol.replies import Tally, event
+from kilnlm_runtime.server.protocol import ROUTES, llama
+from kilnlm_runtime.server.protocol.fields import Json, decoded
+from kilnlm_runtime.server.protocol.ollama import models as ollama
+from kilnlm_runtime.server.protocol.openai import models as openai
+from kilnlm_runtime.server.protocol.replies import Tally
+from kilnlm_runtime.server.protocol.wires import wire_of
 from kilnlm_runtime.server.refusals import Refusal, as_refusal, too_large
 from kilnlm_runtime.server.service import LastEvents, Output, Query, Service, Whole
 from kilnlm_runtime.server.stored import STORING_ROUTES, Store
 
 BODY_SECONDS = 60  # a client that stalls while sending is dropped after this long
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Api:
     def __init__(self, service: Service, access: Access, max_body: int) -> None:
         self._service, self._access, self._max_body = service, access, max_body
         self._store = Store(service, max_body)
-        self._card = {
-            "id": service.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "kilnlm",
-        }
+        self._catalog = service.catalog
         self.monitor = Monitor()
 
     def app(self) -> ASGIApp:
@@ -49,6 +45,12 @@ class Api:
             guarded.get("/metrics")(self._metrics)
             guarded.get("/models")(self._models)
             guarded.get("/models/{name:path}")(self._model)
+            guarded.get("/props")(self._props)
+            guarded.get("/api/version")(self._version)
+            guarded.get("/api/tags")(self._tags)
+            guarded.get("/api/ps")(self._running)
+            guarded.post("/api/show")(self._show)
+            guarded.post("/api/pull")(self._pull)
             for route in ROUTES:
                 guarded.post(route)(self._answerer(route))
             for route in STORING_ROUTES:
@@ -67,7 +69,7 @@ class Api:
             try:
                 self._access.check_source(Headers(scope=scope))
             except Refusal as refusal:
-                return await _json(refusal.content(), refusal.status)(scope, receive, send)
+                return await _refused(scope, refusal)(scope, receive, send)
             await app(scope, receive, send)
 
         return screened
@@ -82,17 +84,39 @@ class Api:
         return Response(self.monitor.metrics(await self._service.load()), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return _json({"object": "list", "data": [self._card]})
+        return _json(openai.listing(self._catalog.cards))
 
     async def _model(self, name: str) -> Response:
-        if name != (own := self._service.name):
-            raise Refusal(404, "model_not_found", f"There is no such model. This server has {own!r}.")
-        return _json(self._card)
+        return _json(openai.described(self._catalog.named(name)))
+
+    async def _props(self, model: str | None = None) -> Response:
+        card = self._catalog.answering(model)
+        return _json(await asyncio.to_thread(llama.props, card, self._service.settings.slots))
+
+    async def _version(self) -> Response:
+        return _json({"version": ollama.VERSION})
+
+    async def _tags(self) -> Response:
+        return _json({"models": list(map(ollama.listed, self._catalog.cards))})
+
+    async def _running(self) -> Response:
+        loaded = (await self._service.residences()).items()
+        return _json({"models": [ollama.running(self._catalog.named(name), each) for name, each in loaded]})
+
+    async def _show(self, request: Request) -> Response:
+        fields = decoded(await self._body(request))
+        card = self._catalog.answering(fields.get("model") or fields.get("name"))
+        return _json(await asyncio.to_thread(ollama.shown, card))
+
+    async def _pull(self) -> Response:
+        raise Refusal(
+            403, None, "This server downloads nothing. Run `kilnlm pull MODEL`, and start it again."
+        )
 
     def _answerer(self, route: str) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             query = Query(route, await self._body(request), credential(request.headers))
-            return _Relay(self._store.answer(query))
+            return _Relay(self._store.answer(query), route)
 
         return answer
 
@@ -124,9 +148,9 @@ class Api:
 class _Relay(Response):
     """Sends an answer, and cancels it at whatever stage if the client hangs up."""
 
-    def __init__(self, answer: AsyncGenerator[Output]) -> None:
+    def __init__(self, answer: AsyncGenerator[Output], route: str) -> None:
         super().__init__()
-        self._answer, self._streaming = answer, False
+        self._answer, self._wire, self._streaming = answer, wire_of(route), False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -150,18 +174,25 @@ class _Relay(Response):
                         await self._stream(send, output, more=True)
         except Exception as error:
             refusal = scope["state"]["refusal"] = as_refusal(error)
-            whole, ending = _json(refusal.content(), refusal.status), event(refusal.content())
+            whole, ending = _refused(scope, refusal), self._wire.frame(self._wire.error(refusal))
         await (self._stream(send, ending, more=False) if self._streaming else whole(scope, receive, send))
 
     async def _stream(self, send: Send, events: bytes, more: bool) -> None:
         if not self._streaming:
             self._streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            headers = Headers(
+                {"content-type": f"{self._wire.stream_type}; charset=utf-8", "cache-control": "no-cache"}
+            )
+            await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         await send({"type": "http.response.body", "body": events, "more_body": more})
 
 
 def _json(content: Json, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, _HEADERS.get(status), "application/json")
+
+
+def _refused(scope: Scope, refusal: Refusal) -> Response:
+    return _json(wire_of(scope["path"]).error(refusal), refusal.status)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -171,5 +202,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = Refusal(
             error.status_code, None, f"{error.detail}: {request.method} {request.scope['path']!r}."
         )
-    refusal = as_refusal(error)
-    return _json(refusal.content(), refusal.status)
+    return _refused(request.scope, as_refusal(error))

@@ -1,7 +1,6 @@
-"""Failures, with their HTTP status and in OpenAI's shape."""
+"""Failures, with their HTTP status."""
 
 import logging
-from typing import Any
 
 from kilnlm_runtime.errors import ContextFullError, KilnError, PromptError, UsageError
 from kilnlm_runtime.generation.options import OptionError
@@ -16,11 +15,6 @@ class Refusal(KilnError):
 
     def __str__(self) -> str:
         return self.message
-
-    def content(self) -> dict[str, Any]:
-        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        kind = "server_error" if self.status >= 500 else kind
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def as_refusal(error: Exception) -> Refusal:

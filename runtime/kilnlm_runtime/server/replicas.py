@@ -17,26 +17,33 @@ from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices import device_of, host
 from kilnlm_runtime.engine.loading import choose_target
 from kilnlm_runtime.errors import DeviceError
-from kilnlm_runtime.recipe import Recipe
+from kilnlm_runtime.server.catalog import Catalog
 from kilnlm_runtime.server.ray_cluster import joined, keep_replica_local
 from kilnlm_runtime.server.refusals import Refusal, as_refusal, queue_full, shutting_down
-from kilnlm_runtime.server.service import Load, LocalService, Output, Query, Service
+from kilnlm_runtime.server.service import Load, LocalService, Output, Query, Service, Settings
+from kilnlm_runtime.server.shelf import Residence, Shelf
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _PROMPT_START = 256  # characters or ids of a plain prompt that choose its replica
 
 
 @contextmanager
-def replicated(
-    recipe: Recipe, count: int, address: str | None, slots: int, queue: int, speculate: bool
-) -> Iterator[Service]:
-    bundle = Bundle(recipe.bundle)
-    recipe = replace(recipe, bundle=recipe.bundle.absolute(), draft=recipe.draft and recipe.draft.absolute())
+def replicated(catalog: Catalog, settings: Settings, count: int, address: str | None) -> Iterator[Service]:
+    on_gpu = False
+    for card in catalog.cards:
+        recipe, bundle = card.recipe, Bundle(card.recipe.bundle)
+        if address is None:
+            threads = recipe.threads or max(host.default_threads() // count, 1)
+            card.recipe = recipe = replace(
+                recipe, target=choose_target(bundle, recipe.target), threads=threads
+            )
+        on_gpu |= bool(recipe.target and device_of(bundle.module(recipe.target)).is_gpu)
     if address is None:
-        threads = recipe.threads or max(host.default_threads() // count, 1)
-        recipe = replace(recipe, target=choose_target(bundle, recipe.target), threads=threads)
-        recipe.load()  # so that what is wrong shows here, in its own words
-    on_gpu = bool(recipe.target and device_of(bundle.module(recipe.target)).is_gpu)
+        if len(catalog.cards) > 1 and not on_gpu:
+            settings = settings._replace(memory=settings.memory or host.available_memory() // count)
+        Shelf(
+            catalog, settings.slots, settings.memory
+        ).close()  # so that what is wrong shows here, in its own words
     needs = {"num_gpus": int(on_gpu), "num_cpus": (recipe.threads or 1) if address else 0}
     with joined(address):
         import ray
@@ -50,7 +57,7 @@ def replicated(
             _Replica,
             num_replicas=count,
             # A replica with no free slot passes a request on to the next one, or leaves it to wait here.
-            max_ongoing_requests=slots,
+            max_ongoing_requests=settings.slots,
             request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
             ray_actor_options=needs,
             health_check_period_s=2,
@@ -63,26 +70,29 @@ def replicated(
         try:
             try:
                 handle = serve.run(
-                    deployment.bind(recipe, slots, speculate, address is None),
+                    deployment.bind(catalog, settings, address is None),
                     name=application,
                     route_prefix=None,
                 )
             except RuntimeError as error:
                 raise DeviceError(
                     f"The replicas did not start: {str(error).strip().splitlines()[-1]} Every machine needs "
-                    "the same kilnlm, and the bundle at the same path."
+                    "the same kilnlm, and the bundles at the same paths."
                 ) from None
-            yield _Replicas(handle, bundle.manifest.model.name, count * slots, queue)
+            yield _Replicas(handle, catalog, settings._replace(slots=count * settings.slots))
         finally:
             serve.delete(application)
 
 
 class _Replica:
-    def __init__(self, recipe: Recipe, slots: int, speculate: bool, local: bool) -> None:
+    def __init__(self, catalog: Catalog, settings: Settings, local: bool) -> None:
         if local:
             keep_replica_local()
         # It has a queue, as a cancelled request leaves the worker a step later than it leaves Ray's count.
-        self._service = LocalService(recipe.load(), slots, slots, speculate)
+        self._service = LocalService(catalog, settings._replace(queue=settings.slots))
+
+    async def residences(self) -> dict[str, Residence]:
+        return await self._service.residences()
 
     async def answer(self, query: Query) -> AsyncGenerator[Output | Refusal]:
         try:
@@ -94,8 +104,8 @@ class _Replica:
 
 
 class _Replicas:
-    def __init__(self, handle: Any, name: str, slots: int, queue: int) -> None:
-        self.name, self._handle, self._slots, self._capacity = name, handle, slots, slots + queue
+    def __init__(self, handle: Any, catalog: Catalog, settings: Settings) -> None:
+        self._handle, self.catalog, self.settings = handle, catalog, settings
         self._responses: set[Any] = set()
         self._stopping = False
 
@@ -103,7 +113,7 @@ class _Replicas:
         from ray.exceptions import RayError
         from ray.serve.exceptions import RayServeException
 
-        if len(self._responses) >= self._capacity:
+        if len(self._responses) >= self.settings.slots + self.settings.queue:
             raise queue_full()
         key = conversation_key(query.body)
         handle = self._handle.options(method_name="answer", stream=True, session_id=key)
@@ -123,8 +133,12 @@ class _Replicas:
             response.cancel()
 
     async def load(self) -> Load:
-        running = min(len(self._responses), self._slots)
+        running = min(len(self._responses), self.settings.slots)
         return Load(running, len(self._responses) - running)
+
+    async def residences(self) -> dict[str, Residence]:
+        """Those of one replica."""
+        return await self._handle.options(method_name="residences", session_id=uuid.uuid4().hex).remote()
 
     async def stop(self) -> None:
         self._stopping = True
@@ -139,7 +153,13 @@ def conversation_key(body: bytes) -> str:
         start = fields.get("messages") or fields.get("input") or fields.get("prompt")
         if isinstance(start, list) and isinstance(start[0], dict):
             start = start[: 1 + next(at for at, message in enumerate(start) if message.get("role") == "user")]
+            start = [_text(message.get("content") or "") for message in start]
         else:
             start = start[:_PROMPT_START]
         return hashlib.sha256(msgspec.json.encode(start, order="sorted")).hexdigest()
     return uuid.uuid4().hex  # any replica will do, if only to say what is wrong
+
+
+def _text(content: Any) -> str:
+    """Between turns, clients move marks such as `cache_control` from one part to another."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

@@ -1,14 +1,15 @@
-"""The thread that runs the model, and hands each request's progress to the event loop."""
+"""The thread that runs the models, and hands each request's progress to the event loop."""
 
 import asyncio
 import logging
 import threading
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
-from kilnlm_runtime.engine.batcher import Batcher
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.results import Part, TokenLogprob
+from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.refusals import Refusal, shutting_down
 
 _log = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ class Progress(NamedTuple):
 class Ticket:
     """One request's jobs. Made in the event loop, which then reads `progress`."""
 
-    def __init__(self, jobs: list[Job], streaming: bool) -> None:
-        self.jobs, self._streaming = jobs, streaming
+    def __init__(self, model: Model, jobs: list[Job], streaming: bool) -> None:
+        self.model, self.jobs, self._streaming = model, jobs, streaming
         self.progress: asyncio.Queue[Progress] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._unstarted = deque(range(len(jobs)))
@@ -35,8 +36,9 @@ class Ticket:
         for job in self.jobs:
             job.cancelled = True
 
-    def advance(self, batcher: Batcher, most: int) -> bool:
+    def advance(self, most: int) -> bool:
         """Keeps up to `most` jobs in the batcher. Returns whether any is left."""
+        batcher = self.model.batcher
         for index, reported in list(self._reported.items()):
             job = self.jobs[index]
             if done := job.done:
@@ -65,9 +67,10 @@ class Ticket:
 
 
 class Worker:
-    def __init__(self, batcher: Batcher, slots: int) -> None:
-        batcher.reserve(slots)
-        self.slots, self._batcher = slots, batcher
+    """Models take a step each in turn, so no more cores are busy than with one. Each has `slots`."""
+
+    def __init__(self, slots: int, before_step: Callable[[Model], None]) -> None:
+        self.slots, self._before_step = slots, before_step
         self._tickets: list[Ticket] = []
         self._changed = threading.Condition()
         self._stopping = False
@@ -78,6 +81,13 @@ class Worker:
     def load(self) -> int:
         """The requests that are running or waiting for a slot."""
         return len(self._tickets)
+
+    @property
+    def running(self) -> int:
+        return sum(min(count, self.slots) for count in Counter(t.model for t in self._tickets).values())
+
+    def runs(self, model: Model) -> bool:
+        return any(ticket.model is model for ticket in self._tickets)
 
     def stop(self) -> None:
         """Ends the requests that are left with an error, after the step in progress."""
@@ -90,7 +100,7 @@ class Worker:
         with self._changed:
             if self._stopping:
                 raise shutting_down()
-            if ticket.advance(self._batcher, self.slots):
+            if ticket.advance(self.slots):
                 self._tickets.append(ticket)
                 self._changed.notify()
 
@@ -99,18 +109,24 @@ class Worker:
             with self._changed:
                 self._changed.wait_for(lambda: self._tickets or self._stopping)
                 if self._stopping:
-                    return self._report(failure=shutting_down())
-            try:
-                self._batcher.step()
-            except Exception:  # a defect: it must not leave every later request hanging
-                _log.exception("A step failed.")
-                self._report(Refusal(500, None, "The model failed. The server's log has the cause."))
-            else:
-                self._report()
+                    return self._report(self._tickets, shutting_down())
+            self._step(self._tickets[0].model)
 
-    def _report(self, failure: Exception | None = None) -> None:
+    def _step(self, model: Model) -> None:
+        failure = None
+        try:
+            self._before_step(model)
+            model.batcher.step()
+        except Exception:  # a defect: it must not leave every later request hanging
+            _log.exception("A step failed.")
+            failure = Refusal(500, None, "The model failed. The server's log has the cause.")
         with self._changed:
-            if failure:
-                for job in (job for ticket in self._tickets for job in ticket.jobs if not job.done):
-                    job.error = failure
-            self._tickets = [ticket for ticket in self._tickets if ticket.advance(self._batcher, self.slots)]
+            self._report([ticket for ticket in self._tickets if ticket.model is model], failure)
+
+    def _report(self, tickets: list[Ticket], failure: Exception | None) -> None:
+        """Those that are left go to the back."""
+        if failure:
+            for job in (job for ticket in tickets for job in ticket.jobs if not job.done):
+                job.error = failure
+        left = [ticket for ticket in tickets if ticket.advance(self.slots)]
+        self._tickets = [ticket for ticket in self._tickets if ticket not in tickets] + left

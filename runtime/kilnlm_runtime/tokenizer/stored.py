@@ -31,6 +31,7 @@ class TokenizerSettings(msgspec.Struct, frozen=True):
     tool_template: str | None = None  # replaces the chat template when there are tools
     sampling_defaults: dict[str, int | float] = {}
     suppressed: tuple[Id, ...] = ()
+    infill: dict[str, Id] = {}  # the marks that the file declares, by their roles
 
 
 class _Model(msgspec.Struct):

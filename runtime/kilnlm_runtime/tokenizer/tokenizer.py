@@ -14,6 +14,7 @@ from kilnlm_runtime.tokenizer.hf_tokenizers import (
     byte_level_spelling,
     sentencepiece_spelling,
 )
+from kilnlm_runtime.tokenizer.infill import SPELLINGS
 from kilnlm_runtime.tokenizer.pipelines import Check, CheckpointPipeline, GGUFPipeline
 from kilnlm_runtime.tokenizer.stored import (
     SCORES_FILE,
@@ -79,6 +80,17 @@ class Tokenizer:
     @property
     def bos(self) -> int | None:
         return self._settings.bos
+
+    @property
+    def adds_bos(self) -> bool:
+        return self._settings.add_bos
+
+    @functools.cached_property
+    def infill_tokens(self) -> dict[str, int]:
+        """The marks for filling in the middle that the model has, by their roles."""
+        ids = {token.content: token.id for token in self._added.values()}
+        spelt = {role: ids[text] for role, texts in SPELLINGS.items() for text in texts if text in ids}
+        return spelt | self._settings.infill
 
     @property
     def end_tokens(self) -> tuple[int, ...]:

@@ -99,14 +99,24 @@ def home(tmp_path_factory):
 
 @pytest.mark.parametrize("agent", CALLS)
 def test_an_agent_finishes_a_turn_with_a_tool_call(server, agent, home, tmp_path):
+    finish_a_turn(server, agent, home, tmp_path, f"{SECRET} for {agent}", server.reasons)
+
+
+@pytest.mark.parametrize("server", [gpt_oss], indirect=True)
+def test_an_agent_does_so_in_anthropics_messages(server, home, tmp_path):
+    finish_a_turn(server, "opencode", home, tmp_path, f"{SECRET} in Messages", True, sdk="anthropic")
+    assert "/v1/messages 200" in server.log.read_text().splitlines()[-1]
+
+
+def finish_a_turn(server, agent, home, tmp_path, note, reasons, **settings):
     name, arguments = CALLS[agent]
     subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
-    (tmp_path / "note.txt").write_text(note := f"{SECRET} for {agent}")
-    assert getattr(agents, agent)(server.url, ASKED, tmp_path, home).strip() == ANSWER
+    (tmp_path / "note.txt").write_text(note)
+    assert getattr(agents, agent)(server.url, ASKED, tmp_path, home, **settings).strip() == ANSWER
     assert {line.split()[2] for line in server.log.read_text().splitlines() if "seconds=" in line} == {"200"}
     (last,) = (prompt for prompt in prompts(server.log.parent) if note in prompt)
     turn = last[last.rindex(ASKED) : last.index(note)]
     assert all(str(text) in turn for text in (name, *arguments, *arguments.values()))
-    assert (BEFORE in turn) == server.reasons
+    assert (BEFORE in turn) == reasons
     counts = re.findall(r"prompt_tokens=(\d+) cached_tokens=(\d+)", server.log.read_text())
     assert int(counts[-1][1]) > 0.95 * int(counts[-1][0])  # the second request goes on from the first

@@ -242,6 +242,7 @@ def test_concurrent_clients_each_get_their_own_answer(server, model):
         {"messages": []},
         {"messages": None},
         {"messages": [{"role": "narrator", "content": "x"}]},
+        {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
     ],
     ids=lambda option: next(iter(option)),

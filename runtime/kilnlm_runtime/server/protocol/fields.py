@@ -1,5 +1,6 @@
 """The fields that clients of other servers send: which are ignored, and what the rest are called here."""
 
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -21,13 +22,13 @@ _IGNORED = frozenset(
 )
 # These can change it, and are taken only with a value that does not.
 _NEUTRAL: dict[str, list[Any]] = {
-    "suffix": [""],
+    **{name: [""] for name in ("suffix", "template")},
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "reasoning_format": ["auto", "deepseek"],
     "top_n_sigma": [-1, 0],
     "min_keep": [0, 1],
-    **{name: [[]] for name in ("functions", "lora")},
+    **{name: [[]] for name in ("functions", "lora", "context")},
     **{name: [1] for name in ("best_of", "typical_p", "tfs_z", "length_penalty", "skip_special_tokens")},
     **{name: [0] for name in ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a")},
     **{name: [0] for name in ("min_tokens", "n_indent", "t_max_predict_ms")},
@@ -60,10 +61,10 @@ def decoded(body: bytes) -> Json:
         raise UsageError(f"The body must be a JSON object: {error}.") from None
 
 
-def given_fields(body: bytes) -> Json:
-    """Those that ask for something."""
-    fields = {name: value for name, value in decoded(body).items() if value is not None}
-    for name in sorted(fields.keys() & _NEUTRAL.keys()):
+def given_fields(fields: Json, own: Collection[str]) -> Json:
+    """Those that ask for something. The route reads its `own` itself."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(fields.keys() & _NEUTRAL.keys() - set(own)):
         if fields.pop(name) not in _NEUTRAL[name]:
             raise OptionError(f"`{name}` is not supported with this value. Leave it out.", name)
     fields = {_ALIASES[name]: fields.pop(name) for name in fields.keys() & _ALIASES.keys()} | fields

@@ -1,16 +1,21 @@
-"""What replies have in common."""
+"""What replies have in common. Each is written from one stream: the `Progress` of its jobs."""
 
-import time
-import uuid
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from kilnlm_runtime.generation.job import Job
-from kilnlm_runtime.model import Model
+from kilnlm_runtime.generation.options import OptionError
+from kilnlm_runtime.generation.prompt_rows import Embedding
+from kilnlm_runtime.generation.prompts import Prompt
+from kilnlm_runtime.generation.results import PartKind, TokenLogprob
 from kilnlm_runtime.server.protocol.fields import Json
-from kilnlm_runtime.server.protocol.requests import ChoicesBody
+from kilnlm_runtime.server.protocol.requests import Served
 from kilnlm_runtime.server.worker import Progress
 
 
@@ -28,9 +33,9 @@ class Reply(ABC):
 
     stored = False  # whether the client may name it later
 
-    def __init__(self, model: Model, jobs: list[Job], copies: int = 1) -> None:
+    def __init__(self, served: Served, jobs: list[Job], copies: int = 1) -> None:
         self.jobs, self._copies = jobs, copies
-        self._name, self._tokenizer = model.bundle.manifest.model.name, model.tokenizer
+        self._name, self._tokenizer = served.name, served.model.tokenizer
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -47,13 +52,44 @@ class Reply(ABC):
         )
 
 
+class Ready(Reply):
+    """One that needs no job."""
+
+    def __init__(self, served: Served, content: Json) -> None:
+        super().__init__(served, [])
+        self._content = content
+
+    def whole(self) -> Json:
+        return self._content
+
+
+class Embeddings(Reply):
+    def __init__(
+        self,
+        served: Served,
+        texts: Sequence[Prompt],
+        dimensions: int | None,
+        written: Callable[[list[np.ndarray], int], Json],
+    ) -> None:
+        """`written` gets the vectors, and how many tokens the texts have."""
+        width = served.model.width
+        if dimensions is not None and not 1 <= dimensions <= width:
+            raise OptionError(f"`dimensions` can be from 1 to {width} with this model.", "dimensions")
+        super().__init__(served, served.model.jobs.for_embeddings(texts, served.check))
+        self._dimensions, self._written = dimensions, written
+
+    def whole(self) -> Json:
+        vectors = [job.rows.vector(self._dimensions) for job in self.jobs if isinstance(job.rows, Embedding)]
+        return self._written(vectors, self.tally().prompt_tokens)
+
+
 class StreamedReply(Reply):
-    """It comes as server-sent events, if the request asked for that."""
+    """It comes as events, if the request asked for that."""
 
     streaming: bool
 
-    @abstractmethod
-    def opening(self) -> bytes: ...
+    def opening(self) -> bytes:
+        return b""
 
     @abstractmethod
     def events(self, news: Progress) -> bytes: ...
@@ -61,75 +97,78 @@ class StreamedReply(Reply):
     @abstractmethod
     def closing(self) -> bytes: ...
 
+    def _logprobs(self, entries: Sequence[TokenLogprob]) -> list[Json]:
+        def scored(token: int, logprob: float) -> Json:
+            spelling = self._tokenizer.token_bytes(token, special=True)
+            return {"token": self._token_name(token), "logprob": logprob, "bytes": list(spelling)}
 
-class ChoicesReply(StreamedReply):
-    """A completion or a chat completion."""
-
-    ID_PREFIX: ClassVar[str]
-    WHOLE: ClassVar[str]
-    CHUNK: ClassVar[str]
-
-    def __init__(self, model: Model, jobs: list[Job], body: ChoicesBody) -> None:
-        super().__init__(model, jobs, body.n)
-        self.streaming, self._include_usage = body.stream, body.stream_options.include_usage
-        self._head = {
-            "id": self.ID_PREFIX + uuid.uuid4().hex,
-            "created": int(time.time()),
-            "model": self._name,
-        }
-
-    def whole(self) -> Json:
-        choices = [
-            {"index": index, **self._content(index), "finish_reason": job.finish_reason}
-            for index, job in enumerate(self.jobs)
+        return [
+            scored(entry.token, entry.logprob) | {"top_logprobs": [scored(*top) for top in entry.top]}
+            for entry in entries
         ]
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
-
-    def opening(self) -> bytes:
-        return b""
-
-    def events(self, news: Progress) -> bytes:
-        reason = self.jobs[news.choice].finish_reason if news.done else None
-        events = [self._chunk(news.choice, delta) for delta in self._deltas(news)]
-        if reason:
-            events.append(self._chunk(news.choice, self._no_delta(), reason))
-        return b"".join(events)
-
-    def closing(self) -> bytes:
-        usage = self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage()}
-        return (event(usage) if self._include_usage else b"") + b"data: [DONE]\n\n"
-
-    @abstractmethod
-    def _content(self, choice: int) -> Json: ...
-
-    @abstractmethod
-    def _deltas(self, news: Progress) -> list[Json]: ...
-
-    @abstractmethod
-    def _no_delta(self) -> Json: ...
-
-    def _chunk(self, index: int, delta: Json, reason: str | None = None) -> bytes:
-        choice = {"index": index, "logprobs": None, **delta, "finish_reason": reason}
-        no_usage = {"usage": None} if self._include_usage else {}
-        return event(self._head | {"object": self.CHUNK, "choices": [choice]} | no_usage)
-
-    def _usage(self) -> Json:
-        tally = self.tally()
-        return {
-            "prompt_tokens": tally.prompt_tokens,
-            "completion_tokens": tally.completion_tokens,
-            "total_tokens": tally.prompt_tokens + tally.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(job.reasoning_tokens for job in self.jobs),
-                "accepted_prediction_tokens": tally.accepted_tokens,
-                "rejected_prediction_tokens": tally.drafted_tokens - tally.accepted_tokens,
-            },
-        }
 
     def _token_name(self, token: int) -> str:
         return self._tokenizer.token_bytes(token, special=True).decode(errors="backslashreplace")
 
 
-def event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+@dataclass(eq=False)
+class Block:
+    """A run of reasoning or of text, or one call, whose text is its arguments."""
+
+    kind: PartKind
+    name: str  # of a call's tool
+    call_id: str
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def arguments(self) -> msgspec.Raw | None:
+        """On one line, or None if they were cut short."""
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.Raw(msgspec.json.format(self.text, indent=-1))
+        return None
+
+
+class BlockReply(StreamedReply):
+    """One answer, in blocks that begin, grow and end."""
+
+    def __init__(self, served: Served, jobs: list[Job], streaming: bool) -> None:
+        super().__init__(served, jobs)
+        (self._job,), self.streaming = jobs, streaming
+        self._blocks: list[Block] = []
+
+    def whole(self) -> Json:
+        if not self.streaming:
+            self.events(Progress(0, self._job.take_parts(), [], True))
+        return self._whole()
+
+    def events(self, news: Progress) -> bytes:
+        events, blocks = b"", self._blocks
+        for kind, text, id in news.parts:
+            if kind != "arguments" and not (blocks and blocks[-1].kind == kind != "call"):
+                events += self._end(blocks[-1]) if blocks else b""
+                blocks.append(Block(kind, text if kind == "call" else "", id))
+                events += self._begin(blocks[-1])
+            if kind != "call":
+                blocks[-1].pieces.append(text)
+                events += self._grow(blocks[-1], text)
+        if news.done and self._job.finish_reason and blocks:
+            events += self._end_last(blocks[-1])
+        return events
+
+    @abstractmethod
+    def _whole(self) -> Json: ...
+
+    def _begin(self, block: Block) -> bytes:
+        return b""
+
+    @abstractmethod
+    def _grow(self, block: Block, text: str) -> bytes: ...
+
+    def _end(self, block: Block) -> bytes:
+        return b""
+
+    def _end_last(self, block: Block) -> bytes:
+        return self._end(block)

@@ -1,16 +1,20 @@
-"""What the bodies of requests have in common."""
+"""The one kind of request that every protocol's body becomes, and what bodies have in common."""
 
+import dataclasses
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from kilnlm_runtime.generation.options import Alternatives, OptionError, Options, checked
+from kilnlm_runtime.generation.job import Job
+from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options, checked, checked_options
+from kilnlm_runtime.generation.prompts import Check, Prompt
 from kilnlm_runtime.model import Model
-from kilnlm_runtime.server.protocol.fields import NO_PENALTIES, Json, without_samplers
+from kilnlm_runtime.server.protocol.fields import NO_PENALTIES, Json, given_fields, without_samplers
+from kilnlm_runtime.tokenizer.infill import Gap
 
 MAX_JOBS = 2048  # of one request: its prompts times its `n`, or its texts to embed
 
@@ -22,6 +26,15 @@ _SHARED = frozenset(Options.__struct_fields__) - {
     "logit_bias",
     "temperature",
 }
+_TEXTS = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class Served(NamedTuple):
+    """The model that answers a request."""
+
+    name: str
+    model: Model
+    check: Check
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -38,13 +51,18 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class TextPart(Struct):
+    type: str
+    text: str | None = None
+
+
 class NamedSchema(Struct):
     schema: Json | None = None
     strict: bool | None = None
 
 
 class ResponseFormat(NamedSchema, kw_only=True):
-    """The Responses API and llama.cpp give the schema here, and a chat gives it one level down."""
+    """Most protocols give the schema here, and OpenAI's chat gives it one level down."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -70,32 +88,68 @@ class GenerationBody(Body):
     samplers: list[str] | None = None
 
 
-class ChoicesBody(GenerationBody):
-    n: Annotated[int, Meta(ge=1, le=128)] = 1
-    n_probs: Alternatives = 0
-    response_format: ResponseFormat | None = None
-    tools: list[Any] = []
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
+@dataclasses.dataclass
+class Request:
+    """A conversation to answer, or else prompts to continue."""
+
+    options: Json  # as `Options` names them
+    messages: Sequence[Json] = ()  # in OpenAI's shape
+    chat: ChatOptions = dataclasses.field(default_factory=ChatOptions)
+    prompts: Sequence[Prompt | Gap] = ()
+    copies: int = 1
+    format: ResponseFormat | None = None
+    format_field: str = "response_format"
+    defaults: Json = dataclasses.field(default_factory=dict)  # the protocol's, where the model has none
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the protocol's for options
+
+    def jobs(self, served: Served) -> list[Job]:
+        maker, usual = served.model.jobs, served.model.tokenizer.sampling_defaults
+        schema = self.format.options(self.format_field) if self.format else {}
+        if schema.keys() & self.options.keys():
+            message = f"`{self.format_field}` and `json_schema` both constrain the answer. Give one."
+            raise OptionError(message, self.format_field)
+        given = {"reuse_prefix": True, "temperature": 1.0} | self.defaults | usual | self.options | schema
+        given["logit_bias"] = usual.get("logit_bias", {}) | self.options.get("logit_bias", {})
+        try:
+            options = checked_options(given)
+            if self.prompts:
+                return maker.for_prompts(self.prompts, options, self.copies, served.check)
+            return maker.for_turn(self.messages, options, self.chat, self.copies, served.check)
+        except OptionError as error:
+            names = {**self.names, **dict.fromkeys(schema, self.format_field)}
+            if name := names.get(error.option or ""):
+                raise OptionError(re.sub(rf"`{error.option}\b", f"`{name}", str(error)), name) from None
+            raise
+
+    def prompt_tokens(self, served: Served) -> list[int]:
+        """Of the conversation, however long it is."""
+        return served.model.jobs.turn(self.messages, self.chat, check=served.check).tokens
 
 
+Kind = TypeVar("Kind", bound=Struct)
 Generation = TypeVar("Generation", bound=GenerationBody)
 Prompts = str | list[int | str | list[int]]
+Content = str | list[TextPart] | None
 
 
 def take_scope(fields: Json, credential: bytes) -> bytes:
     """Requests share cached text only if this is the same."""
     names = {name: fields.pop(name) for name in _Scope.__struct_fields__ if name in fields}
-    return hashlib.sha256(credential + msgspec.json.encode(checked(names, _Scope))).digest()
+    metadata = fields.get("metadata")
+    user = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return hashlib.sha256(credential + msgspec.json.encode([checked(names, _Scope), user])).digest()
 
 
-def split_generation(fields: Json, kind: type[Generation], model: Model) -> tuple[Generation, Json]:
-    """The request's own fields, and the options of its generation: the model's, where it is silent."""
-    given = {name: fields.pop(name) for name in fields.keys() & _SHARED}
+def body_of(fields: Json, kind: type[Kind]) -> Kind:
+    return checked(given_fields(fields, kind.__struct_fields__), kind)
+
+
+def split_generation(fields: Json, kind: type[Generation]) -> tuple[Generation, Json]:
+    """The request's own fields, and the options of its generation."""
+    fields = given_fields(fields, kind.__struct_fields__)
+    options = {name: fields.pop(name) for name in fields.keys() & _SHARED}
     body = checked(fields, kind)
-    options: Json = {"reuse_prefix": True, "temperature": 1.0} | model.tokenizer.sampling_defaults | given
-    bias = {int(token): amount for token, amount in body.logit_bias.items()}
-    options["logit_bias"] = options.get("logit_bias", {}) | bias
+    options["logit_bias"] = {int(token): amount for token, amount in body.logit_bias.items()}
     if body.temperature is not None:
         options["temperature"] = body.temperature
     if (window := body.repeat_last_n) is not None:
@@ -103,21 +157,40 @@ def split_generation(fields: Json, kind: type[Generation], model: Model) -> tupl
     return body, options | (without_samplers(body.samplers) if body.samplers else {})
 
 
-@contextmanager
-def formatted(options: Json, format: ResponseFormat | None, field: str) -> Iterator[Json]:
-    """Gives the options with the format's schema, and lays that schema's faults at the field's door."""
-    added = format.options(field) if format else {}
-    if added.keys() & options.keys():
-        raise OptionError(f"`{field}` and `json_schema` both constrain the answer. Give one.", field)
-    try:
-        yield options | added
-    except OptionError as error:
-        if added and error.option == "json_schema":
-            raise OptionError(str(error).replace("`json_schema`", f"`{field}`"), field) from None
-        raise
+def text_of(content: str | Sequence[TextPart] | None, field: str, between: str = "") -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    for part in content:
+        if "image" in part.type:
+            raise no_images(field)
+        if part.type not in _TEXTS or part.text is None:
+            raise OptionError(f"`{field}` has a part of the type {part.type[:100]!r}. Send only text.", field)
+    return between.join(part.text for part in content if part.text)
 
 
-def prompt_list(given: Prompts, field: str, copies: int = 1) -> list[Any]:
+def no_images(field: str) -> OptionError:
+    return OptionError(f"`{field}` has an image, and this model reads only text. Leave the image out.", field)
+
+
+def hosted_tool(kind: str) -> OptionError:
+    return OptionError(
+        f"`tools` has one of the type {kind[:100]!r}, which this server cannot run. "
+        "Offer it as a function, or leave it out.",
+        "tools",
+    )
+
+
+def goes_on(messages: Sequence[Json]) -> bool:
+    """Whether the last message is the start of the answer, in a protocol that has no field to say so."""
+    last = messages[-1] if messages else {}
+    return last.get("role") == "assistant" and bool(last["content"]) and not last.get("tool_calls")
+
+
+def tool_call(id: str, name: str, arguments: Any) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def prompt_list(given: Prompts | list[str], field: str, copies: int = 1) -> list[Any]:
     """One prompt is a text or a list of ids."""
     prompts = [given] if isinstance(given, str) or all(isinstance(item, int) for item in given) else given
     if len(prompts) * copies > MAX_JOBS:

@@ -1,32 +1,25 @@
 """POST /v1/chat/completions"""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from kilnlm_runtime.answers.schemas import plain_json
 from kilnlm_runtime.generation.job import Job
-from kilnlm_runtime.generation.options import Alternatives, ChatOptions, Effort, OptionError, checked_options
-from kilnlm_runtime.generation.prompts import Check
-from kilnlm_runtime.generation.results import Part, TokenLogprob
-from kilnlm_runtime.model import Model
+from kilnlm_runtime.generation.options import Alternatives, ChatOptions, Effort, OptionError
+from kilnlm_runtime.generation.results import Part
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.fields import Json
-from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
-from kilnlm_runtime.server.protocol.requests import ChoicesBody
+from kilnlm_runtime.server.protocol.openai.choices import ChoicesBody, ChoicesReply
+from kilnlm_runtime.server.protocol.replies import Reply
+from kilnlm_runtime.server.protocol.requests import Content, Request, Served
 from kilnlm_runtime.server.worker import Progress
-
-
-class _TextPart(Struct):
-    type: Literal["text"]
-    text: str
 
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
+    content: Content = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[Json] | None = None
@@ -36,7 +29,7 @@ class _Message(Struct):
     audio: None = None
 
     def plain(self) -> Json:
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        text = None if self.content is None else requests.text_of(self.content, "messages")
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": text or "" if self.role == "assistant" else text,
@@ -66,8 +59,13 @@ class _Body(ChoicesBody, kw_only=True):
     chat_template_kwargs: Json | None = None
 
 
-def read(fields: Json, model: Model, check: Check) -> Reply:
-    body, given = requests.split_generation(fields, _Body, model)
+def read(fields: Json, served: Served) -> Reply:
+    body, request = translated(fields)
+    return _Reply(served, request.jobs(served), body)
+
+
+def translated(fields: Json) -> tuple[_Body, Request]:
+    body, given = requests.split_generation(fields, _Body)
     if body.top_logprobs and not body.logprobs:
         raise OptionError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     if body.logprobs or body.n_probs:
@@ -87,17 +85,14 @@ def read(fields: Json, model: Model, check: Check) -> Reply:
         {"add_generation_prompt": body.add_generation_prompt} | variables,
     )
     messages = [message.plain() for message in body.messages]
-    with requests.formatted(given, body.response_format, "response_format") as options:
-        return _Reply(
-            model, model.jobs.for_turn(messages, checked_options(options), chat, body.n, check), body
-        )
+    return body, Request(given, messages, chat, copies=body.n, format=body.response_format)
 
 
 class _Reply(ChoicesReply):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: Model, jobs: list[Job], body: _Body) -> None:
-        super().__init__(model, jobs, body)
+    def __init__(self, served: Served, jobs: list[Job], body: _Body) -> None:
+        super().__init__(served, jobs, body)
         self.stored = body.store
         self._calls: Counter[int] = Counter()  # how many each choice has begun
 
@@ -112,14 +107,16 @@ class _Reply(ChoicesReply):
             message["content"] = None
         return {
             "message": message,
-            "logprobs": None if result.logprobs is None else self._logprobs(result.logprobs),
+            "logprobs": None
+            if result.logprobs is None
+            else {"content": self._logprobs(result.logprobs), "refusal": None},
         }
 
     def _deltas(self, news: Progress) -> list[Json]:
         deltas = [{"delta": self._delta(news.choice, part)} for part in news.parts]
         if news.logprobs:
             deltas = deltas or [self._no_delta()]
-            deltas[0]["logprobs"] = self._logprobs(news.logprobs)
+            deltas[0]["logprobs"] = {"content": self._logprobs(news.logprobs), "refusal": None}
         return deltas
 
     def _no_delta(self) -> Json:
@@ -133,15 +130,3 @@ class _Reply(ChoicesReply):
             self._calls[choice] += 1
             call = {"id": part.id, "type": "function", "function": {"name": part.text, "arguments": ""}}
         return {"tool_calls": [{"index": self._calls[choice] - 1, **call}]}
-
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        content = [
-            self._entry(entry.token, entry.logprob)
-            | {"top_logprobs": [self._entry(*top) for top in entry.top]}
-            for entry in entries
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self._tokenizer.token_bytes(token, special=True)
-        return {"token": self._token_name(token), "logprob": logprob, "bytes": list(spelling)}

@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from kilnlm_runtime.generation.options import OptionError
 from kilnlm_runtime.server.protocol.fields import Json
+from kilnlm_runtime.server.protocol.requests import hosted_tool
 
 # Agents offer these unasked. OpenAI would run them, so here the model is not told of them.
 _HOSTED = ("web_search", "image_generation", "tool_search")
@@ -63,11 +63,7 @@ class Offer:
 
     def _add(self, tool: Tool, namespace: str | None = None, preface: str | None = None) -> None:
         if tool.type not in ("function", "custom"):
-            raise OptionError(
-                f"`tools` has one of the type {tool.type[:100]!r}, which this server cannot run. "
-                "Offer it as a function, or leave it out.",
-                "tools",
-            )
+            raise hosted_tool(tool.type)
         name, custom, format = function_name(namespace, tool.name), tool.type == "custom", tool.format
         grammar = format.definition and f"`input` fits this {format.syntax} grammar:\n{format.definition}"
         function = {

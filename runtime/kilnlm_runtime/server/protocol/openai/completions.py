@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from kilnlm_runtime.generation.job import Job
-from kilnlm_runtime.generation.options import Alternatives, OptionError, checked_options
+from kilnlm_runtime.generation.options import Alternatives, OptionError
 from kilnlm_runtime.generation.prompt_rows import Scores
-from kilnlm_runtime.generation.prompts import Check, Prompt
+from kilnlm_runtime.generation.prompts import Prompt
 from kilnlm_runtime.generation.results import TokenLogprob
-from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.fields import Json
-from kilnlm_runtime.server.protocol.replies import ChoicesReply, Reply
-from kilnlm_runtime.server.protocol.requests import ChoicesBody, Prompts
+from kilnlm_runtime.server.protocol.openai.choices import ChoicesBody, ChoicesReply
+from kilnlm_runtime.server.protocol.replies import Reply
+from kilnlm_runtime.server.protocol.requests import Prompts, Request, Served
 from kilnlm_runtime.server.worker import Progress
+from kilnlm_runtime.tokenizer.infill import Gap
 from kilnlm_runtime.tokenizer.tokenizer import Decoder
 
 
@@ -20,27 +21,32 @@ class _Body(ChoicesBody, kw_only=True):
     prompt: Prompts
     logprobs: Alternatives | None = None
     echo: bool = False
+    suffix: str = ""
 
 
-def read(fields: Json, model: Model, check: Check) -> Reply:
-    body, given = requests.split_generation(fields, _Body, model)
+def read(fields: Json, served: Served) -> Reply:
+    body, given = requests.split_generation(fields, _Body)
     if body.tools or body.tool_choice not in (None, "none", "auto"):
         raise OptionError("`tools` need a conversation. Send them to /v1/chat/completions.", "tools")
     prompts = requests.prompt_list(body.prompt, "prompt", body.n)
     logprobs = body.n_probs or body.logprobs
     scores = {"logprobs": logprobs, "prompt_logprobs": logprobs if body.echo else None}
-    with requests.formatted(
-        {"max_tokens": 16} | scores | given, body.response_format, "response_format"
-    ) as options:
-        jobs = model.jobs.for_prompts(prompts, checked_options(options), body.n, check)
-    return _Reply(model, jobs, body, prompts)
+    if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+        raise OptionError("`suffix` goes with a prompt of text, and without `echo`.", "suffix")
+    request = Request(
+        {"max_tokens": 16} | scores | given,
+        prompts=[Gap(prompt, body.suffix) for prompt in prompts] if body.suffix else prompts,
+        copies=body.n,
+        format=body.response_format,
+    )
+    return _Reply(served, request.jobs(served), body, prompts)
 
 
 class _Reply(ChoicesReply):
     ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: Model, jobs: list[Job], body: _Body, prompts: list[Prompt]) -> None:
-        super().__init__(model, jobs, body)
+    def __init__(self, served: Served, jobs: list[Job], body: _Body, prompts: list[Prompt]) -> None:
+        super().__init__(served, jobs, body)
         self._echoed = prompts if body.echo else []
         self._offsets: dict[int, tuple[Decoder, int]] = {}  # of each choice that has begun
 
@@ -72,10 +78,10 @@ class _Reply(ChoicesReply):
             entries.append(job.end_logprob)
         return {
             "text": text,
-            "logprobs": None if job.options.logprobs is None else self._logprobs(choice, entries),
+            "logprobs": None if job.options.logprobs is None else self._scores(choice, entries),
         }
 
-    def _logprobs(self, choice: int, entries: Sequence[TokenLogprob | None]) -> Json:
+    def _scores(self, choice: int, entries: Sequence[TokenLogprob | None]) -> Json:
         """None stands for the prompt's first token, which nothing predicts."""
         tokens = [entry.token if entry else self.jobs[choice].prompt[0] for entry in entries]
         (decoder, offset), offsets = self._offsets[choice], []

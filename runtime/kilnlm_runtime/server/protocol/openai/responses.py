@@ -5,22 +5,22 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kilnlm_runtime.generation.options import ChatOptions, Effort, OptionError, checked_options
-from kilnlm_runtime.generation.prompts import Check
-from kilnlm_runtime.model import Model
+from kilnlm_runtime.generation.options import ChatOptions, Effort, OptionError
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.fields import Json
+from kilnlm_runtime.server.protocol.openai.response_items import ResponseReply
+from kilnlm_runtime.server.protocol.openai.response_tools import Offer, Tool, ToolChoice, function_name
 from kilnlm_runtime.server.protocol.replies import Reply
-from kilnlm_runtime.server.protocol.requests import GenerationBody, ResponseFormat
-from kilnlm_runtime.server.protocol.response_items import ResponseReply
-from kilnlm_runtime.server.protocol.response_tools import Offer, Tool, ToolChoice, function_name
+from kilnlm_runtime.server.protocol.requests import (
+    Content,
+    GenerationBody,
+    Request,
+    ResponseFormat,
+    Served,
+    text_of,
+)
 
 _REPEATED = ("instructions", "max_output_tokens", "parallel_tool_calls", "previous_response_id", "store")
-
-
-class _TextPart(Struct):
-    type: Literal["input_text", "output_text", "reasoning_text", "text"]
-    text: str
 
 
 class _Item(Struct):
@@ -33,13 +33,13 @@ class _Item(Struct):
         "custom_tool_call_output",
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[_TextPart] | None = None
+    content: Content = None
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: str = ""
     input: str = ""  # of a custom tool
-    output: str | list[_TextPart] = ""
+    output: Content = None
 
 
 class _Text(Struct):
@@ -65,8 +65,8 @@ class _Body(GenerationBody, kw_only=True):
     previous_response_id: str | None = None
 
 
-def read(fields: Json, model: Model, check: Check) -> Reply:
-    body, given = requests.split_generation(fields, _Body, model)
+def read(fields: Json, served: Served) -> Reply:
+    body, given = requests.split_generation(fields, _Body)
     if "message.output_text.logprobs" in body.include:
         raise OptionError("`include` cannot give log-probabilities. Use /v1/chat/completions.", "include")
     if body.max_output_tokens is not None:
@@ -75,19 +75,18 @@ def read(fields: Json, model: Model, check: Check) -> Reply:
     chat = ChatOptions(
         offer.functions, offer.choice, body.parallel_tool_calls, reasoning_effort=body.reasoning.effort
     )
-    with requests.formatted(given, body.text.format, "text") as options:
-        (job,) = model.jobs.for_turn(_conversation(body), checked_options(options), chat, check=check)
+    request = Request(given, _conversation(body), chat, format=body.text.format, format_field="text")
     repeated = {name: getattr(body, name) for name in _REPEATED}
-    repeated |= {"tools": fields.get("tools", []), "tool_choice": fields.get("tool_choice", "auto")}
-    return ResponseReply(model, job, offer, body.stream, repeated)
+    repeated |= {"tools": fields.get("tools") or [], "tool_choice": fields.get("tool_choice") or "auto"}
+    return ResponseReply(served, request.jobs(served), offer, body.stream, repeated)
 
 
 def _conversation(body: _Body) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     for item in body.input:
-        text = _text(item.content)
+        text = text_of(item.output if item.type.endswith("_output") else item.content, "input")
         if item.type.endswith("_output"):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
         elif item.type == "message" and item.role != "assistant":
             messages.append({"role": "system" if item.role == "developer" else item.role, "content": text})
         else:  # the assistant's items in a row make one turn
@@ -97,14 +96,8 @@ def _conversation(body: _Body) -> list[Json]:
                 )
             if item.type.endswith("_call"):
                 arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                function = {"name": function_name(item.namespace, item.name), "arguments": arguments}
-                messages[-1]["tool_calls"].append(
-                    {"id": item.call_id, "type": "function", "function": function}
-                )
+                call = requests.tool_call(item.call_id, function_name(item.namespace, item.name), arguments)
+                messages[-1]["tool_calls"].append(call)
             else:
                 messages[-1]["content" if item.type == "message" else "reasoning_content"] += text
     return messages
-
-
-def _text(content: str | list[_TextPart] | None) -> str:
-    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
