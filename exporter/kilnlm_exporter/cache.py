@@ -38,7 +38,7 @@ DEFAULT_LIMIT = "20GB"
 # KILNLM_CACHE may name a folder with other things in it, and those are never touched.
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24,64}|iree_base_runtime-.*\.whl")
 _CHECKSUM = "sha256"
-_in_use: dict[str, Path] = {}  # this process's latest entry of each kind
+_in_use: dict[str, Path] = {}  # this process's bundles, and its latest entry of each other kind
 
 
 class Entry(NamedTuple):
@@ -70,12 +70,11 @@ def remove(entry: Entry) -> None:
             shutil.rmtree(entry.path)
         else:
             entry.path.unlink()
-        entry.path.with_suffix(".key").unlink()  # says what a bundle was exported from
 
 
 def mark_used(entry: Path, new: bool = False) -> None:
     """`entry` is `cache_folder() / KIND / KEY`. For a `new` one, the least recently used make room."""
-    _in_use[entry.parent.name] = entry
+    _in_use[entry.name if entry.parent.name == "bundles" else entry.parent.name] = entry
     with suppress(OSError):
         os.utime(entry)
     if new:

@@ -17,6 +17,9 @@ COMMANDS = [
     "kilnlm_runtime.cli.generate",
     "kilnlm_runtime.cli.chat",
     "kilnlm_runtime.cli.serve",
+    "kilnlm.cli.pull",
+    "kilnlm.cli.list",
+    "kilnlm.cli.rm",
     "kilnlm.cli.bench",
     "kilnlm.cli.tune",
     "kilnlm.cli.convert",
@@ -35,6 +38,6 @@ def main() -> None:
 
 
 def _export_into_cache(model: str, target: str | None) -> Path:
-    from kilnlm_exporter.bundling.export import cached_bundle
+    from kilnlm_exporter.bundling.kept import cached_bundle
 
     return cached_bundle(model, progress=True, target=target)

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import signal
@@ -9,7 +8,6 @@ import sys
 import pytest
 from rich.console import Console
 
-from kilnlm.cli import main
 from kilnlm_runtime.cli import terminal
 from kilnlm_runtime.cli.terminal import printable
 from kilnlm_runtime.cli.text_input import read_text
@@ -17,21 +15,6 @@ from kilnlm_runtime.engine.batcher import Batcher
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs the command in this process, and returns its exit status, stdout and stderr."""
-
-    def command(*arguments, stdin=b""):
-        monkeypatch.setattr("warnings.showwarning", None)  # so that the command's own is undone
-        monkeypatch.setattr(sys, "argv", ["kilnlm", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return command
 
 
 @pytest.fixture(scope="module")

@@ -15,15 +15,13 @@ import numpy as np
 from kilnlm_exporter.bundling.modules import ModuleMaker, backend_for
 from kilnlm_exporter.bundling.precision import WIDENED_TYPE, default_cache_type, stored_source
 from kilnlm_exporter.bundling.progress import Stages
-from kilnlm_exporter.cache import cache_key, mark_used
 from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
 from kilnlm_exporter.convert.sources import resolve_model
-from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.hashes import cache_folder, describe_file, remember
+from kilnlm_runtime.bundle.hashes import describe_file, remember
 from kilnlm_runtime.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST_FILE,
@@ -191,26 +189,6 @@ def _other_targets(path: Path, named: list[Target]) -> list[Target]:
     except BundleError:
         return []
     return [target_of(old, name) for name in old.manifest.targets if all(name != each.name for each in named)]
-
-
-def cached_bundle(model: StrPath, progress: bool = False, target: str | None = None) -> Path:
-    """A default export of `model` in the user's cache, made on first use."""
-    path, target = resolve_model(os.fspath(model), progress), target or "cpu"
-    shards = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in GGUFFile(path).paths]
-    # One folder for each model, so that an upgrade or a changed file replaces the old bundle.
-    name = cache_key(shards[0][0], target, code=False)
-    bundle, key = cache_folder() / "bundles" / name, cache_key(shards, resolve_target(target))
-    stamp = bundle.with_suffix(".key")
-    try:
-        if stamp.read_text() == key:
-            mark_used(Bundle(bundle).path)
-            return bundle
-    except (OSError, BundleError):
-        pass
-    export(path, bundle, [target], progress=progress)
-    stamp.write_text(key)
-    mark_used(bundle, new=True)
-    return bundle
 
 
 def _end_tokens(tokens: Iterable[int]) -> Parameter:

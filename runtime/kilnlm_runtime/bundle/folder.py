@@ -63,5 +63,9 @@ class Bundle:
             raise UsageError(f"The bundle has no target {target!r}. Choose from {names}, or export for it.")
         return self.manifest.targets[target]
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files.values())
+
     def weight_bytes(self, target: str) -> int:
         return sum(self.manifest.files[name].size for name in self.module(target).archives)

@@ -84,7 +84,9 @@ def serve(
         listener.listen()
         if api_key is None and not access.loopback_name:
             notice("Anyone who can reach this address can use the models. Consider --api-key.", "yellow")
-        notice(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        names = ", ".join(card.name for card in cards)
+        notice(f"Listening on {url}/v1\nServing {names}. The chat page is at {url}")
         server.run([listener])
 
 

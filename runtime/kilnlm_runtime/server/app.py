@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from pathlib import Path
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -28,6 +29,15 @@ from kilnlm_runtime.server.stored import STORING_ROUTES, Store
 
 BODY_SECONDS = 60  # a client that stalls while sending is dropped after this long
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/chat.css": ("chat.css", "text/css"),
+    **{f"/{name}": (name, "text/javascript") for name in ("chat.js", "markdown.js")},
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
 
 
 class Api:
@@ -56,6 +66,8 @@ class Api:
             for route in STORING_ROUTES:
                 guarded.api_route(f"{route}/{{id}}", methods=["GET", "DELETE"])(self._recaller(route))
             app.include_router(guarded)
+        for route, (name, kind) in _PAGE.items():
+            app.api_route(route, methods=["GET", "HEAD"])(_page_file(name, kind))
         for kind in (KilnError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
         origins = self._access.origins
@@ -185,6 +197,14 @@ class _Relay(Response):
             )
             await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         await send({"type": "http.response.body", "body": events, "more_body": more})
+
+
+def _page_file(name: str, kind: str) -> Callable[[], Awaitable[Response]]:
+    async def send() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+
+    content = (Path(__file__).with_name("page") / name).read_bytes()
+    return send
 
 
 def _json(content: Json, status: int = 200) -> Response:

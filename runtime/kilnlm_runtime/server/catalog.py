@@ -25,12 +25,12 @@ class Traits(NamedTuple):
 class Card:
     def __init__(self, name: str, typed: str, recipe: Recipe) -> None:
         """It also answers to what was `typed` to name its source."""
-        self.name, self.typed, self.manifest = name, typed, Bundle(recipe.bundle).manifest
+        bundle = Bundle(recipe.bundle)
+        self.name, self.typed, self.manifest, self.size = name, typed, bundle.manifest, bundle.size
         self.recipe = replace(
             recipe, bundle=recipe.bundle.absolute(), draft=recipe.draft and recipe.draft.absolute()
         )
         self.modified = (recipe.bundle / MANIFEST_FILE).stat().st_mtime
-        self.size = sum(file.size for file in self.manifest.files.values())
 
     @property
     def context(self) -> int:

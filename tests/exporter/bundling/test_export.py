@@ -16,7 +16,7 @@ import pytest
 import kilnlm
 from kilnlm_exporter.bundling import export as export_module
 from kilnlm_exporter.bundling import modules
-from kilnlm_exporter.bundling.export import cached_bundle
+from kilnlm_exporter.bundling.kept import cached_bundle
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle.folder import Bundle

@@ -19,7 +19,8 @@ GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 @pytest.fixture(scope="module")
 def server(tiny_bundle, tmp_path_factory):
-    with serving(tiny_bundle, tmp_path_factory.mktemp("ray"), "--replicas", "2", "--slots", "1") as running:
+    models = [tiny_bundle, f"twin={tiny_bundle}"]
+    with serving(models, tmp_path_factory.mktemp("ray"), "--replicas", "2", "--slots", "1") as running:
         yield running
         started = processes(running)
     left = psutil.wait_procs(started, timeout=20)[1]
@@ -51,6 +52,15 @@ def test_a_conversation_goes_back_to_the_replica_that_has_it(server, tiny_bundle
         assert usage.prompt_tokens_details.cached_tokens > 30
     with pytest.raises(openai.BadRequestError, check=lambda error: error.param == "regex"):
         server.client.chat.completions.create(model="tiny", messages=messages, extra_body={"regex": "("})
+
+
+def test_replicas_take_several_models_and_every_protocol(server):
+    assert server.ollama.generate("twin", "A", options={"num_predict": 1}).model == "twin"
+    asked = {"messages": [{"role": "user", "content": "A"}], "max_tokens": 1}
+    assert server.anthropic.messages.create(model="tiny", **asked).model == "tiny"
+    assert {model.name for model in server.ollama.ps().models} <= {"tiny", "twin"}
+    with pytest.raises(openai.NotFoundError, match="This server has: tiny, twin"):
+        server.client.chat.completions.create(model="other", **asked)
 
 
 def test_a_killed_replica_fails_only_its_own_request_and_comes_back(server):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import socket
@@ -7,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from starlette.datastructures import Headers
 
 import kilnlm
 from kilnlm_runtime.model import Model
+from kilnlm_runtime.server.callers import Access
+from kilnlm_runtime.server.refusals import Refusal
 from tests.support.serving import serving
 from tests.support.tiny_models import TEXT, write_tiny
 
@@ -305,6 +309,17 @@ def test_without_cors_no_page_may_call(server, slow):
             "/v1/completions", json={"prompt": "A"}, headers={"Origin": "http://localhost"}
         )
         assert (reply.status_code, reply.json()["error"]["code"]) == (403, "origin_not_allowed")
+
+
+def test_the_chat_pages_own_origin_may_call_unless_a_stranger_could_have_it(server):
+    assert server.http.get("/v1/models", headers={"Origin": server.address}).status_code == 200
+    for key, host, allowed in [
+        (None, "192.0.2.1:8000", True),
+        (None, "rebound.example", False),
+        ("k", "proxy.example", True),
+    ]:
+        with contextlib.nullcontext() if allowed else pytest.raises(Refusal, match="may not call"):
+            Access(key, [], None).check_source(Headers({"host": host, "origin": f"http://{host}"}))
 
 
 def test_the_api_key(slow):
