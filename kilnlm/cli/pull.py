@@ -23,6 +23,6 @@ def pull(
 
     name, model = split_name(model)
     given = bundle_named(model) if Path(model).is_dir() else None
-    name = name or default_name(model, given and Bundle(given))
+    name = name or default_name(model, Bundle(given) if given else None)
     bundle = Bundle(kept.pull(model, name, progress=True, target=target))
     notice(f"Pulled {name}: {decimal(bundle.size)}, for {', '.join(bundle.manifest.targets)}.")

@@ -11,7 +11,7 @@ from kilnlm_runtime.errors import ModelFileError
 
 _NAME = re.compile(r"(?:(\w[\w.-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?")
 _WEIGHTS = "application/vnd.ollama.image.model"
-_OF_THE_SERVICE = "/usr/share/ollama/.ollama/models"  # where its installer for Linux puts them
+_OF_THE_SERVICE = Path("/usr/share/ollama/.ollama/models")  # where its installer for Linux puts them
 
 
 class _Layer(msgspec.Struct, rename="camel"):
@@ -29,7 +29,7 @@ def find(model: str | Path) -> Path | None:
         return None
     wanted = f"{name[1] or 'library'}/{name[2]}/{name[3] or 'latest'}".lower()
     chosen = os.environ.get("OLLAMA_MODELS")
-    for store in map(Path, [chosen] if chosen else [Path.home() / ".ollama/models", _OF_THE_SERVICE]):
+    for store in [Path(chosen)] if chosen else [Path.home() / ".ollama/models", _OF_THE_SERVICE]:
         with suppress(PermissionError):
             for manifest in store.glob("manifests/*/*/*/*"):
                 if "/".join(manifest.parts[-3:]).lower() == wanted:

@@ -44,6 +44,7 @@ class Card:
             tokenizer.chat_template = self.recipe.template
         has = {
             "completion": True,
+            "embedding": self.manifest.model.config.get("pooling"),
             "tools": tokenizer.chat_template,
             "thinking": Dialect(tokenizer).reasoning,
             "insert": tokenizer.infill_tokens.keys() >= NEEDED,

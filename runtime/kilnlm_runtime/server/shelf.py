@@ -47,6 +47,7 @@ class _Place:
         self.on_gpu, plan = device_of(module).is_gpu, module.plan
         self.fixed = bundle.weight_bytes(target) + plan.scratch_with(recipe.threads or host.default_threads())
         self.fixed += _TOKENIZER_GROWTH * bundle.manifest.files[TOKENIZER_FILE].size * (not self.on_gpu)
+        self.fixed += Bundle(recipe.draft).size if recipe.draft else 0
         self.growth = _POOL_ROOM + plan.state.bytes(plan.chunk)  # the room that one more step may need
         self.loaded: _Loaded | None = None
         self.loading: asyncio.Task[None] | None = None

@@ -25,7 +25,7 @@ NEEDED = frozenset({"pre", "suf", "mid"})
 class Gap:
     before: str
     after: str
-    others: Sequence[tuple[str, str]] = ()  # the names and texts of files for context
+    others: Sequence[tuple[str, str]] | None = None  # if it is in a project: other files' names and texts
 
 
 def gap_tokens(gap: Gap, tokenizer: "Tokenizer", limit: int, check: Check) -> list[int]:
@@ -45,11 +45,11 @@ def gap_tokens(gap: Gap, tokenizer: "Tokenizer", limit: int, check: Check) -> li
 
 
 def _pieces(gap: Gap, marks: dict[str, int]) -> Iterator[int | str]:
-    """The words are llama-server's, so that an editor gets the same completions from both."""
-    if gap.others and "rep" in marks:
+    """A project is laid out as llama-server's editors expect."""
+    if gap.others is not None and "rep" in marks:
         yield from (marks["rep"], "myproject\n")
-    for name, text in gap.others:
+    for name, text in gap.others or ():
         yield from (marks["sep"], f"{name}\n", text) if "sep" in marks else ("\n\n--- snippet ---\n\n", text)
-    if gap.others and "sep" in marks:
+    if gap.others is not None and "sep" in marks:
         yield from (marks["sep"], "filename\n")
     yield from (marks["pre"], gap.before, marks["suf"], gap.after, marks["mid"])

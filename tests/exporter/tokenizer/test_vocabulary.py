@@ -285,3 +285,14 @@ def test_all_problems_come_together():
 def test_a_damaged_vocabulary_is_reported(tmp_path, keys):
     with pytest.raises(ModelFileError, match="damaged"):
         small_tokenizer(tmp_path, **keys)
+
+
+@pytest.mark.parametrize("keys", [("fim_pre", "fim_suf"), ("prefix", "suffix")])
+def test_the_marks_for_filling_in_are_those_declared_or_else_those_known(tmp_path, keys):
+    control = ["<s>", "</s>", "<A>", "<B>", "<fim_prefix>", "<fim_middle>"]
+    declared = {f"{key}_token_id": token for key, token in zip(keys, (259, 260), strict=True)}
+    assert small_tokenizer(tmp_path, control, **declared).infill_tokens == {
+        "pre": 259,
+        "suf": 260,
+        "mid": 262,
+    }

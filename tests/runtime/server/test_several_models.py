@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.model import Model
 from tests.support.serving import serving
 
@@ -77,10 +78,13 @@ def test_a_model_is_not_unloaded_under_a_request_and_makes_way_after_it(server):
         assert waiting.result()["usage"]["completion_tokens"] == 4
 
 
-def test_a_cache_cannot_outgrow_the_budget(server):
-    """The texts take 47 MiB in all, and the pool has room for one piece of 32."""
-    prompts = [f"{number:04}" for number in range(200)]
-    assert len(complete(server, "tiny", 1, prompt=prompts)["choices"]) == 200
+def test_a_cache_cannot_outgrow_the_budget(server, tiny_bundle):
+    """Each text keeps a page. Memory comes in pieces of 32 MiB, and the budget has room for one."""
+    count = (36 << 20) // Bundle(tiny_bundle).module("cpu").plan.state.bytes(1)
+    assert (
+        len(complete(server, "tiny", 1, prompt=[f"{number:04}" for number in range(count)])["choices"])
+        == count
+    )
     assert loaded(server)["tiny"] < 64 << 20
 
 

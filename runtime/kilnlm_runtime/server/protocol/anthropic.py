@@ -75,7 +75,7 @@ class _Tool(Struct):
     strict: bool | None = None
 
     def plain(self) -> Json:
-        if self.type not in (None, "custom"):
+        if self.type and self.type != "custom":
             raise requests.hosted_tool(self.type)
         described = {"name": self.name, "description": self.description, "strict": self.strict}
         return {"function": described | {"parameters": self.input_schema}}
