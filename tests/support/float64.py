@@ -109,6 +109,7 @@ class Compiled:
             pytest.skip(f"this CPU cannot run {target.name}")
         self.step, self.folder, self.source = step, folder, source(step.tensors)
         self.rounds_to_bf16 = target.features[-1].endswith("bf16")
+        self.on_x86 = target.architecture == "x86_64"
         self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))
         compile_module(self.emitted.mlir, self.emitted.flags, folder / "module.vmfb")
         end_tokens = Parameter("end_tokens", 64, [np.full(16, -1, np.int32)])
@@ -135,8 +136,9 @@ class Compiled:
             return x
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * self.weight(norm.weight)
 
-    def _linear(self, x, linear):
-        x = x if linear.matrix.type in FLOATS else rounded_to_8_bits(x)
+    def _linear(self, x, linear, by_slice=False):
+        wide = self.on_x86 and linear.matrix.type in ("Q4_K", "Q5_K", "Q6_K") and not by_slice
+        x = x if linear.matrix.type in FLOATS else rounded_to_8_bits(x, 256 if wide else 32)
         if linear.matrix.type == "BF16" and self.rounds_to_bf16:
             x = x.astype(ml_dtypes.bfloat16).astype(np.float64)
         return x @ self.weight(linear.matrix).T + (self.weight(linear.bias) if linear.bias else 0)
@@ -167,7 +169,7 @@ class Compiled:
         x, out, routes = self._normed(values[op.x], op.norm), values[op.residual].copy(), values[op.routes]
 
         def linear(x, which, expert):
-            return self._linear(x, op.linears[which]).reshape(len(x), op.count, -1)[:, expert]
+            return self._linear(x, op.linears[which], which == 2).reshape(len(x), op.count, -1)[:, expert]
 
         for expert in range(op.count):
             gate, up = linear(x, 0, expert), linear(x, 1, expert)
@@ -211,9 +213,9 @@ class Compiled:
         return [(weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(len(tokens), -1)]
 
 
-def rounded_to_8_bits(x):
-    """What quantised matrices multiply: every 32 values, as integers up to 127 and a scale."""
-    slices = x.reshape(len(x), -1, 32)
+def rounded_to_8_bits(x, block):
+    """What quantised matrices multiply: each block of values, as integers up to 127 and a scale."""
+    slices = x.reshape(len(x), -1, block)
     largest = np.abs(slices).max(-1, keepdims=True)
     return (np.rint(slices * (np.float32(127) / largest.astype(np.float32))) * largest / 127).reshape(x.shape)
 

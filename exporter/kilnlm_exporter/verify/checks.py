@@ -12,15 +12,15 @@ from kilnlm_exporter.convert.adapters import find_adapters, with_adapters
 from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
-from kilnlm_exporter.verify import runs, sampling
+from kilnlm_exporter.verify import repeatable, runs, sampling
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
-from kilnlm_runtime.engine.loading import choose_target, open_engine, up_to_date
+from kilnlm_runtime.engine.loading import choose_target, up_to_date
 from kilnlm_runtime.errors import DeviceMemoryError, NumericalError, UsageError
-from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
+from kilnlm_runtime.model import Model
 from kilnlm_toolchain.benchmark import llama_cpp_peer
 from kilnlm_toolchain.benchmark.agreement import compare_logits, perplexity, shortfalls
 from kilnlm_toolchain.bundles.stored import spec_of
@@ -88,6 +88,7 @@ def verify(
     verifier.compare_with_reference(model, long)
     if against:
         verifier.compare_with_peer(model)
+    verifier.check_repeatable()
     return report
 
 
@@ -96,8 +97,8 @@ class _Verifier:
 
     def __init__(self, bundle: Bundle, report: Report, threads: int | None, text: str, length: int) -> None:
         self.manifest, self.report, self.text = bundle.manifest, report, text
-        self.engine = open_engine(bundle, report.target, threads)
-        self.tokenizer = Tokenizer.load(bundle.path, self.manifest.tokenizer)
+        self.model = Model(bundle, report.target, threads)
+        self.engine, self.tokenizer = self.model.engine, self.model.tokenizer
         self.ids = self.tokenizer.encode(self.text, special=False)
         self.has_cache = "kv" in self.manifest.graphs
         self.room = self.engine.context if self.has_cache else self.engine.seq
@@ -181,6 +182,16 @@ class _Verifier:
                 f"KL from the reference over {len(ids)} positions: "
                 f"this bundle {our_kl:.3g}, {PEER} {their_kl:.3g}."
             )
+
+    def check_repeatable(self) -> None:
+        """Last, as from here on the slots are the scheduler's."""
+        if self.manifest.format_version < 3:
+            self.report.notes.append("Its answers can depend on the batch. `kilnlm recompile` mends that.")
+        elif "choose" in self.engine.plan.entry_points and self.length >= 4 and self.report.passed:
+            with self._running("repeatable"):
+                ways = " and ".join(repeatable.departures(self.model, self._text_of(self.length)))
+                detail = f"a seeded answer differs {ways}" if ways else "a seeded answer keeps every bit"
+                self.report.add("repeatable", not ways, detail)
 
     def _expect(self, model: SourceModel, tokens: list[int], positions: Sequence[int]) -> None:
         kept_types = {tensor.type for tensor in self.step.tensors if tensor.rows > 1}

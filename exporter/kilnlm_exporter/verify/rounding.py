@@ -18,7 +18,7 @@ def round_inputs(rounding: Rounding, x: torch.Tensor, type: str) -> torch.Tensor
     """Of a matrix of that type."""
     bits = rounding.bits(type)
     if rounding.block and type not in FLOAT_TYPES:
-        blocks = x.unflatten(-1, (-1, rounding.block))
+        blocks = x.unflatten(-1, (-1, rounding.block(type)))
         steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
         return ((blocks / steps).round() * steps).flatten(-2)
     fraction, exponent = torch.frexp(x)

@@ -19,6 +19,7 @@ from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support import llama_cpp
 from tests.support.checkpoints import SIZES, TOKENS, transformers_logits
+from tests.support.cuts import assert_any_cut_gives_the_same_bits
 from tests.support.emulation import ANDROID_TARGETS, Emulated
 from tests.support.families import (
     CASES,
@@ -78,6 +79,14 @@ def test_the_compiled_module_agrees_with_both_judges(folders, bundle_of, name):
     model = kilnlm.load(bundle_of(name), threads=2)
     assert_runs_as_transformers(transformers_both_ways(folders[name]), model.engine)
     assert compare_logits(llama_cpp_logits(name, folders[name]), model.logits(TOKENS)).kl < PEER_KL
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in JUDGED_BY_BOTH])
+def test_the_bits_follow_the_position_alone(bundle_of, name):
+    def engine(threads):
+        return kilnlm.load(bundle_of(name), threads=threads).engine
+
+    assert_any_cut_gives_the_same_bits(engine, min(engine(1).context, 200), rounds=3)
 
 
 @pytest.mark.parametrize(

@@ -49,16 +49,16 @@ def test_an_honest_bundle_passes_and_its_source_is_found(tiny_bundle, tiny_gguf)
     assert (failures(report), report.source) == ([], str(tiny_gguf))
     assert [check.name for check in report.checks] == [
         *("files", "token ids", "logits", "greedy", "redecode", "redecode_cached", "generate"),
-        *("batch", "batch tokens", "sampling", "long context"),
+        *("batch", "batch tokens", "sampling", "long context", "repeatable"),
     ]
     assert report.reference.kl < 1e-8 and report.reference.top1 == 1
     assert report.first_differing_token is None
 
 
-def test_without_a_source_it_says_that_nothing_was_compared(bundle):
+def test_without_a_source_it_fails_as_nothing_was_compared(bundle):
     report = verify(bundle)
-    assert report.passed and report.reference is None
-    assert "NOT compared" in report.notes[0]
+    assert not report.passed and report.reference is None
+    assert "nothing was compared" in report.checks[-1].detail
 
 
 def test_a_changed_file_is_named(bundle, tiny_gguf):
@@ -86,7 +86,7 @@ def test_a_fault_behind_updated_hashes_is_located(bundle, tiny_gguf, vector, fac
 
 @pytest.mark.parametrize(
     ("type", "norm", "rope_base"),
-    [("F16", 1.002, 1002.0), ("BF16", 1.02, 1050.0), ("Q8_0", 1.05, 1100.0), ("Q4_K", 1.03, 1200.0)],
+    [("F16", 1.002, 1002.0), ("BF16", 1.02, 1050.0), ("Q8_0", 1.05, 1100.0), ("Q4_K", 1.05, 1200.0)],
 )
 def test_small_faults_show_through_each_formats_rounding(tmp_path, type, norm, rope_base):
     shape = {"type": type, "width": 256, "ffn_width": 256}
@@ -94,7 +94,8 @@ def test_small_faults_show_through_each_formats_rounding(tmp_path, type, norm, r
     bundle = kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"])
     report = verify(bundle)
     assert failures(report) == []
-    assert report.errors["a prompt"].share > 0.5  # the limit is near what a correct module has
+    # The limit is near what a correct module has. x86's 16-bit cache has half the error of true f16.
+    assert report.errors["a prompt"].share > (0.25 if type == "F16" else 0.5)
 
     report = verify(bundle, write_tiny(tmp_path / "b.gguf", **shape, keys={"rope.freq_base": rope_base}))
     assert "logits" in failures(report) and report.first_departure == "layer 0 (attention)"
@@ -102,6 +103,18 @@ def test_small_faults_show_through_each_formats_rounding(tmp_path, type, norm, r
     rehash(bundle)
     report = verify(bundle, gguf)
     assert "logits" in failures(report) and report.first_departure == "layer 1 (feed-forward)"
+
+
+def test_an_answer_that_depends_on_its_batch_fails(tiny_bundle, monkeypatch):
+    choose = Engine.choose
+
+    def with_a_last_bit_off(engine, rows, last, *arguments):
+        words = choose(engine, rows, last, *arguments)
+        words[..., 1] ^= last > 8
+        return words
+
+    monkeypatch.setattr(Engine, "choose", with_a_last_bit_off)
+    assert failures(verify(tiny_bundle, long=0)) == ["repeatable"]
 
 
 def warmer(decode):

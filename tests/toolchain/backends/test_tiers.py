@@ -52,5 +52,7 @@ def test_a_tier_gives_the_references_logits(gguf, tmp_path, tier):
     emulated, model = Emulated(bundle, tier.name, tmp_path / "folder"), open_model(gguf)
     rounding = rounding_of("custom", bundle.module(tier.name))
     expected = Expectation(model, model.source, "f16", rounding, TOKENS, range(len(TOKENS)))
-    for count in (1, 5, 37):  # a GEMV, a few rows, and a GEMM with an odd row
-        assert expected.compare(range(count), emulated.logits(TOKENS[:count])).share <= 1
+    many = emulated.logits(TOKENS[:37])  # a GEMM with an odd row
+    assert expected.compare(range(37), many).share <= 1
+    for count in (1, 5):
+        np.testing.assert_array_equal(emulated.logits(TOKENS[:count]), many[:count])

@@ -63,7 +63,7 @@ class Rounding:
 
     bits: Callable[[str], int]  # that are kept, for a type of matrix
     slack: float  # how many times that error a correct module may have; docs/verify.md has the measurements
-    block: int = 0  # if quantised matrices take integers: so many share a scale
+    block: Callable[[str], int] | None = None  # if quantised matrices take integers: how many share a scale
     exact_types: Collection[str] | None = None  # if not all; the rest are multiplied as F16
 
 

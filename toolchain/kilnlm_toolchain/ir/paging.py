@@ -17,14 +17,19 @@ _LEAST_TABLE_WORDS = 1 << 16  # `new_state` may be asked for many more than MAX_
 class Paging:
     page_positions: int
     head_multiple: int = 1  # a head is padded to so many elements
+    f16_scale_bytes: int = 0  # for each head, if a 16-bit cache holds integers
+
+    def head_bytes(self, size: int, cache_type: CacheType) -> int:
+        """Of one position's key, or its value."""
+        scale = self.f16_scale_bytes if cache_type == "f16" else 0
+        return cached_bytes(size + -size % self.head_multiple, cache_type) + scale
 
     def state(self, ops: Iterable[Op], cache_type: CacheType) -> SequenceState:
         """A recurrent state is always float32."""
         kinds: dict[tuple[bool, int], list[tuple[int, int]]] = {}
         for op in stateful(ops):
             if isinstance(op, Attend):
-                head = op.head_size + -op.head_size % self.head_multiple
-                kind, size = (False, op.window), 2 * op.kv_heads * cached_bytes(head, cache_type)
+                kind, size = (False, op.window), 2 * op.kv_heads * self.head_bytes(op.head_size, cache_type)
             else:
                 kind, size = (True, 0), 4 * math.prod(op.state_shape)
             kinds.setdefault(kind, []).append((op.layer, size))

@@ -5,6 +5,7 @@ import pytest
 
 from kilnlm_runtime.engine.engine import Row, sequence_rows
 from kilnlm_toolchain.ir.step import Attend
+from tests.support.cuts import assert_any_cut_gives_the_same_bits
 from tests.support.float64 import Builder, Compiled, row_errors
 
 VOCAB, CONTEXT = 101, 421
@@ -35,7 +36,7 @@ def model(request, tmp_path_factory):
         scoring = {"scale": 1.5 * size**-0.5, "window": layer * window, "cap": 3.0 * (normed and not layer)}
         builder.ops.append(Attend(out=out, q=q, k=k, v=v, layer=layer, **placing, **scoring))
         builder.add(out)
-    compiled = Compiled(builder.finish(CONTEXT, cache_type), tmp_path_factory.mktemp("attention"), target)
+    compiled = Compiled(builder.finish(2 * CONTEXT, cache_type), tmp_path_factory.mktemp("attention"), target)
     compiled.logits = [compiled.expected(compiled.step.ops, tokens, {}) for tokens in SEQUENCES]
     # An entry that lies near a rounding boundary can fall either way: by a thousandth, or one step of 127.
     compiled.tolerance = {"f32": 1e-4, "f16": 1e-3, "q8_0": 5e-3}[cache_type]
@@ -43,7 +44,7 @@ def model(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])
-def test_calls_of_every_size_up_to_a_full_context(model, threads):
+def test_calls_of_every_size_past_the_end_of_a_page(model, threads):
     engine, rows, start = model.engine(threads), sequence_rows(SEQUENCES[0]), 0
     for size in [1, 1, 29, 1, 1, 2, 13, 260, 1, 1, 8, 101, 1, 1]:
         actual = engine.logits(rows[start : start + size])
@@ -67,6 +68,10 @@ def test_slots_of_different_lengths_in_one_call(model, threads):
         actual = engine.logits([Row(SEQUENCES[slot][position], slot, position) for slot, position in places])
         expected = np.array([model.logits[slot][position] for slot, position in places])
         assert row_errors(actual, expected).max() < model.tolerance
+
+
+def test_bits_follow_the_position_alone(model):
+    assert_any_cut_gives_the_same_bits(model.engine, 2 * CONTEXT)
 
 
 def test_decoding_in_the_module_follows_the_logits_and_stops(model):

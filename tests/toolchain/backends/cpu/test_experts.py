@@ -1,10 +1,9 @@
 """Routing and experts, in mixed formats, with groups from one row to more than a tile."""
 
-import numpy as np
 import pytest
 
-from kilnlm_runtime.engine.engine import sequence_rows
 from kilnlm_toolchain.ir.step import Experts, Linear, Route
+from tests.support.cuts import assert_any_cut_gives_the_same_bits
 from tests.support.float64 import Compiled
 from tests.support.pieces import TOKENS, check_each_piece, start
 
@@ -41,9 +40,10 @@ def add_experts(builder, count, used, hidden, types, gate, bias=False, normalise
 
 @pytest.fixture(scope="module", params=["cpu", "x86-64-v3"])
 def mixtures(request, tmp_path_factory):
-    builder = start(96)
+    builder = start(256)
     add_experts(builder, 3, 2, 1056, ("Q8_0", "F16", "MXFP4"), "silu")  # more than a band of panels
     add_experts(builder, 37, 5, 45, ("F16", "F16", "F16"), "clamped", bias=True, normalise=False)
+    add_experts(builder, 4, 2, 256, ("Q4_K", "Q6_K", "Q4_K"), "silu")
     return Compiled(builder.finish(context=len(TOKENS)), tmp_path_factory.mktemp("experts"), request.param)
 
 
@@ -54,8 +54,4 @@ def test_against_float64(mixtures, rows, threads):
 
 
 def test_a_row_does_not_depend_on_the_others_or_on_the_threads(mixtures):
-    few, many = (
-        mixtures.engine(threads).logits(sequence_rows(TOKENS[:count]))
-        for count, threads in [(70, 1), (140, 4)]
-    )
-    assert np.abs(few - many[:70]).max() < 1e-5
+    assert_any_cut_gives_the_same_bits(mixtures.engine, len(TOKENS))

@@ -12,6 +12,7 @@ from kilnlm_toolchain.ir.schedule import Rule
 from kilnlm_toolchain.ir.step import Attend
 from kilnlm_toolchain.ir.tensors import dequantize
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
+from tests.support.cuts import assert_any_cut_gives_the_same_bits
 from tests.support.float64 import FLOATS, Builder, Compiled
 from tests.support.model_cases import KERNEL_TYPES
 from tests.support.pieces import TOKENS, VOCAB, check_each_piece, start
@@ -61,6 +62,10 @@ def test_every_format(formats, rows):
     check_each_piece(formats, rows)
 
 
+def test_every_format_gives_the_same_bits_for_any_count_of_rows(formats):
+    assert_any_cut_gives_the_same_bits(formats.engine, len(TOKENS), rounds=2)
+
+
 class Extremes(SeededSource):
     """A token's activations are all 127 or all -127, and a row's quants are all alike."""
 
@@ -105,6 +110,10 @@ def fused(request, tmp_path_factory):
 @pytest.mark.parametrize(("rows", "threads"), [(1, 1), (1, 3), (3, 2), (8, 5), (33, 2), (140, 3)])
 def test_norms_biases_gates_and_mixed_formats(fused, rows, threads):
     check_each_piece(fused, rows, threads)
+
+
+def test_no_schedule_makes_the_bits_depend_on_the_cut(fused):
+    assert_any_cut_gives_the_same_bits(fused.engine, len(TOKENS), rounds=2)
 
 
 @pytest.mark.parametrize("book", CODEBOOKS, ids=lambda book: book.name)

@@ -28,6 +28,7 @@ from kilnlm_toolchain.weights.codebooks import CODEBOOKS, Codebook
 PANEL, STRIP = 32, 16  # rows
 SLICE = 32  # columns that share a scale of the activations
 WORDS = SLICE // 4
+WIDE_BLOCK = 256  # or so many do, on x86, if the format has `steps`
 
 _LOW_1, _LOW_2, _LOW_4 = 0x01010101, 0x03030303, 0x0F0F0F0F
 
@@ -46,6 +47,14 @@ class Factors:
 
     scales: Sequence[Value]
     offsets: Sequence[Value] = ()
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The integers by which a slice multiplies its block's scale, and its block's minimum."""
+
+    scales: Sequence[Value]
+    minimum: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +153,7 @@ class QuantFormat(Format):
     word: Callable[[Block, Value, int], Value]  # the quants of four of the slice's columns, a byte each
     factors: Callable[[Block, Value], Factors]
     scales: int = 1  # in a slice
+    steps: Callable[[Block, Value], Steps] | None = None
 
     def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
         return super().pack(widened(self.name, raw), columns)
@@ -206,16 +216,22 @@ def _scale_and_minimum(block: Block, _: Value) -> Factors:
     return Factors([block.half("scale")], [block.half("minimum")])
 
 
-def _k_factors(block: Block, index: Value) -> Factors:
+def _k_steps(block: Block, index: Value) -> Steps:
     """Three words hold a 6-bit scale and minimum for each of eight slices."""
     scales, minimums, rest = (block.word("steps", word) for word in range(3))
 
     def six_bits(first: Value, low_of_last: Value) -> Value:
         four = select(index < 4, first, low_of_last & _LOW_4 | first >> 2 & _LOW_2 << 4)
-        return (four >> (index % 4 * 8).to(I32) & 63).to(F32)
+        return four >> (index % 4 * 8).to(I32) & 63
 
-    offset = block.half("minimum") * -1 * six_bits(minimums, rest >> 4)
-    return Factors([block.half("scale") * six_bits(scales, rest)], [offset])
+    return Steps([six_bits(scales, rest)], six_bits(minimums, rest >> 4))
+
+
+def _k_factors(block: Block, index: Value) -> Factors:
+    assert isinstance(block.format, QuantFormat) and block.format.steps
+    steps = block.format.steps(block, index)
+    offsets = [] if steps.minimum is None else [block.half("minimum") * -1 * steps.minimum.to(F32)]
+    return Factors([block.half("scale") * step.to(F32) for step in steps.scales], offsets)
 
 
 def _q4_k_factors(block: Block, index: Value) -> Factors:
@@ -227,10 +243,9 @@ def _q4_k_factors(block: Block, index: Value) -> Factors:
     )
 
 
-def _q6_k_factors(block: Block, index: Value) -> Factors:
-    packed, scale = block.word("steps", index // 2), block.half("scale")
-    signed = [(packed << (24 - 8 * i - index % 2 * 16).to(I32)).signed_shift(24) for i in range(2)]
-    return Factors([scale * byte.to(F32) for byte in signed])
+def _q6_k_steps(block: Block, index: Value) -> Steps:
+    packed = block.word("steps", index // 2)
+    return Steps([(packed << (24 - 8 * i - index % 2 * 16).to(I32)).signed_shift(24) for i in range(2)])
 
 
 def _q2_k_factors(block: Block, index: Value) -> Factors:
@@ -308,9 +323,9 @@ _ALL: tuple[FloatFormat | QuantFormat, ...] = (
     _quantised("Q5_1", 5, 0, _odd_word(5), _scale_and_minimum),
     _quantised("Q2_K", 2, 0, _q2_k, _q2_k_factors, scales=2),
     _quantised("Q3_K", 3, 4, _q3_k, _q3_k_factors, scales=2),
-    _quantised("Q4_K", 4, 0, _q4_k, _q4_k_factors),
-    _quantised("Q5_K", 5, 0, _odd_word(5), _k_factors),
-    _quantised("Q6_K", 6, 32, _odd_word(6), _q6_k_factors, scales=2),
+    _quantised("Q4_K", 4, 0, _q4_k, _q4_k_factors, steps=_k_steps),
+    _quantised("Q5_K", 5, 0, _odd_word(5), _k_factors, steps=_k_steps),
+    _quantised("Q6_K", 6, 32, _odd_word(6), _k_factors, scales=2, steps=_q6_k_steps),
     *map(_codebook_format, CODEBOOKS),
 )
 FORMATS = {format.name: format for format in _ALL}

@@ -123,8 +123,8 @@ class Isa:
         raise NotImplementedError
 
     def dot_halves(self, words: Value, others: Value, sum: Value) -> Value:
-        """The same for words of two signed 16-bit integers, with VNNI. LLVM would split its intrinsic."""
-        return _assembly("vpdpwssd $3, $2, $0", "=v,0,v,v", sum, words, others)
+        """The same for words of two signed 16-bit integers. Only x86 has that."""
+        raise NotImplementedError
 
     def widen_halves(self, bits: Value) -> Value:
         return bits.bits_as(F16).to(F32)
@@ -208,6 +208,27 @@ class X86(Isa):
     def dot_pairs(self, weights: Value, activations: Value, sum: Value) -> Value:
         return _assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", sum, weights, activations)
 
+    def dot_halves(self, words: Value, others: Value, sum: Value) -> Value:
+        if not self.vnni:
+            return self.settled(sum + self.pair_sums(words.bits_as(I16), others.bits_as(I16)))
+        prefix, kind = ("", "v") if self.lanes == 16 else ("{vex} ", "x")  # LLVM would split its intrinsic
+        return _assembly(f"{prefix}vpdpwssd $3, $2, $0", f"={kind},0,{kind},{kind}", sum, words, others)
+
+    def dot_bytes(self, unsigned: Value, signed: Value, sum: Value | None) -> Value:
+        """`sum` plus the products of each word's bytes. Without VNNI, a word has two 16-bit sums."""
+        operands = unsigned.bits_as(I8), signed.bits_as(I8)
+        if self.vnni:
+            start = constant(0, I32[self.lanes]) if sum is None else sum
+            return self.settled(
+                intrinsic(f"x86.avx512.vpdpbusd.{32 * self.lanes}", start.type, start, *operands)
+            )
+        pairs = intrinsic(_PAIR_SUMS[self.lanes], I16[2 * self.lanes], *operands)
+        return self.settled(pairs if sum is None else sum.bits_as(I16) + pairs)
+
+    def pair_sums(self, halves: Value, others: Value) -> Value:
+        name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[self.lanes]
+        return intrinsic(f"x86.{name}", I32[self.lanes], halves, others)
+
     def widen_halves(self, bits: Value) -> Value:
         if "f16c" in self.features:
             return super().widen_halves(bits)
@@ -257,10 +278,8 @@ class _RunningDot:
             self.total()
 
     def total(self) -> Value:
-        name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[self._isa.lanes]
         for weight, half in self._halves.items():
-            wide = intrinsic(f"x86.{name}", self._sum.type, half, constant(weight, half.type))
-            self._sum += wide
+            self._sum += self._isa.pair_sums(half, constant(weight, half.type))
         self._halves.clear()
         return self._sum
 

@@ -2,27 +2,23 @@
 
     scratch: [shared][private scratch of each worker]
     page:    [layer][KV head][keys, values]
-    keys:    [position / 32][element][position % 32]
-    values:  [element / 32][position][element % 32]
 
-In a q8_0 cache, 32 positions' keys are a panel of a Q8_0 matrix, and each 32 elements' values end in
-an f16 scale for each position.
+`kernels/cached_keys.py` and `cached_values.py` give their layouts.
 
 An activation is float32 [row][width, padded to 32]. What the padding holds is undefined.
 """
 
+from dataclasses import replace
 from typing import Literal
 
-from kilnlm_runtime.bundle.abi import MAX_THREADS
-from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL, SLICE, QuantFormat
-from kilnlm_toolchain.backends.cpu.isa import Isa
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL, SLICE, WIDE_BLOCK, QuantFormat
+from kilnlm_toolchain.backends.cpu.isa import X86, Isa
 from kilnlm_toolchain.backends.cpu.language import LIBRARY, LINE
 from kilnlm_toolchain.backends.cpu.traits import PAGING
 from kilnlm_toolchain.backends.cpu.weights import padded
 from kilnlm_toolchain.ir.activations import place_activations
 from kilnlm_toolchain.ir.paging import scratch_start
-from kilnlm_toolchain.ir.schedule import FEW_ROWS
-from kilnlm_toolchain.ir.step import Experts, Step, matrices_read
+from kilnlm_toolchain.ir.step import DeltaRule, Experts, Step, matrices_read
 from kilnlm_toolchain.ir.tensors import Weight
 
 CHUNK = 256  # rows in a prefill call
@@ -30,30 +26,53 @@ BATCH = 64  # rows whose token one call chooses
 PAGE = PAGING.page_positions
 MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
 EXPERT_TILE = 64  # and an expert
-FAR_TILE, FAR_QUERIES, FAR_BLOCK = 48, 192, 64  # far attention's queries in a tile and a task, and positions
+DELTA_ROWS = 64  # and a head of the delta rule
+QUERY_BLOCK = 48  # queries that go through a page while it is in the CPU's caches
 
-# The forms of activations that weights multiply, with the bytes of a slice. See kernels/operands.py.
-Form = Literal["floats", "pairs", "bytes", "short_sums", "nibbles"]
-SLICE_BYTES: dict[Form, int] = {
+# The forms of activations that weights multiply, with the bytes of a slice or block. See operands.py.
+Form = Literal["floats", "pairs", "bytes", "short_sums", "nibbles", "blocks"]
+OPERAND_BYTES: dict[Form, int] = {
     "floats": 4 * SLICE,
     "pairs": 2 * SLICE,
     "bytes": SLICE + 16,
     "short_sums": SLICE + 32,
     "nibbles": 2 * SLICE + 16,
+    "blocks": WIDE_BLOCK + 96,
 }
 
 
-def form_for(isa: Isa, type: str) -> Form:
+def operand_columns(form: Form) -> int:
+    return WIDE_BLOCK if form == "blocks" else SLICE
+
+
+def operand_count(form: Form, width: int) -> int:
+    return -(-width // operand_columns(form))
+
+
+def form_for(isa: Isa, type: str, by_slice: bool = False) -> Form:
+    """`by_slice` is for activations that are made a slice at a time."""
     format = FORMATS[type]
     if not isinstance(format, QuantFormat):
         return "pairs" if type == "BF16" and isa.multiplies_bf16 else "floats"
+    if format.steps and isinstance(isa, X86) and not by_slice:
+        return "blocks"
     if not isa.sums_short:
         return "bytes"
     return "nibbles" if isa.takes_nibbles(format.bits) else "short_sums"
 
 
 def row_bytes(width: int) -> int:
-    return 4 * padded(width)
+    """Rows that lie whole pages apart would all meet in the same few sets of a cache."""
+    size = 4 * padded(width)
+    return size if size % 2048 else size + 2 * LINE
+
+
+def delta_row_bytes(head_size: int) -> int:
+    return 12 * head_size + LINE
+
+
+def _prepared(form: Form, width: int) -> int:
+    return operand_count(form, width) * OPERAND_BYTES[form]
 
 
 class _Arena:
@@ -73,7 +92,9 @@ class Machine:
         self.cache_type, self.token_ids = step.cache_type, step.token_ids
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
-        self.state = PAGING.state(step.ops, step.cache_type)
+        self.attends_in_pairs = isinstance(isa, X86) and step.cache_type != "f32"
+        self.paging = PAGING if self.attends_in_pairs else replace(PAGING, f16_scale_bytes=0)
+        self.state = self.paging.state(step.ops, step.cache_type)
         self.scratch_start = scratch_start(self.state, step.context)
 
         shared = _Arena()
@@ -82,8 +103,8 @@ class Machine:
         self.best = shared.take(8 * self.chunk)  # the argmax so far, for each row
         self.partial_bytes = self.head_bytes + LINE
         heads = max(op.heads for op in step.attentions)
-        self.partial_rows = max(FEW_ROWS * MAX_THREADS, self.chunk)  # times their stretches
-        self.partials = shared.take(self.partial_rows * heads * self.partial_bytes)
+        self.partial_pages = max(self.state.pages(self.context), 512)  # of all rows together
+        self.partials = shared.take(self.partial_pages * heads * self.partial_bytes)
         self.logits = shared.take(BATCH * row_bytes(step.vocab))  # for sampling
         if mixtures := [op for op in step.ops if isinstance(op, Experts)]:
             self._place_experts(mixtures, shared)
@@ -91,47 +112,30 @@ class Machine:
 
         private = _Arena()
         matrices = [matrix for op in step.ops for matrix in matrices_read(op)]
-        slices = max(padded(matrix.columns) for matrix in matrices) // SLICE
+        widest = max(matrix.columns for matrix in matrices)
         rows = MAX_ROW_TILE + 1  # rows go in pairs
         forms = {self.form(matrix.type) for matrix in matrices}
-        self.operands = {form: private.take(rows * slices * SLICE_BYTES[form]) for form in sorted(forms)}
+        self.operands = {form: private.take(rows * _prepared(form, widest)) for form in sorted(forms)}
         self.sums = [private.take(rows * PANEL * 4) for _ in range(2)]
-        self.queries = private.take(self.query_tile * self.head_bytes)
-        self.mixed = private.take(self.query_tile * self.head_bytes)
+        self.queries = private.take((QUERY_BLOCK + 1) * self.head_bytes)
+        self.running = private.take(QUERY_BLOCK * self.partial_bytes)
+        self.mixed = private.take(self.query_tile * self.partial_bytes)
         # The odd line keeps the rows in different sets of the first-level cache.
         self.score_bytes = row_bytes(PAGE) + LINE
         self.scores = private.take(self.query_tile * self.score_bytes)
-        self.scaled_scores = private.take(
-            self.query_tile * self.score_bytes
-        )  # these two are for a q8_0 cache
-        self.query_operands = private.take((self.query_tile + 1) * self.head_bytes)
-        self.attends_far = "avx512vnni" in isa.features and step.cache_type != "f32"
-        if self.attends_far:
-            self._place_far_attention(private)
         self.sampling = private.take(row_bytes(step.vocab))
         self.raw_logits = private.take(row_bytes(step.vocab))
         self.lone_rows, self.spans = (private.take(8 * self.chunk) for _ in range(2))  # of attention
-        self.row_factors = private.take(16 * self.chunk)  # of the delta rule
+        sizes = [op.norm.weight.columns for op in step.ops if isinstance(op, DeltaRule)]
+        self.delta_rows = private.take(DELTA_ROWS * delta_row_bytes(max(sizes, default=0)))
         self.stalls = private.take(8)  # see kernels/tasks.py
         self.private_bytes = private.size
-
-    def _place_far_attention(self, private: _Arena) -> None:
-        """See kernels/far_attention.py."""
-        self.far_queries = private.take(FAR_QUERIES * self.head_bytes // 2)
-        self.far_mixed = private.take(FAR_QUERIES * self.head_bytes)
-        self.far_totals = private.take(12 * FAR_QUERIES)
-        self.far_keys, self.far_values = (private.take(FAR_BLOCK * self.head_bytes // 2) for _ in range(2))
-        self.far_key_scales, self.far_value_scales = (
-            private.take(4 * FAR_BLOCK),
-            private.take(self.head_bytes),
-        )
-        self.far_scores = private.take(4 * FAR_BLOCK * FAR_TILE)
 
     def _place_experts(self, ops: list[Experts], shared: _Arena) -> None:
         """See kernels/experts.py."""
 
-        def prepared(matrix: Weight) -> int:
-            return padded(matrix.columns) // SLICE * SLICE_BYTES[self.form(matrix.type)]
+        def prepared(matrix: Weight, by_slice: bool = False) -> int:
+            return _prepared(self.form(matrix.type, by_slice), matrix.columns)
 
         firsts = [matrix for op in ops for matrix in op.matrices()[:2]]
         size, forms = self.chunk * max(map(prepared, firsts)), {self.form(matrix.type) for matrix in firsts}
@@ -139,10 +143,10 @@ class Machine:
         pairs = self.chunk * max(op.used for op in ops)
         self.expert_pairs = shared.take(8 * pairs)
         self.expert_groups = shared.take(16 * (1 + max(op.count for op in ops)))
-        self.expert_hidden = shared.take((pairs + 1) * max(prepared(op.matrices()[2]) for op in ops))
+        self.expert_hidden = shared.take((pairs + 1) * max(prepared(op.matrices()[2], True) for op in ops))
 
-    def form(self, type: str) -> Form:
-        return form_for(self.isa, type)
+    def form(self, type: str, by_slice: bool = False) -> Form:
+        return form_for(self.isa, type, by_slice)
 
 
 def machine() -> Machine:

@@ -6,7 +6,7 @@ import msgspec
 
 from kilnlm_toolchain.backends.cpu.formats import PANEL
 from kilnlm_toolchain.backends.cpu.isa import Isa
-from kilnlm_toolchain.backends.cpu.machine import MAX_ROW_TILE
+from kilnlm_toolchain.backends.cpu.machine import MAX_ROW_TILE, form_for
 from kilnlm_toolchain.ir.schedule import Overrides, Rule, Shape, resolve
 
 Variant = Literal["gemv", "gemm"]
@@ -21,7 +21,9 @@ class Knobs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def knobs_for(shape: Shape, isa: Isa, rules: tuple[Rule, ...] = ()) -> Knobs:
     variant, tile = _default_variant_and_tile(shape)
-    return resolve(rules, shape, Knobs(variant, tile, row_tile=64, prefetch=isa.prefetch_bytes))
+    # Wide blocks are unpacked once for a tile, but each worker rounds it, and it must stay in the cache.
+    tall = form_for(isa, shape.format) == "blocks" and shape.k <= 2048 and shape.n >= 4096
+    return resolve(rules, shape, Knobs(variant, tile, 128 if tall else 64, isa.prefetch_bytes))
 
 
 def _default_variant_and_tile(shape: Shape) -> tuple[Variant, int]:
@@ -32,7 +34,7 @@ def _default_variant_and_tile(shape: Shape) -> tuple[Variant, int]:
 def candidates(shape: Shape) -> list[Overrides]:
     options: dict[str, tuple[int | str, ...]] = {"tile": (32, 128)}
     if shape.m == "9+":
-        options["row_tile"] = (32, 128)
+        options["row_tile"] = (32, 64, 128)
     else:
         options |= {"variant": ("gemv", "gemm"), "prefetch": (768, 2048, 6144)}
     default = dict(zip(("variant", "tile"), _default_variant_and_tile(shape), strict=True))

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
-from kilnlm_toolchain.backends.cpu.formats import FORMATS, packed_bytes
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, SLICE, WIDE_BLOCK, packed_bytes
 from kilnlm_toolchain.backends.interface import FLOAT_TYPES, SUMMED_BITS, Rounding, Traits
 from kilnlm_toolchain.ir.paging import Paging
 
-PAGING = Paging(256, head_multiple=32)
+PAGING = Paging(256, head_multiple=32, f16_scale_bytes=4)
 
 
 def _rounding(features: Sequence[str]) -> Rounding:
     whole = ("F32", "F16") if any(feature.endswith("bf16") for feature in features) else FLOAT_TYPES
-    return Rounding(lambda type: SUMMED_BITS if type in whole else 8, 1.2, block=32)
+
+    def block(type: str) -> int:
+        return WIDE_BLOCK if "ssse3" in features and getattr(FORMATS[type], "steps", None) else SLICE
+
+    return Rounding(lambda type: SUMMED_BITS if type in whole else 8, 1.2, block)
 
 
 TRAITS = Traits(FORMATS.keys(), packed_bytes, PAGING, ("f16", "f32", "q8_0"), _rounding)

@@ -1,23 +1,22 @@
 """Causal attention over the cache, whose layout `machine` gives.
 
-A task is one KV head, some rows, and a stretch of positions. All the queries that share the head go
-through it in tiles, a page at a time, with a running softmax. So the cache is read from memory once.
+A task is one KV head, some rows, and a run of pages. A block of the queries that share the head goes through
+each page in tiles, so the cache is read from memory once. `softmax.py` says how pages add up.
 
-    queries, mixed:  [query of the tile][head, padded]
-    scores:          [query of the tile][position in the page]
-    partials:        [row, or lone row][head][stretch][head padded, largest score, sum of exponentials]
+    partials:  [row][page, from the row's first][head]
 
-Tiles span the rows that follow each other in a slot. For lone rows, as in decoding, a long context is cut
-into stretches, so that it fills all workers. A long span starts with `far_attention.py`, where that applies.
+Tiles span the rows that follow each other in a slot. With few rows, a long context is shared among all
+workers, whose partials are then merged.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kilnlm_toolchain.backends.cpu.formats import SLICE
-from kilnlm_toolchain.backends.cpu.kernels.cache_types import PREFETCH_BYTES, cache_type
-from kilnlm_toolchain.backends.cpu.kernels.far_attention import FarTile, absorb_far, applies
+from kilnlm_toolchain.backends.cpu.kernels.cache_product import PREFETCH_BYTES
+from kilnlm_toolchain.backends.cpu.kernels.cached_keys import cached_keys
+from kilnlm_toolchain.backends.cpu.kernels.cached_values import CachedValues
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.kv_cache import (
     HeadPages,
@@ -26,29 +25,15 @@ from kilnlm_toolchain.backends.cpu.kernels.kv_cache import (
     position_head,
     store_entry,
 )
-from kilnlm_toolchain.backends.cpu.kernels.numerics import (
-    FADED,
-    NO_SCORE,
-    capped,
-    exp,
-    lane_indices,
-    reduce,
-    total,
-)
+from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, exp
+from kilnlm_toolchain.backends.cpu.kernels.softmax import clear, merge, totals_of, weigh
 from kilnlm_toolchain.backends.cpu.kernels.streams import start_pages
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
-from kilnlm_toolchain.backends.cpu.language import (
-    Variable,
-    kernel,
-    loop,
-    prefetch_range,
-    stack_memory,
-    when,
-    while_,
-)
-from kilnlm_toolchain.backends.cpu.machine import FAR_BLOCK, FAR_QUERIES, FAR_TILE, PAGE, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, prefetch_range, stack_memory, when
+from kilnlm_toolchain.backends.cpu.machine import PAGE, QUERY_BLOCK, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import (
     F32,
+    I8,
     I32,
     I64,
     Value,
@@ -57,13 +42,8 @@ from kilnlm_toolchain.backends.cpu.values import (
     constant,
     maximum,
     minimum,
-    multiply_add,
     select,
 )
-from kilnlm_toolchain.backends.cpu.weights import padded
-from kilnlm_toolchain.ir.schedule import FEW_ROWS
-
-_LEAST_STRETCH = 128  # positions that are worth a task, and the merge after it
 
 
 @dataclass(frozen=True)
@@ -95,34 +75,22 @@ class _Call:
         position_head(frame.place, heads, source, target, self.q_norm, self.rotation, row, True)
         return target
 
-    def far_end(self, first: Value, end: Value) -> Value:
-        """How many positions those rows leave to `far_attention.py`."""
-        worth = (self.frame.position(first) >= PAGE) & (
-            (end - first) * self.heads.group > machine().query_tile
-        )
-        return select(
-            worth & self.oldest(end - 1).equals(0), self.frame.position(first) // FAR_BLOCK * FAR_BLOCK, 0
-        )
+    def seen_pages(self, first: Value, last: Value) -> tuple[Value, Value]:
+        """Of the rows from `first` to `last`: the first page, and their count."""
+        lowest = self.oldest(first) // PAGE
+        return lowest, self.frame.position(last) // PAGE + 1 - lowest
 
-    def span(self, first: Value, end: Value) -> Value | int:
-        """How many of those rows a task takes."""
-        group = self.heads.group
-        near = math.lcm(machine().query_tile, group) // group
-        if not applies(self.heads):
-            return near
-        return select(self.far_end(first, end) > 0, FAR_QUERIES // group, near)
-
-    def write(self, row: Value, head: Value, weighted: Value, top: Value, sum: Value) -> None:
-        """`sum` is of the weights, each `exp(score - top)`."""
+    def write(self, row: Value, head: Value, partial: Value) -> None:
+        top, sum = totals_of(partial)
         if self.heads.sinks:
             sum += exp((self.frame.weights + self.sinks + 4 * head).load(F32) - top)
         place = (
             self.frame.shared + self.out + row * row_bytes(self.heads.width) + head * (4 * self.heads.size)
         )
-        place.store(weighted * (1 / sum))
+        place.store(partial.load(F32[self.heads.size]) * (1 / sum))
 
-    def partial(self, row: Value, head: Value, stretch: Value, stretches: Value) -> Value:
-        index = (row * self.heads.count + head) * stretches + stretch
+    def partial(self, row: Value, page: Value, head: Value, longest: Value) -> Value:
+        index = (row * longest + page) * self.heads.count + head
         return self.frame.shared + machine().partials + index * machine().partial_bytes
 
 
@@ -144,284 +112,194 @@ def attend(place: Value, heads: Heads, *arguments: Value) -> None:
                 store(row, task % heads.kv_count)
 
     call = _Call(frame, heads, q, out, q_norm, sinks, rotation, cache, layer, window, store)
-    spans, lone_rows = _sort_rows(call, first)
-    with when(spans > 0):
-        _attend_spans(call, spans)
-    with when(lone_rows > 0):
-        _attend_lone_rows(call, lone_rows)
+    group, tile = heads.group, machine().query_tile
+    lone_tile = max(size for size in range(1, tile + 1) if group % size == 0)
+    for spans, size in zip(_sort_rows(call, first), (tile, lone_tile), strict=True):
+        with when(spans.count.value > 0):
+            _attend_spans(call, spans, size)
 
 
-def _sort_rows(call: _Call, least: Value) -> tuple[Value, Value]:
-    """List spans of rows as i32 (first, end), and lone rows as i64. Returns their counts."""
-    frame = call.frame
-    spans, lone_rows, first = Variable(0), Variable(0), Variable(least)
+class _Spans:
+    """A list of (first row, end), as i32."""
+
+    def __init__(self, place: Value) -> None:
+        self._place, self.count = place, Variable(0)
+
+    def append(self, first: Value, end: Value) -> None:
+        for at, row in ((0, first), (4, end)):
+            (self._place + 8 * self.count.value + at).store(row.to(I32))
+        self.count.value += 1
+
+    def __getitem__(self, index: Value) -> list[Value]:
+        return [(self._place + 8 * index + at).load(I32).to(I64) for at in (0, 4)]
+
+
+def _sort_rows(call: _Call, least: Value) -> tuple[_Spans, _Spans]:
+    """Into spans of several rows, and lone rows."""
+    frame, group, m = call.frame, call.heads.group, machine()
+    spans, lone_rows = _Spans(frame.private + m.spans), _Spans(frame.private + m.lone_rows)
+    whole_tiles, first = math.lcm(m.query_tile, group), Variable(least)
+    most = max(QUERY_BLOCK // whole_tiles, 1) * whole_tiles // group
     for end in loop(least + 1, frame.rows + 1):
         row = minimum(end, frame.rows - 1)
         follows = frame.slot(row).equals(frame.slot(end - 1))
         with when(~(follows & frame.position(row).equals(frame.position(end - 1) + 1))):
             with when((end - first.value).equals(1)):
-                (frame.private + machine().lone_rows + 8 * lone_rows.value).store(first.value)
-                lone_rows.value += 1
+                lone_rows.append(first.value, end)
             with when(end - first.value > 1):
-                span = call.span(first.value, end)
-                for start in loop(first.value, end, span):
-                    entry = frame.private + machine().spans + 8 * spans.value
-                    entry.store(start.to(I32))
-                    (entry + 4).store(minimum(start + span, end).to(I32))
-                    spans.value += 1
+                for start in loop(first.value, end, most):
+                    spans.append(start, minimum(start + most, end))
             first.value = end
-    return spans.value, lone_rows.value
+    return spans, lone_rows
 
 
-def _span(frame: Frame, index: Value) -> tuple[Value, Value]:
-    first, end = ((frame.private + machine().spans + 8 * index + at).load(I32).to(I64) for at in (0, 4))
-    return first, end
-
-
-def _attend_spans(call: _Call, spans: Value) -> None:
-    frame, group, m = call.frame, call.heads.group, machine()
-    stretches = _attend_far(call, spans) if applies(call.heads) else None
-    for task in tasks(frame, spans * call.heads.kv_count):
-        first, end = _span(frame, task % spans)
-        far = None if stretches is None else (call.far_end(first, end), stretches)
-        for query in loop(first * group, end * group, m.query_tile):
-            tile = _Tile(call, m.query_tile, task // spans, query, end * group)
-            tile.absorb(constant(0), constant(1), None, far)
-            tile.write_results()
-
-
-def _attend_far(call: _Call, spans: Value) -> Value:
-    """Leaves partials, and returns the count of their stretches."""
-    frame, heads, longest = call.frame, call.heads, Variable(0)
-    for index in loop(0, spans):
-        longest.value = maximum(longest.value, call.far_end(*_span(frame, index)))
-    most = minimum(frame.workers, constant(machine().partial_rows) // frame.rows)
-    balanced = spans * heads.kv_count >= 8 * frame.workers  # each stretch rounds the queries again
-    stretches = minimum(longest.value // _LEAST_STRETCH, select(balanced, 1, most))
-    with when(stretches > 0):
-        for task in tasks(frame, stretches * spans * heads.kv_count):
-            rest, stretch = task // stretches, task % stretches
-            first, end = _span(frame, rest % spans)
-            with when(call.far_end(first, end) > 0):
-                _attend_far_stretch(call, rest // spans, first, end, stretch, stretches)
-    return stretches
-
-
-def _attend_far_stretch(
-    call: _Call, kv_head: Value, first: Value, end: Value, stretch: Value, stretches: Value
-) -> None:
-    frame, heads = call.frame, call.heads
-    queries, blocks = (end - first) * heads.group, call.far_end(first, end) // FAR_BLOCK
-
-    def row_and_head(query: Value) -> tuple[Value, Value]:
-        return first + query // heads.group, kv_head * heads.group + query % heads.group
-
-    def positioned(query: Value) -> Value:
-        return call.position_query(
-            *row_and_head(minimum(query, queries - 1)), frame.private + machine().queries
-        )
-
-    for start in loop(0, queries, FAR_TILE):
-        FarTile(frame, heads.size, start // FAR_TILE).begin(positioned, start)
-    start, stop = (blocks * (stretch + i) // stretches * FAR_BLOCK for i in range(2))
-    absorb_far(frame, heads, call.pages(first, kv_head), start, stop, queries)
-    for query in loop(0, queries):
-        partial = call.partial(*row_and_head(query), stretch, stretches)
-        FarTile(frame, heads.size, query // FAR_TILE).write_partial(query % FAR_TILE, partial)
-
-
-def _attend_lone_rows(call: _Call, count: Value) -> None:
-    frame, heads, m = call.frame, call.heads, machine()
-
-    def row_of(lone: Value) -> Value:
-        return (frame.private + m.lone_rows + 8 * lone).load(I64)
-
+def _attend_spans(call: _Call, spans: _Spans, tile: int) -> None:
+    frame, heads, count = call.frame, call.heads, spans.count.value
     longest, pairs = Variable(0), count * heads.kv_count
-    for lone in loop(0, count):
-        longest.value = maximum(longest.value, minimum(frame.position(row_of(lone)) + 1, call.window))
-    balanced = (pairs % frame.workers).equals(0) | (pairs >= 4 * frame.workers) | (count > FEW_ROWS)
-    stretches = select(balanced, 1, minimum(maximum(longest.value // _LEAST_STRETCH, 1), frame.workers))
-    size = max(n for n in range(1, m.query_tile + 1) if heads.group % n == 0)
-    for task in tasks(frame, pairs * stretches):
-        pair, stretch = task // stretches, task % stretches
-        lone = pair // heads.kv_count
-        first = row_of(lone) * heads.group
-        newest = (frame.all_apart > 0) & stretch.equals(stretches - 1)
-        for query in loop(first, first + heads.group, size):
-            tile = _Tile(call, size, pair % heads.kv_count, query, first + heads.group)
-            tile.absorb(stretch, stretches, newest & query.equals(first))
-            with when(stretches.equals(1)):
-                tile.write_results()
-            with when(stretches > 1):
-                tile.write_partials(lone, stretch, stretches)
-    with when(stretches > 1):
+    for index in loop(0, count):
+        first, end = spans[index]
+        longest.value = maximum(longest.value, call.seen_pages(first, end - 1)[1])
+    balanced = (pairs % frame.workers).equals(0) | (pairs >= 4 * frame.workers)
+    fitting = frame.rows * longest.value <= machine().partial_pages
+    runs = select(fitting & ~balanced, minimum(longest.value, frame.workers), 1)
+    step = QUERY_BLOCK // tile * tile
+    for task in tasks(frame, pairs * runs):
+        pair, run = task // runs, task % runs
+        (first, end), kv_head = spans[pair % count], pair // count
+        lowest, pages = call.seen_pages(first, end - 1)
+        start, stop = (lowest + pages * (run + i) // runs for i in range(2))
+        for query in loop(first * heads.group, select(start < stop, end * heads.group, 0), step):
+            block = _Block(call, tile, kv_head, query, minimum(query + step, end * heads.group))
+            block.start_reading(start, stop)  # a step's weights have pushed it out of the CPU's caches
+            with when((frame.all_apart > 0) & run.equals(runs - 1) & query.equals(first * heads.group)):
+                call.store(first, kv_head)
+            block.attend(start, stop, select(runs > 1, longest.value, 0))
+    with when(runs > 1):
+        running = frame.private + machine().running
         for task in tasks(frame, count * heads.count):
-            lone = task // heads.count
             head = task % heads.count
-            call.write(row_of(lone), head, *_merged(call, lone, head, stretches))
+            for row in loop(*spans[task // heads.count]):
+                clear(running, heads.size)
+                for page in loop(0, call.seen_pages(row, row)[1]):
+                    merge(running, call.partial(row, page, head, longest.value), heads.size)
+                call.write(row, head, running)
 
 
-class _Tile:
-    """Queries are numbered `row * group + head in the group`. From `end` on, the last is repeated."""
+class _Block:
+    """Queries are numbered `row * group + head in the group`. The last is repeated to fill its tile."""
 
-    def __init__(self, call: _Call, size: int, kv_head: Value, first: Value, end: Value) -> None:
-        self._call, self._size, self._kv_head, self._first, self._end = call, size, kv_head, first, end
-        private, m = call.frame.private, machine()
-        self._queries, self._scores, self._mixed = (private + at for at in (m.queries, m.scores, m.mixed))
-        self._cached = cache_type(call.heads.size)
-        self._totals = stack_memory(8 * size)  # each query's largest score, and its sum of exponentials
+    def __init__(self, call: _Call, tile: int, kv_head: Value, first: Value, end: Value) -> None:
+        self._call, self._tile, self._kv_head, self._first = call, tile, kv_head, first
+        self._count, self._private = end - first, call.frame.private
+        self._keys, self._values = cached_keys(call.heads.size), CachedValues(call.heads.size)
+        self._pages = call.pages(self._row_and_head(0)[0], kv_head)
+        self._factors = stack_memory(4 * QUERY_BLOCK)  # of each query's scores
 
     def _row_and_head(self, index: Value | int) -> tuple[Value, Value]:
-        query, group = minimum(self._first + index, self._end - 1), self._call.heads.group
+        query, group = self._first + minimum(index, self._count - 1), self._call.heads.group
         return query // group, self._kv_head * group + query % group
 
-    def absorb(
-        self, stretch: Value, stretches: Value, store: Value | None, far: tuple[Value, Value] | None = None
-    ) -> None:
-        """A lone row gives `store`, which says whether this tile is the one to put it in the cache.
+    def _within(self, page: Value, first: Value | int, last: Value) -> tuple[Value, Value]:
+        """Where in a page those queries start to look, in whole blocks of keys, and at how many positions."""
+        oldest = self._call.oldest(self._row_and_head(first)[0]) // SLICE * SLICE
+        start = maximum(oldest - page * PAGE, 0)
+        return start, minimum(
+            self._call.frame.position(self._row_and_head(last)[0]) + 1 - page * PAGE, PAGE
+        ) - start
 
-        `far` holds how many positions are done already, and in how many stretches.
-        """
-        call, m = self._call, machine()
-        frame, heads = call.frame, call.heads
-        first_row, last_row = self._row_and_head(0)[0], self._row_and_head(self._size - 1)[0]
-        lowest, newest = (
-            maximum(call.oldest(first_row), far[0] if far else 0) // SLICE,
-            frame.position(last_row),
+    def _running(self, index: Value) -> Value:
+        return self._private + machine().running + index * machine().partial_bytes
+
+    def _queries(self, index: Value) -> Value:
+        return self._private + machine().queries + index * machine().head_bytes
+
+    def start_reading(self, page: Value, stop: Value) -> None:
+        with when(page < stop):
+            keys, values = self._keys, self._values
+            place, (start, count) = self._pages.keys(page), self._within(page, 0, self._count)
+            size = minimum(ceil_div(count, SLICE) * keys.block_bytes, PREFETCH_BYTES)
+            prefetch_range(place + start // SLICE * keys.block_bytes, size)
+            with when(count.equals(PAGE) & machine().isa.starts_pages):
+                start_pages(place, self._pages.half)
+            with when(count < PAGE):  # in a whole page, each part leads on to the next
+                size = minimum(count * values.position_bytes, PREFETCH_BYTES)
+                for strip in loop(0, values.strips):
+                    at = self._pages.half + strip * values.strip_bytes + start * values.position_bytes
+                    prefetch_range(place + at, size)
+
+    def attend(self, start: Value, stop: Value, longest: Value) -> None:
+        """To those pages. With a `longest` count of pages, it leaves their partials to be merged."""
+        call, tile, m = self._call, self._tile, machine()
+        query = stack_memory(m.head_bytes)
+        for index in loop(0, ceil_div(self._count, tile) * tile):
+            call.position_query(*self._row_and_head(index), query)
+            factor = self._keys.take_query(query, self._queries(index // tile * tile), index % tile, tile)
+            (self._factors + 4 * index).store(factor)
+            clear(self._running(index), call.heads.size)
+        for page in loop(start, stop):
+            for first in loop(0, self._count, tile):
+                for index, partial in self._partials(page, stop, first):
+                    row, head = self._row_and_head(index)
+                    lowest, count = call.seen_pages(row, row)
+                    with when((page >= lowest) & (page < lowest + count)):
+                        with when(longest > 0):
+                            whole = partial.load(I8[m.partial_bytes])
+                            call.partial(row, page - lowest, head, longest).store(whole)
+                        with when(longest.equals(0)):
+                            merge(self._running(index), partial, call.heads.size)
+        for index in loop(0, select(longest > 0, 0, self._count)):
+            call.write(*self._row_and_head(index), self._running(index))
+
+    def _partials(self, page: Value, stop: Value, first: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over the queries of the tile that starts at `first`, each with its partial for one page."""
+        m, pages = machine(), self._pages
+        scores, mixed, place = self._private + m.scores, self._private + m.mixed, pages.keys(page)
+        start, count = self._within(page, first, first + self._tile - 1)
+        # The first tile brings the page in, and the next too if that is read whole.
+        leads = (page + 1 < stop) & self._within(page + 1, 0, self._count)[1].equals(PAGE)
+        lead = address_of(pages.keys(select(leads & (not m.isa.starts_pages), page + 1, page))) - address_of(
+            place
         )
-        blocks = newest // SLICE + 1 - lowest
-        start, stop = ((lowest + blocks * (stretch + i) // stretches) * SLICE for i in range(2))
-        end = minimum(stop, newest + 1)
-        pages = call.pages(first_row, self._kv_head)
-        cached = self._cached
+        with when(count > 0):
+            for reading, condition in ((lead, first.equals(0)), (None, first > 0)):
+                with when(condition):
+                    self._score(first, place + start // SLICE * self._keys.block_bytes, count, reading)
+            self._weigh(first, page * PAGE + start, count)
+            with when(first.equals(0)):
+                self.start_reading(page + 1, stop)
+                self._values.mix(scores, place + pages.half, start, count, lead, mixed, self._tile)
+            with when(first > 0):
+                self._values.mix(scores, place + pages.half, start, count, None, mixed, self._tile)
+            for index in loop(0, minimum(self._count - first, self._tile)):
+                yield first + index, mixed + index * m.partial_bytes
 
-        def piece(at: Value) -> tuple[Value, Value, Value]:
-            """The keys, the first strip of values and the count of the positions from `at` on in its page."""
-            page, inside = pages.keys(at // PAGE), at % PAGE
-            keys = page + inside // SLICE * cached.key_block_bytes
-            return keys, page + pages.half, minimum(end - at, PAGE - inside)
+    def _score(self, first: Value, keys: Value, count: Value, lead: Value | None) -> None:
+        size, blocks = self._keys.block_bytes, ceil_div(count, SLICE)
+        reach = select(count < PAGE, blocks * size, 2 * self._pages.half)
+        for block in loop(0, blocks):
+            if lead is not None:
+                with when(~lead.equals(0)):
+                    prefetch_range(keys + block * size + lead, size)
+            scores, left = self._private + machine().scores + 4 * SLICE * block, reach - block * size
+            self._keys.score(
+                self._queries(first), keys + block * size, None if lead is None else left, scores, self._tile
+            )
 
-        def start_reading(at: Value) -> None:
-            with when(at < end):
-                keys, values, count = piece(at)
-                prefetch_range(keys, minimum(ceil_div(count, SLICE) * cached.key_block_bytes, PREFETCH_BYTES))
-                with when(count.equals(PAGE) & machine().isa.starts_pages):
-                    start_pages(keys, pages.half)
-                with when(count < PAGE):  # in a whole page, each part leads on to the next
-                    size = minimum(count * cached.value_bytes, PREFETCH_BYTES)
-                    for strip in loop(0, padded(heads.size) // SLICE):
-                        prefetch_range(
-                            values + strip * cached.strip_bytes + at % PAGE * cached.value_bytes, size
-                        )
-
-        if store is not None:  # a step's weights have pushed all of it out of the CPU's caches
-            start_reading(start)
-            with when(store):
-                call.store(first_row, self._kv_head)
-        for index in loop(0, self._size):
-            target = call.position_query(*self._row_and_head(index), self._queries + index * m.head_bytes)
-            cached.take_query(frame, target, index, self._size)
-            (self._mixed + index * m.head_bytes).store(constant(0, F32[padded(heads.size)]))
-            (self._totals + 8 * index).store(constant([NO_SCORE, 0], F32[2]))
-            if far:
-                with when(far[0] > 0):
-                    weighted, *totals = _merged(call, *self._row_and_head(index), far[1])
-                    (self._mixed + index * m.head_bytes).store(weighted)
-                    for offset, each in zip((0, 4), totals, strict=True):
-                        (self._totals + 8 * index + offset).store(each)
-        at = Variable(start)
-        with while_(lambda: at.value < end):
-            keys, values, count = piece(at.value)
-            inside, lead = at.value % PAGE, self._lead(pages, at.value, end)
-            self._score(keys, at.value, count, pages.half, lead)
-            at.value += count
-            start_reading(at.value)
-            self._mix(values, inside, count, pages.half, lead)
-
-    def _lead(self, pages: HeadPages, at: Value, end: Value) -> Value:
-        """The distance to the next page, if that is read whole, to prefetch it during this one. Else 0."""
-        page = at // PAGE
-        following = select(((page + 2) * PAGE <= end) & (not machine().isa.starts_pages), page + 1, page)
-        return address_of(pages.keys(following)) - address_of(pages.keys(page))
-
-    def _score(self, keys: Value, start: Value, count: Value, half: int, lead: Value) -> None:
+    def _weigh(self, first: Value, start: Value, count: Value) -> None:
         call, m = self._call, machine()
-        block_bytes = self._cached.key_block_bytes
-        reach = select(count < PAGE, ceil_div(count, SLICE) * block_bytes, 2 * half)
-        for block in loop(0, ceil_div(count, SLICE)):
-            at, scores = block * block_bytes, self._scores + 4 * SLICE * block
-            with when(~lead.equals(0)):
-                prefetch_range(keys + at + lead, block_bytes)
-            self._cached.score(call.frame, keys + at, reach - at, scores, self._size)
-        for index in loop(0, self._size):
-            row, _ = self._row_and_head(index)
-            seen = (call.oldest(row) - start, call.frame.position(row) - start)
+        for index in loop(0, self._tile):
+            row, scores = (
+                self._row_and_head(first + index)[0],
+                self._private + m.scores + index * m.score_bytes,
+            )
+            factor = (self._factors + 4 * (first + index)).load(F32)
             if call.heads.cap:
-                for at in loop(0, count, SLICE):
-                    scores = self._scores + index * m.score_bytes + 4 * at
-                    scores.store(capped(scores.load(F32[SLICE]), call.heads.cap))
-            running = self._totals + 8 * index, self._mixed + index * m.head_bytes
-            _exponentiate(self._scores + index * m.score_bytes, count, *seen, *running, call.heads.size)
-
-    def _mix(self, values: Value, first: Value, count: Value, half: int, lead: Value) -> None:
-        cached = self._cached
-        for strip in loop(0, padded(self._call.heads.size) // SLICE):
-            at, mixed = strip * cached.strip_bytes, self._mixed + 4 * SLICE * strip
-            left = select(count < PAGE, count * cached.value_bytes, half - at)
-            cached.mix(self._call.frame, values + at, first, count, left, lead, mixed, self._size)
-
-    def _weighted(self, index: Value) -> Value:
-        return (self._mixed + index * machine().head_bytes).load(F32[self._call.heads.size])
-
-    def write_results(self) -> None:
-        for index in loop(0, self._size):
-            totals = ((self._totals + 8 * index + at).load(F32) for at in (0, 4))
-            self._call.write(*self._row_and_head(index), self._weighted(index), *totals)
-
-    def write_partials(self, lone: Value, stretch: Value, stretches: Value) -> None:
-        for index in loop(0, self._size):
-            partial = self._call.partial(lone, self._row_and_head(index)[1], stretch, stretches)
-            partial.store(self._weighted(index))
-            (partial + machine().head_bytes).store((self._totals + 8 * index).load(F32[2]))
-
-
-@kernel
-def _exponentiate(
-    scores: Value, count: Value, oldest: Value, newest: Value, totals: Value, mixed: Value, size: int
-) -> None:
-    """Turn scores into `exp(score - largest so far)`, or 0 where unseen, and fade what came before."""
-    lanes = machine().isa.lanes
-
-    def seen(at: Value) -> Value:
-        indices = lane_indices(at, lanes)
-        return (indices >= oldest.to(I32)) & (indices <= newest.to(I32))
-
-    before = totals.load(F32)
-    largest, sum = Variable(before.splat(lanes)), Variable(constant(0, F32[lanes]))
-    for at in loop(0, count, lanes):
-        largest.value = maximum(largest.value, select(seen(at), (scores + 4 * at).load(F32[lanes]), NO_SCORE))
-    top = reduce(largest.value, maximum)
-    for at in loop(0, count, lanes):
-        weights = select(seen(at), exp((scores + 4 * at).load(F32[lanes]) - top), 0)
-        (scores + 4 * at).store(weights)
-        sum.value += weights
-    with when((top > before) & (before > NO_SCORE)):
-        fade = select(top - before < FADED, exp(before - top), 0)
-        mixed.store(mixed.load(F32[size]) * fade)
-        (totals + 4).store((totals + 4).load(F32) * fade)
-    totals.store(top)
-    (totals + 4).store((totals + 4).load(F32) + total(sum.value))
-
-
-def _merged(call: _Call, row: Value, head: Value, stretches: Value) -> tuple[Value, Value, Value]:
-    size, totals_at = call.heads.size, machine().head_bytes
-    top, sum = Variable(constant(NO_SCORE, F32)), Variable(constant(0, F32))
-    merged = Variable(constant(0, F32[size]))
-    for stretch in loop(0, stretches):
-        top.value = maximum(top.value, (call.partial(row, head, stretch, stretches) + totals_at).load(F32))
-    for stretch in loop(0, stretches):
-        partial = call.partial(row, head, stretch, stretches)
-        weight = exp((partial + totals_at).load(F32) - top.value)
-        sum.value = multiply_add(weight, (partial + totals_at + 4).load(F32), sum.value)
-        merged.value = multiply_add(weight, partial.load(F32[size]), merged.value)
-    return merged.value, top.value, sum.value
+                for at in loop(0, 4 * count, 4 * SLICE):
+                    (scores + at).store(capped((scores + at).load(F32[SLICE]) * factor, call.heads.cap))
+                factor = constant(1, F32)
+            oldest, newest = call.oldest(row) - start, call.frame.position(row) - start
+            arguments = scores, count, factor, self._private + m.mixed + index * m.partial_bytes
+            with when(sees_all := (oldest <= 0) & (newest >= PAGE - 1)):
+                weigh(*arguments, None, None)
+            with when(~sees_all):
+                weigh(*arguments, oldest, newest)

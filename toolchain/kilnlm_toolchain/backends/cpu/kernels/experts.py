@@ -11,9 +11,9 @@ A panel of the first two matrices gives exactly one slice of `hidden`, so no pha
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL, SLICE
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
-from kilnlm_toolchain.backends.cpu.kernels.matmul import gemm, gemv
+from kilnlm_toolchain.backends.cpu.kernels.matmul import multiply
 from kilnlm_toolchain.backends.cpu.kernels.numerics import gated, load_slice
 from kilnlm_toolchain.backends.cpu.kernels.operands import prepare, write_slice
 from kilnlm_toolchain.backends.cpu.kernels.panels import SUM_BYTES
@@ -21,7 +21,14 @@ from kilnlm_toolchain.backends.cpu.kernels.project import Matrix
 from kilnlm_toolchain.backends.cpu.kernels.routing import group, group_count, group_pairs, pair
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
 from kilnlm_toolchain.backends.cpu.language import kernel, loop, when
-from kilnlm_toolchain.backends.cpu.machine import EXPERT_TILE, SLICE_BYTES, Form, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.machine import (
+    EXPERT_TILE,
+    OPERAND_BYTES,
+    Form,
+    machine,
+    operand_count,
+    row_bytes,
+)
 from kilnlm_toolchain.backends.cpu.values import (
     F32,
     I8,
@@ -62,7 +69,7 @@ class Mixture:
 class _Tile:
     def __init__(self, frame: Frame, mixture: Mixture, expert: Value, start: Value, rows: Value) -> None:
         self._frame, self._mixture, self.expert, self.start, self.rows = frame, mixture, expert, start, rows
-        pair_bytes = mixture.matrices[0].panels * SLICE_BYTES[mixture.matrices[2].form]
+        pair_bytes = mixture.matrices[0].panels * OPERAND_BYTES[mixture.matrices[2].form]
         self.hidden = frame.shared + machine().expert_hidden + start * pair_bytes
 
     def multiply(self, which: int, weights: Value, x: Value, panel: Value) -> Value:
@@ -77,9 +84,10 @@ class _Tile:
             frame.private + machine().sums[which % 2],
         )
         blocks, ahead = constant(FORMATS[matrix.type].blocks(columns)), constant(machine().isa.prefetch_bytes)
-        for variant, chosen in ((gemv, self.rows.equals(1)), (gemm, self.rows > 1)):
+        for alone, chosen in ((True, self.rows.equals(1)), (False, self.rows > 1)):
             with when(chosen):
-                variant(strips.first, strips.gap, blocks, x, self.rows, sums, ahead, matrix.type)
+                arguments = strips.first, strips.gap, blocks, x, self.rows, sums, ahead
+                multiply(alone, matrix.form, matrix.type, *arguments)
         return sums
 
     def result(self, which: int, sums: Value, bias: Value, panel: Value, index: Value) -> Value:
@@ -116,7 +124,11 @@ def experts(
 
 
 def _input(frame: Frame, width: int, form: Form, row: Value) -> Value:
-    return frame.shared + machine().expert_inputs[form] + row * (-(-width // SLICE) * SLICE_BYTES[form])
+    return (
+        frame.shared
+        + machine().expert_inputs[form]
+        + row * (operand_count(form, width) * OPERAND_BYTES[form])
+    )
 
 
 def _tiles(frame: Frame, mixture: Mixture, index: Value) -> Iterator[_Tile]:
@@ -142,15 +154,15 @@ def _open(frame: Frame, mixture: Mixture, first: Value, *offsets: Value) -> None
                     ]
                     for index in loop(0, tile.rows):
                         both = (tile.result(i, sums[i], offsets[2 * i + 1], panel, index) for i in range(2))
-                        target = tile.hidden + (panel * tile.rows + index) * SLICE_BYTES[down.form]
+                        target = tile.hidden + (panel * tile.rows + index) * OPERAND_BYTES[down.form]
                         write_slice(target, gated(mixture.gate, *both), down.form)
 
 
 def _gather(frame: Frame, tile: _Tile, width: int, form: Form) -> Value:
-    operands, size = frame.private + machine().operands[form], SLICE_BYTES[form]
+    operands, size = frame.private + machine().operands[form], OPERAND_BYTES[form]
     for index in loop(0, tile.rows):
         source = _input(frame, width, form, pair(frame, tile.start + index)[0])
-        for part in loop(0, -(-width // SLICE)):
+        for part in loop(0, operand_count(form, width)):
             (operands + (part * tile.rows + index) * size).store((source + part * size).load(I8[size]))
     return operands
 

@@ -19,7 +19,7 @@ from kilnlm_toolchain.backends.cpu.kernels.rowwise import add_norm, embed, multi
 from kilnlm_toolchain.backends.cpu.kernels.sample import Request, records_are_valid, sample
 from kilnlm_toolchain.backends.cpu.kernels.tasks import join_call, prefetch_when_idle, tasks
 from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory, when, while_
-from kilnlm_toolchain.backends.cpu.machine import PAGE, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.machine import PAGE, form_for, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.settings import knobs_for
 from kilnlm_toolchain.backends.cpu.values import F32, I32, Value, constant, pointer_to, select
 from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
@@ -32,6 +32,7 @@ from kilnlm_toolchain.ir.step import (
     Embed,
     Experts,
     Head,
+    Linear,
     Multiply,
     Norm,
     Op,
@@ -56,12 +57,16 @@ def projection_of(op: Project | Head, isa: Isa, rules: tuple[Rule, ...]) -> Proj
     return Projection(
         op.x.width,
         _epsilon(op.norm),
-        tuple(Matrix(x.matrix.type, x.matrix.rows, x.bias is not None) for x in linears(op)),
+        tuple(_matrix(linear.matrix, linear, isa) for linear in linears(op)),
         tuple(knobs_for(shape_of(op, rows), isa, rules) for rows in ROWS),
         op.gate if isinstance(op, Project) else None,
         isinstance(op, Project) and op.residual is not None,
         op.cap if isinstance(op, Head) else 0.0,
     )
+
+
+def _matrix(weight: Weight, linear: Linear, isa: Isa, by_slice: bool = False) -> Matrix:
+    return Matrix(weight.type, weight.rows, linear.bias is not None, form_for(isa, weight.type, by_slice))
 
 
 def _epsilon(norm: Norm | None) -> float | None:
@@ -165,10 +170,8 @@ class Forward:
                 scales = at(op.scales) if op.scales else None
                 route(place, first, at(scores), scales, at(op.out), scores.width, op.used, op.normalise)
             case Experts(norm=norm):
-                pairs = zip(op.matrices(), op.linears, strict=True)
-                matrices = tuple(
-                    Matrix(each.type, each.rows, linear.bias is not None) for each, linear in pairs
-                )
+                each = zip(op.matrices(), op.linears, (False, False, True), strict=True)
+                matrices = tuple(_matrix(one, linear, machine().isa, last) for one, linear, last in each)
                 mixture = Mixture(op.count, op.used, norm.epsilon, matrices, op.gate, op.residual is not None)
                 offsets = [at(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
                 experts(place, mixture, first, at(op.x), at(norm), at(op.routes), at(op.out), *offsets)
@@ -192,8 +195,8 @@ class Forward:
     def _attend(self, place: Value, op: Attend, first: Value) -> None:
         pairs = op.rotation.width // 2 if op.rotation else 0
         epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm), op.v_epsilon
-        extras = op.cap, op.sinks is not None, op.shared, op.growth
-        heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *epsilons, *extras)
+        extras = *epsilons, op.cap, op.sinks is not None, op.shared, op.growth
+        heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *extras)
         offsets = map(self._offset, (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.sinks, op.rotation))
         cache, before = machine().state.locate(op.layer)
         attend(place, heads, *offsets, *map(constant, (cache, before * PAGE, op.window or _NO_WINDOW)), first)

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from kilnlm_toolchain.backends.cpu.formats import SLICE
-from kilnlm_toolchain.backends.cpu.kernels.cache_types import cache_type
+from kilnlm_toolchain.backends.cpu.kernels.cached_keys import cached_keys
+from kilnlm_toolchain.backends.cpu.kernels.cached_values import CachedValues
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.numerics import inverse_rms, load_slice, log
 from kilnlm_toolchain.backends.cpu.kernels.pages import page_offset, table_line
 from kilnlm_toolchain.backends.cpu.language import kernel, loop, stack_memory
 from kilnlm_toolchain.backends.cpu.machine import PAGE, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import F32, Value
-from kilnlm_toolchain.backends.cpu.weights import padded
-from kilnlm_toolchain.ir.paging import cached_bytes
 from kilnlm_toolchain.ir.step import Growth, Pairing
 
 
@@ -59,7 +58,7 @@ def pages_of(
     frame: Frame, heads: Heads, slot: Value, cache: Value, layer: Value, kv_head: Value
 ) -> HeadPages:
     """`layer` is the offset of the layer in a page of its `cache`."""
-    half = PAGE * cached_bytes(padded(heads.size), machine().cache_type)
+    half = PAGE * machine().paging.head_bytes(heads.size, machine().cache_type)
     return HeadPages(frame.state, table_line(frame, cache, slot), layer + kv_head * (2 * half), half)
 
 
@@ -98,17 +97,17 @@ def position_head(
 @kernel
 def store_entry(place: Value, heads: Heads, *arguments: Value) -> None:
     k, v, norm, rotation, cache, layer, row, kv_head = arguments
-    frame, cached = Frame(place), cache_type(heads.size)
+    frame, cached = Frame(place), cached_keys(heads.size)
     pages = pages_of(frame, heads, frame.slot(row), cache, layer, kv_head)
     keys, position = pages.keys(frame.position(row) // PAGE), frame.position(row) % PAGE
     head = row * row_bytes(heads.kv_count * heads.size) + kv_head * (4 * heads.size)
 
-    key = stack_memory(row_bytes(heads.size))
-    position_head(place, heads, frame.shared + k + head, key, norm, rotation, row, False)
-    cached.store_key(keys + position // SLICE * cached.key_block_bytes, position % SLICE, key)
+    spare = stack_memory(row_bytes(heads.size))
+    position_head(place, heads, frame.shared + k + head, spare, norm, rotation, row, False)
+    cached.store(keys + position // SLICE * cached.block_bytes, position % SLICE, spare)
 
     value = frame.shared + v + head
     factor = 1 if heads.v_epsilon is None else inverse_rms(value, heads.size, heads.v_epsilon)
     for index in loop(0, heads.size, SLICE):
-        strip = keys + (pages.half + index // SLICE * cached.strip_bytes)
-        cached.store_values(strip, position, load_slice(value, index, heads.size) * factor)
+        (spare + 4 * index).store(load_slice(value, index, heads.size) * factor)
+    CachedValues(heads.size).store(keys + pages.half, position, spare)

@@ -2,7 +2,7 @@
 
 `gemv` keeps one row's sums in registers and streams the weights past them. `gemm` unpacks a piece of
 the panel into registers once and streams all the rows past it, so it suits any count of rows from two up.
-Without VNNI, x86 has a quantised `gemm` of its own, in short_sums.py.
+Without VNNI, x86 has a quantised `gemm` of its own, in short_sums.py. See also wide_blocks.py.
 Both read the panel once, block by block, and prefetch `ahead` bytes on in each strip, or at least a block.
 """
 
@@ -33,6 +33,7 @@ from kilnlm_toolchain.backends.cpu.kernels.panels import (
     store_all,
 )
 from kilnlm_toolchain.backends.cpu.kernels.short_sums import multiply_short
+from kilnlm_toolchain.backends.cpu.kernels.wide_blocks import multiply_blocks
 from kilnlm_toolchain.backends.cpu.language import (
     LINE,
     Variable,
@@ -42,7 +43,7 @@ from kilnlm_toolchain.backends.cpu.language import (
     prefetch,
     when,
 )
-from kilnlm_toolchain.backends.cpu.machine import SLICE_BYTES, machine
+from kilnlm_toolchain.backends.cpu.machine import OPERAND_BYTES, Form, machine
 from kilnlm_toolchain.backends.cpu.values import F32, I1, I32, Value, constant, maximum, multiply_add
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
 
@@ -105,7 +106,7 @@ def _stream_block(
 
 
 def _slice_bytes(format: FloatFormat | QuantFormat) -> int:
-    return SLICE_BYTES[machine().form(format.name)]
+    return OPERAND_BYTES[machine().form(format.name, by_slice=True)]
 
 
 def _operand(
@@ -137,9 +138,17 @@ class _Terms:
         return (machine().isa.dot_pairs if self._paired else multiply_add)(weights, activation, sum)
 
 
+def multiply(alone: bool, form: Form, type: str, *arguments: Value) -> None:
+    """By `gemv` if each row is to go `alone`, and else by `gemm`. They give the same bits."""
+    if form == "blocks":
+        multiply_blocks(type, alone, *arguments)
+    else:
+        (gemv if alone else gemm)(type, *arguments)
+
+
 @kernel
 def gemv(
-    strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str
+    type: str, strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value
 ) -> None:
     format, isa, panel = FORMATS[type], machine().isa, Strips(strip, gap)
     if isinstance(format, QuantFormat) and isa.lanes == 4:  # eight vectors unpacked at once would spill
@@ -149,7 +158,7 @@ def gemv(
             _stream_rows(format, panel, blocks, x, rows, sums, ahead, together=1)
         return
     starts = range(0, PANEL, isa.lanes)
-    chain = min(8, isa.lanes)  # terms of a float format that are summed in one chain
+    chain = isa.lanes // 2  # terms of a float format that are unrolled
     for row in loop(0, rows):
         totals = [Variable(constant(0, F32[isa.lanes])) for _ in starts]
         for index in loop(0, blocks):
@@ -170,18 +179,17 @@ def gemv(
                 for first in loop(0, terms.count, chain):
                     prefetch_share(place, ahead, format.block_bytes, first // chain, terms.count // chain)
                     values = x + (index * rows + row) * terms.slice_bytes + 4 * first
-                    for view, sum in zip(views, totals, strict=True):
-                        run = constant(0, F32[isa.lanes])
-                        for k, weights in enumerate(terms.weights(view, first, chain)):
-                            run = terms.add(weights, terms.activation(values + 4 * k), run)
-                        sum.value += run
+                    columns = [terms.weights(view, first, chain) for view in views]
+                    for k in range(chain):  # in `gemm`'s order, so that the bits are the same
+                        for weights, sum in zip(columns, totals, strict=True):
+                            sum.value = terms.add(weights[k], terms.activation(values + 4 * k), sum.value)
         for start, sum in zip(starts, totals, strict=True):
             (sums + row * SUM_BYTES + 4 * start).store(sum.value)
 
 
 @kernel
 def gemm(
-    strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value, type: str
+    type: str, strip: Value, gap: Value, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value
 ) -> None:
     """With an odd count of rows it may also multiply what follows the last, into a spare row of `sums`."""
     format, panel = FORMATS[type], Strips(strip, gap)

@@ -30,6 +30,25 @@ def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return combine(vector.lane(0), vector.lane(1))
 
 
+def in_halves(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    if (half := len(vectors) // 2) == 0:
+        return vectors[0]
+    return combine(in_halves(vectors[:half], combine), in_halves(vectors[half:], combine))
+
+
+def largest_magnitude(values: Value) -> Value:
+    """Of whole slices. As integers, magnitudes keep their order and NaN is the largest."""
+    bits = values.bits_as(I32) & 0x7FFFFFFF
+    slices = [bits.shuffle(range(at, at + SLICE)) for at in range(0, bits.type.lanes, SLICE)]
+    return reduce(in_halves(slices, maximum), maximum).bits_as(F32)
+
+
+def nearest(values: Value, factor: Value) -> Value:
+    """The i32 nearest to each product, which is under 2**22."""
+    rounder = constant(ROUNDER, F32)
+    return multiply_add(values, factor, rounder).bits_as(I32) - rounder.bits_as(I32)
+
+
 def total(vector: Value) -> Value:
     return reduce(vector, lambda a, b: a + b)
 
@@ -58,11 +77,11 @@ def exp(x: Value) -> Value:
     )
 
 
-def exp2(x: Value, factor: float) -> Value:
-    """`factor * 2**x` for an `x` of at most 0, good to about 6e-5."""
-    x = maximum(x, -100)
+def exp2(x: Value) -> Value:
+    """For an `x` of at most 0, good to about 6e-5. It stays far from the slow subnormals."""
+    x = maximum(x, -FADED)
     shifted = x + (ROUNDER + 127)
-    terms = [factor * math.log(2) ** n / math.factorial(n) for n in range(5)]
+    terms = [math.log(2) ** n / math.factorial(n) for n in range(5)]
     return polynomial(x - (shifted - (ROUNDER + 127)), terms) * (shifted.bits_as(I32) << 23).bits_as(F32)
 
 

@@ -5,19 +5,28 @@
     bytes:       [slice of 32 columns][row][32 x i8, scale f32, sum f32, correction i32, that of the first 16]
     short_sums:  as bytes, then a short correction for the whole slice and for each half
     nibbles:     as bytes, but each as `16 * high + low`: the lows in their place, and the highs at the end
+    blocks:      [block of 256 columns][row][256 x i8, each slice's sum i16, scale f32, unused, 16 starts]
 
 A slice's scale maps its largest magnitude to 127. `sum` is of the values that the bytes stand for.
 A correction is -128 times the bytes' sum: what a dot product starts from, for weights whose zero is 128.
 A short one is 2 x i16, for each pair of bytes in a word. It is for a zero of 16, and a half's for one of 32.
+A block's starts are such corrections for each half of a slice and a zero of 32: short ones without VNNI.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from kilnlm_toolchain.backends.cpu.formats import SLICE, WORDS
-from kilnlm_toolchain.backends.cpu.isa import SHORT_ZEROS, Bytes
-from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER, inverse_rms, load_slice, reduce, total
-from kilnlm_toolchain.backends.cpu.language import kernel, loop
-from kilnlm_toolchain.backends.cpu.machine import SLICE_BYTES, Form, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.formats import SLICE, WIDE_BLOCK, WORDS
+from kilnlm_toolchain.backends.cpu.isa import SHORT_ZEROS, X86, Bytes
+from kilnlm_toolchain.backends.cpu.kernels.numerics import (
+    inverse_rms,
+    largest_magnitude,
+    load_slice,
+    nearest,
+    total,
+)
+from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory
+from kilnlm_toolchain.backends.cpu.machine import OPERAND_BYTES, Form, machine, operand_columns, row_bytes
 from kilnlm_toolchain.backends.cpu.values import (
     F32,
     I8,
@@ -26,22 +35,19 @@ from kilnlm_toolchain.backends.cpu.values import (
     Value,
     constant,
     maximum,
-    multiply_add,
     select,
 )
 
-FLOAT_SLICE_BYTES = SLICE_BYTES["floats"]
+FLOAT_SLICE_BYTES = OPERAND_BYTES["floats"]
 _SCALE, _SUM, _CORRECTION, _FIRST_CORRECTION, _HIGH = range(SLICE, SLICE + 20, 4)
 _SHORT_WHOLE, _SHORT_HALVES = _HIGH, _HIGH + 4
+_SUMS, _BLOCK_SCALE, _STARTS = WIDE_BLOCK, WIDE_BLOCK + 16, WIDE_BLOCK + 32
 
 
 def quantize(values: Value) -> tuple[Value, Value]:
     """A slice as integers up to 127, and their scale."""
-    # As integers, magnitudes keep their order and NaN is the largest.
-    largest = reduce(values.bits_as(I32) & 0x7FFFFFFF, maximum).bits_as(F32)
-    rounder = constant(ROUNDER, F32)
-    rounded = multiply_add(values, 127 / maximum(largest, 1e-30), rounder)
-    return rounded.bits_as(I32) - rounder.bits_as(I32), largest * (1 / 127)
+    largest = largest_magnitude(values)
+    return nearest(values, 127 / maximum(largest, 1e-30)), largest * (1 / 127)
 
 
 @dataclass(frozen=True)
@@ -82,8 +88,7 @@ class QuantizedSlice:
         if form == "short_sums":
             sums = quants.to(I16)
             for step in (1, 2, 2):  # the two bytes of a pair, then the words of each half
-                lanes = [at for at in range(sums.type.lanes) if not at & step]
-                sums = sums.shuffle(lanes) + sums.shuffle([at + step for at in lanes])
+                sums = _add_neighbours(sums, step)
             (self.place + _SHORT_HALVES).store(sums * (-2 * SHORT_ZEROS // WORDS))
             whole = sums.shuffle([0, 1]) + sums.shuffle([2, 3])
             (self.place + _SHORT_WHOLE).store(whole * (-SHORT_ZEROS // WORDS))
@@ -94,6 +99,49 @@ class QuantizedSlice:
         (self.place + _FIRST_CORRECTION).store(first * -128)
 
 
+@dataclass(frozen=True)
+class QuantizedBlock:
+    place: Value
+
+    @property
+    def scale(self) -> Value:
+        return (self.place + _BLOCK_SCALE).load(F32)
+
+    def start(self, half: Value) -> Value:
+        return machine().isa.spread((self.place + _STARTS + 4 * half).load(I32))
+
+    def two_sums(self, pair: int) -> Value:
+        return machine().isa.spread((self.place + (_SUMS + 4 * pair)).load(I32))
+
+    def write(self, slices: Callable[[Value], Value]) -> None:
+        """`slices` gives the values from a column on."""
+        isa, kept = machine().isa, stack_memory(4 * WIDE_BLOCK)
+        assert isinstance(isa, X86)
+        magnitudes = Variable(constant(0, I32[SLICE]))
+        for column in loop(0, WIDE_BLOCK, SLICE):
+            (kept + 4 * column).store(values := slices(column))
+            magnitudes.value = maximum(magnitudes.value, values.bits_as(I32) & 0x7FFFFFFF)
+        largest = largest_magnitude(magnitudes.value.bits_as(F32))
+        (self.place + _BLOCK_SCALE).store(largest * (1 / 127))
+        factor, words = 127 / maximum(largest, 1e-30), I32[isa.lanes]
+        for at in loop(0, WIDE_BLOCK, words.size):
+            quants = nearest((kept + 4 * at).load(F32[words.size]), factor).to(I8)
+            (self.place + at).store(quants)
+            (kept + at).store(isa.dot_bytes(constant(0x01010101, words), quants, None))
+        sums = kept.load(I32[WIDE_BLOCK // 4] if isa.vnni else I16[WIDE_BLOCK // 2])
+        for _ in range(2):
+            sums = _add_neighbours(sums, 1 if isa.vnni else 2)
+        (self.place + _STARTS).store(sums * -32)
+        while sums.type.lanes > WIDE_BLOCK // SLICE:
+            sums = _add_neighbours(sums, 1)
+        (self.place + _SUMS).store(sums.to(I16))
+
+
+def _add_neighbours(values: Value, step: int) -> Value:
+    lanes = [at for at in range(values.type.lanes) if not at & step]
+    return values.shuffle(lanes) + values.shuffle([at + step for at in lanes])
+
+
 @kernel
 def prepare(
     x: Value, rows: Value, norm: Value | None, out: Value, width: int, epsilon: float, form: Form
@@ -101,11 +149,19 @@ def prepare(
     for row in loop(0, rows):
         source = x + row * row_bytes(width)
         factor = None if norm is None else inverse_rms(source, width, epsilon)
-        for column in loop(0, width, SLICE):
+
+        def normed(column: Value, source: Value = source, factor: Value | None = factor) -> Value:
             values = load_slice(source, column, width)
-            if norm is not None and factor is not None:
-                values = values * factor * (norm + 4 * column).load(F32[SLICE])
-            write_slice(out + (column // SLICE * rows + row) * SLICE_BYTES[form], values, form)
+            if norm is None or factor is None:
+                return values
+            return values * factor * (norm + 4 * column).load(F32[SLICE])
+
+        for column in loop(0, width, operand_columns(form)):
+            place = out + (column // operand_columns(form) * rows + row) * OPERAND_BYTES[form]
+            if form == "blocks":
+                QuantizedBlock(place).write(lambda at, column=column: normed(column + at))  # type: ignore[misc]
+            else:
+                write_slice(place, normed(column), form)
 
 
 def write_slice(place: Value, values: Value, form: Form) -> None:
@@ -113,7 +169,7 @@ def write_slice(place: Value, values: Value, form: Form) -> None:
         place.store(values)
     elif form == "pairs":
         bits = values.bits_as(I32)
-        nearest = select(values.equals(values), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
-        place.store((nearest >> 16).to(I16))
+        rounded = select(values.equals(values), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        place.store((rounded >> 16).to(I16))
     else:
         QuantizedSlice(place).write(values, form)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.backends.cpu.kernels.argmax import offer_logits
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
-from kilnlm_toolchain.backends.cpu.kernels.matmul import gemm, gemv
+from kilnlm_toolchain.backends.cpu.kernels.matmul import multiply
 from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, gated
 from kilnlm_toolchain.backends.cpu.kernels.operands import prepare
 from kilnlm_toolchain.backends.cpu.kernels.panels import SUM_BYTES
@@ -30,14 +30,11 @@ class Matrix:
     type: str
     rows: int
     biased: bool
+    form: Form  # of the activations that it multiplies
 
     @property
     def panels(self) -> int:
         return -(-self.rows // PANEL)
-
-    @property
-    def form(self) -> Form:
-        return machine().form(self.type)
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,13 @@ class _Tile:
             self.frame.weights + weights, panel, matrix.panels, self.projection.stride(matrix)
         )
         arguments = (strips.first, strips.gap, blocks, self.operands(matrix.form), self.rows, sums)
-        for name, variant in (("gemv", gemv), ("gemm", gemm)):
-            with when(self.knob(lambda knobs, name=name: knobs.variant == name) > 0):  # type: ignore[misc]
-                variant(*arguments, self.knob(lambda knobs: knobs.prefetch), matrix.type)
+        chosen, ahead = (
+            self.knob(lambda knobs: knobs.variant == "gemv"),
+            self.knob(lambda knobs: knobs.prefetch),
+        )
+        for alone in (True, False):
+            with when(chosen.equals(alone)):
+                multiply(alone, matrix.form, matrix.type, *arguments, ahead)
         return sums
 
 

@@ -5,6 +5,10 @@ first-level cache, and rows of several slots may come in any mix.
 
     convolution:  [earlier position, oldest first][channel]
     delta rule:   [head][strip of value elements][key element][element of the strip]
+
+A head's part of some rows is first gathered, as the rows lie far apart:
+
+    entry:        [query][key][value][decay, strength]
 """
 
 import math
@@ -15,13 +19,14 @@ from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.numerics import exp, inverse_rms, open_gate, softplus
 from kilnlm_toolchain.backends.cpu.kernels.pages import page_offset, table_line
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
-from kilnlm_toolchain.backends.cpu.language import LINE, Variable, kernel, loop, prefetch, when
-from kilnlm_toolchain.backends.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.backends.cpu.values import F32, Value, constant, minimum, multiply_add, select
+from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, prefetch_range, when
+from kilnlm_toolchain.backends.cpu.machine import DELTA_ROWS, delta_row_bytes, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.values import F32, Value, constant, maximum, minimum, multiply_add, select
 from kilnlm_toolchain.ir.step import L2_EPSILON, Gate
 
 _CHANNELS = 512  # in a task
 _PREFETCH_BYTES = 4096
+_ROWS_AHEAD = 2  # rows lie too far apart for the CPU's own prefetcher
 
 
 def _state(frame: Frame, cache: Value, layer: Value, row: Value) -> Value:
@@ -37,6 +42,10 @@ def convolve(place: Value, width: int, taps: int, gate: Gate, *arguments: Value)
         for row in loop(0, frame.rows):
             state, begun = _state(frame, cache, layer, row), frame.position(row) > 0
             for at in loop(start, minimum(start + 4 * _CHANNELS, 4 * width), vector.size):
+                for values in (x, out):
+                    prefetch_range(
+                        frame.shared + values + (row + _ROWS_AHEAD) * row_bytes(width) + at, vector.size
+                    )
                 places = [state + (at + 4 * width * tap) for tap in range(taps - 1)]
                 window = [select(begun, each.load(vector), 0) for each in places]
                 window.append((frame.shared + x + row * row_bytes(width) + at).load(vector))
@@ -66,7 +75,7 @@ class DeltaHeads:
     @property
     def lanes(self) -> int:
         """Of a strip."""
-        return math.gcd(self.size, SLICE)
+        return math.gcd(self.size, 2 * machine().isa.lanes)
 
 
 @kernel
@@ -74,86 +83,96 @@ def delta_rule(place: Value, heads: DeltaHeads, *arguments: Value) -> None:
     qkv, decays, strengths, gates, rates, biases, norm, out, cache, layer = arguments
     frame, size, vector = Frame(place), heads.size, F32[heads.lanes]
     qkv_bytes, strip_bytes = row_bytes((2 * heads.key_count + heads.count) * size), size * vector.size
-    for head in tasks(frame, heads.count):
 
-        def inputs(row: Value, head: Value = head) -> list[Value]:
-            """The head's query, key and value."""
-            starts = (
-                head % heads.key_count,
-                heads.key_count + head % heads.key_count,
-                2 * heads.key_count + head,
-            )
-            return [frame.shared + qkv + row * qkv_bytes + start * (4 * size) for start in starts]
+    def own(values: Value, row: Value) -> Value:
+        return frame.shared + values + row * row_bytes(heads.width) + head * (4 * size)
 
-        def own(values: Value, row: Value, head: Value = head) -> Value:
-            return frame.shared + values + row * row_bytes(heads.width) + head * (4 * size)
+    def entry(row: Value) -> Value:
+        return frame.private + machine().delta_rows + (row - first) * delta_row_bytes(size)
 
+    def gather(row: Value) -> None:
+        key_head = head % heads.key_count
+        for index, start in enumerate((key_head, heads.key_count + key_head, 2 * heads.key_count + head)):
+            source = frame.shared + qkv + row * qkv_bytes + start * (4 * size)
+            prefetch_range(source + _ROWS_AHEAD * qkv_bytes, 4 * size)
+            values = source.load(F32[size])
+            if index < 2:
+                values *= inverse_rms(source, size, L2_EPSILON / size) * size ** (-0.5 if index else -1)
+            (entry(row) + index * (4 * size)).store(values)
+        decay, strength = (
+            (frame.shared + at + row * row_bytes(heads.count) + 4 * head).load(F32)
+            for at in (decays, strengths)
+        )
         rate, bias = ((frame.weights + at + 4 * head).load(F32) for at in (rates, biases))
-        for row in loop(0, frame.rows):
-            decay, strength = (
-                (frame.shared + at + row * row_bytes(heads.count) + 4 * head).load(F32)
-                for at in (decays, strengths)
-            )
-            q_factor, k_factor = (
-                inverse_rms(each, size, L2_EPSILON / size) * size**-0.5 for each in inputs(row)[:2]
-            )
-            factors = (
-                q_factor * size**-0.5,
-                k_factor,
-                exp(rate * softplus(decay + bias)),
-                open_gate("sigmoid", strength),
-            )
-            for index, factor in enumerate(factors):
-                (frame.private + machine().row_factors + 16 * row + 4 * index).store(factor)
-        for strip in loop(0, size // heads.lanes):
-            for row in loop(0, frame.rows):
-                state = (
-                    _state(frame, cache, layer, row) + (head * (size // heads.lanes) + strip) * strip_bytes
-                )
-                with when(frame.position(row).equals(0)):
-                    for at in loop(0, strip_bytes, vector.size):
-                        (state + at).store(constant(0, vector))
-                q, k, v = inputs(row)
-                result = _advance(
-                    heads,
-                    state,
-                    q,
-                    k,
-                    v + strip * vector.size,
-                    frame.private + machine().row_factors + 16 * row,
-                )
-                (own(out, row) + strip * vector.size).store(result)
-        for row in loop(0, frame.rows):
-            factor = inverse_rms(own(out, row), size, heads.epsilon)
+        (entry(row) + 12 * size).store(exp(rate * softplus(decay + bias)))
+        (entry(row) + (12 * size + 4)).store(open_gate("sigmoid", strength))
+
+    for head in tasks(frame, heads.count):
+        for first in loop(0, frame.rows, DELTA_ROWS):
+            end = minimum(first + DELTA_ROWS, frame.rows)
+            for row in loop(first, end):
+                gather(row)
             for at in loop(0, 4 * size, vector.size):
-                mixed, gate, weight = (
-                    (each + at).load(vector)
-                    for each in (own(out, row), own(gates, row), frame.weights + norm)
-                )
-                (own(out, row) + at).store(mixed * factor * weight * open_gate("silu", gate))
+                recalled = Variable(constant(0, vector))
+                for row in loop(first, end):
+                    state = _state(frame, cache, layer, row) + (head * (4 * size) + at) * size
+                    with when(starts := frame.position(row).equals(0)):
+                        for line in loop(0, strip_bytes, vector.size):
+                            (state + line).store(constant(0, vector))
+                    stays = frame.slot(row).equals(frame.slot(maximum(row - 1, 0)))
+                    with when(starts | row.equals(first) | ~stays):
+                        recalled.value = _recall(heads, state, entry(row) + 4 * size)
+                    following = entry(minimum(row + 1, end - 1))
+                    recalled.value = _advance(heads, state, entry(row), at, recalled.value, following)
+                    for values in (gates, out):
+                        prefetch_range(own(values, row) + at, vector.size)
+            for row in loop(first, end):
+                read = entry(row) + 8 * size
+                factor = inverse_rms(read, size, heads.epsilon)
+                for at in loop(0, 4 * size, vector.size):
+                    mixed, gate, weight = (
+                        (each + at).load(vector) for each in (read, own(gates, row), frame.weights + norm)
+                    )
+                    (own(out, row) + at).store(mixed * factor * weight * open_gate("silu", gate))
 
 
-def _advance(heads: DeltaHeads, state: Value, q: Value, k: Value, v: Value, factors: Value) -> Value:
-    """Take one strip of a state through one position, and return what the query reads from it."""
-    vector = F32[heads.lanes]
-    q_factor, k_factor, decay, strength = ((factors + 4 * index).load(F32) for index in range(4))
-    chains = math.gcd(
-        heads.size, machine().isa.lanes // 4
-    )  # independent sums hide the latency of a multiply-add
-    recalled, read = ([Variable(constant(0, vector)) for _ in range(chains)] for _ in range(2))
-    for first in loop(0, heads.size, chains):
-        for line in range(0, chains * vector.size, LINE):  # a step's weights have pushed it out of the caches
-            prefetch(state + first * vector.size + (_PREFETCH_BYTES + line))
-        for index, total in enumerate(recalled):
+def _chains(heads: DeltaHeads) -> list[Variable]:
+    """Independent sums hide the latency of a multiply-add."""
+    return [Variable(constant(0, F32[heads.lanes])) for _ in range(math.gcd(heads.size, 2))]
+
+
+def _recall(heads: DeltaHeads, state: Value, key: Value) -> Value:
+    """What a key finds in one strip of a state."""
+    vector, chains = F32[heads.lanes], _chains(heads)
+    for first in loop(0, heads.size, len(chains)):
+        # A step's weights have pushed it out of the caches.
+        prefetch_range(state + first * vector.size + _PREFETCH_BYTES, len(chains) * vector.size)
+        for index, total in enumerate(chains):
             held = (state + (first + index) * vector.size).load(vector)
-            total.value = multiply_add(held, (k + 4 * (first + index)).load(F32), total.value)
-    change = (v.load(vector) - _sum(recalled) * (decay * k_factor)) * (strength * k_factor)
-    for first in loop(0, heads.size, chains):
-        for index, total in enumerate(read):
-            place, at = state + (first + index) * vector.size, 4 * (first + index)
-            place.store(held := multiply_add(change, (k + at).load(F32), place.load(vector) * decay))
-            total.value = multiply_add(held, (q + at).load(F32), total.value)
-    return _sum(read) * q_factor
+            total.value = multiply_add(held, (key + 4 * (first + index)).load(F32), total.value)
+    return _sum(chains)
+
+
+def _advance(
+    heads: DeltaHeads, state: Value, entry: Value, at: Value, recalled: Value, following: Value
+) -> Value:
+    """Take one strip through a row, and put what its query reads in place of its value.
+
+    Returns what `_recall` would for the `following` row, to the bit, which spares that a pass.
+    """
+    vector, size = F32[heads.lanes], 4 * heads.size
+    decay, strength = ((entry + (3 * size + offset)).load(F32) for offset in (0, 4))
+    change = ((entry + 2 * size + at).load(vector) - recalled * decay) * strength
+    read, coming = _chains(heads), _chains(heads)
+    for first in loop(0, heads.size, len(read)):
+        for index, totals in enumerate(zip(read, coming, strict=True)):
+            place, element = state + (first + index) * vector.size, 4 * (first + index)
+            key, *others = ((each + element).load(F32) for each in (entry + size, entry, following + size))
+            place.store(held := multiply_add(change, key, place.load(vector) * decay))
+            for total, other in zip(totals, others, strict=True):
+                total.value = multiply_add(held, other, total.value)
+    (entry + 2 * size + at).store(_sum(read))
+    return _sum(coming)
 
 
 def _sum(chains: list[Variable]) -> Value:

@@ -19,7 +19,7 @@ from kilnlm_toolchain.backends.cpu.kernels.panels import (
     store_all,
 )
 from kilnlm_toolchain.backends.cpu.language import Variable, in_groups, loop, opaque, stack_memory
-from kilnlm_toolchain.backends.cpu.machine import SLICE_BYTES, machine
+from kilnlm_toolchain.backends.cpu.machine import OPERAND_BYTES, machine
 from kilnlm_toolchain.backends.cpu.values import F32, I32, Value, constant
 
 _Words = Callable[[int], Sequence[Value]]  # a word of each vector, by its index in the slice
@@ -29,7 +29,7 @@ def multiply_short(
     format: QuantFormat, panel: Strips, blocks: Value, x: Value, rows: Value, sums: Value, ahead: Value
 ) -> None:
     isa = machine().isa
-    size, vectors = SLICE_BYTES[machine().form(format.name)], min(PANEL // isa.lanes, 4)
+    size, vectors = OPERAND_BYTES[machine().form(format.name, by_slice=True)], min(PANEL // isa.lanes, 4)
     most = 1 if isa.takes_nibbles(format.bits) and isa.registers == 16 else 2  # rows whose sums fit
     for row in loop(0, rows):
         (sums + row * SUM_BYTES).store(constant(0, F32[PANEL]))
