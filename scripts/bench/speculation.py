@@ -46,11 +46,12 @@ def main() -> None:
     parser.add_argument("bundle")
     parser.add_argument("--kind", choices=list(TASKS), action="append")
     parser.add_argument("--draft")
+    parser.add_argument("--target")
     parser.add_argument("--lookup", nargs=2, metavar=("PROGRAM", "GGUF"))
     for name, default in (("rounds", 3), ("threads", 2), ("tokens", 200)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    model = kilnlm.load(options.bundle, threads=options.threads, draft=options.draft)
+    model = kilnlm.load(options.bundle, options.target, threads=options.threads, draft=options.draft)
     model.generate("Warm up", 8)
     print(
         "| Request | Plain, tokens/s | With drafts | Accepted |"
