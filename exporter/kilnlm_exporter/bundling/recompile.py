@@ -13,6 +13,7 @@ from kilnlm_exporter.cache import cache_key, mark_used
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.hashes import cache_folder
 from kilnlm_runtime.bundle.manifest import FORMAT_VERSION
+from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import BundleError
 from kilnlm_toolchain.backends.interface import MAX_CONTEXT
 from kilnlm_toolchain.bundles.atomic import link_or_copy
@@ -54,7 +55,8 @@ def _compile(
     specs = {name: spec_of(old, name, rules) for name in targets}
     maker = ModuleMaker(manifest.kernels, use_cache=True, stages=Stages(progress))
     with new_bundle(destination) as (folder, write_manifest):
-        modules, layouts = {}, {}
+        modules = {}
+        layouts: dict[str, tuple[Versioned[Path], int]] = {}
         for name, spec in specs.items():
             step, archives = msgspec.structs.replace(spec.step, context=longest), old.module(name).archives
             modules[name] = maker.compile(dataclasses.replace(spec, step=step), archives, folder)

@@ -111,7 +111,9 @@ class Run:
     def rotate(self, ropes: Iterable[Rope | None]) -> None:
         """Work out each RoPE's angles once, for all the layers that use it."""
         for rope in dict.fromkeys(filter(None, ropes)):
-            long = rope.long and LongRope(self._frequencies(rope.long), rope.short_context, self.vocab)
+            long = (
+                LongRope(self._frequencies(rope.long), rope.short_context, self.vocab) if rope.long else None
+            )
             op = Rotation(frequencies=self._frequencies(rope), magnitude=rope.magnitude, long=long)
             self.notes[rope] = self.apply(op)
 

@@ -17,7 +17,7 @@ GGUF_KEYS = {
 
 
 def sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, int | float]:
-    defaults = {}
+    defaults: dict = {}
     for option, key in GGUF_KEYS.items():
         if (value := metadata.get(key)) is None:
             continue

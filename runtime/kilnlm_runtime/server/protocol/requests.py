@@ -74,7 +74,8 @@ class ResponseFormat(NamedSchema, kw_only=True):
         if named.schema is None and self.type == "json_schema":
             raise OptionError(f"`{field}` has the type json_schema, but no `schema`. Add one.", field)
         schema = {"type": "object"} if named.schema is None else named.schema
-        if not named.strict and isinstance(guidance := schema.get("x-guidance", {}), dict):
+        guidance: object = schema.get("x-guidance", {})
+        if not named.strict and isinstance(guidance, dict):
             schema = schema | {"x-guidance": {"lenient": True} | guidance}
         return {"json_schema": schema}
 
