@@ -22,7 +22,7 @@ DIGEST = "ab" * 32
 
 @pytest.fixture(autouse=True)
 def exports(tiny_bundle, tmp_path, monkeypatch):
-    """The target and the tensors' types of each export. The session's bundle stands for its result."""
+    """The target and the tensors' types of each export. The shared tiny bundle stands for its result."""
 
     def export(gguf, bundle, targets, progress):
         done.append((*targets, {tensor.type for tensor in GGUFFile(gguf).tensors.values()}))

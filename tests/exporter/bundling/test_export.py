@@ -159,6 +159,12 @@ def test_a_compiler_error_is_shown_and_leaves_the_earlier_bundle(tiny_gguf, bund
     assert contents(bundle.parent) == before
 
 
+def test_an_export_keeps_a_bundles_other_targets(tiny_gguf, tiny_bundle, bundle):
+    kilnlm.export(tiny_gguf, bundle, ["android-x86-64"])
+    assert json.loads((bundle / "manifest.json").read_text())["targets"].keys() == {"cpu", "android-x86-64"}
+    assert (bundle / "cpu.vmfb").read_bytes() == (tiny_bundle / "cpu.vmfb").read_bytes()
+
+
 def test_what_a_killed_export_left_is_cleared_by_the_next(tiny_gguf, bundle):
     before = contents(bundle)
     with subprocess.Popen(
