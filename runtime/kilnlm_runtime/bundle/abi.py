@@ -54,6 +54,20 @@ END_TOKENS_PARAMETER = "end_tokens"  # the `stop` that `generate` uses
 COLDEST = 1e-6  # below this temperature the scaled logits would overflow, and the choice is greedy
 
 
+ARITHMETIC_SHIFT = 16
+
+
+class Arithmetic(IntEnum):
+    """Where the plan has `answer_rows`, all rows of a call may add `arithmetic << ARITHMETIC_SHIFT` to their slots.
+
+    Under either of the last two, a row's results are the same to the bit in any call, if its slot's cache is.
+    """
+
+    FASTEST = 0  # AS_ANSWER up to `answer_rows` rows; for more, the order of sums suits their count
+    AS_PROMPT = 1
+    AS_ANSWER = 2
+
+
 class SamplingField(IntEnum):
     """The first words of a row's record. A float is stored as its bits.
 

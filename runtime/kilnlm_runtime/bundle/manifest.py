@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kilnlm_runtime.bundle.state import Positive, SequenceState
+from kilnlm_runtime.bundle.state import Count, Positive, SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import BundleError, UsageError
 
@@ -73,6 +73,7 @@ class Plan(Strict, frozen=True):
     batch: Positive  # the most rows whose token one call chooses
     state: SequenceState
     options: dict[str, int] = {}  # what only this backend's device reads
+    answer_rows: Count = 0  # if calls may name an `abi.Arithmetic`, the most rows for which AS_ANSWER is fastest
 
     def scratch_with(self, threads: int) -> int:
         return self.scratch_bytes + (threads - 1) * self.options.get("scratch_bytes_per_thread", 0)

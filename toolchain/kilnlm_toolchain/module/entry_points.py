@@ -19,6 +19,7 @@ from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.state import HEADER_BYTES, UNIT, SequenceState
 from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.ir.paging import scratch_start
+from kilnlm_toolchain.ir.schedule import FEW_ROWS
 from kilnlm_toolchain.module.mlir_text import Body, fill
 
 ROWS = "tensor<3x?xi32>"
@@ -84,7 +85,8 @@ def entry_functions(
         # Drafts are checked by `choose`, and a recurrent state could not go back from a wrong one.
         answer = "plain" if own or state.recurrent else "drafted"
         run = 4 if spec.target.device == "cpu" else 64  # steps between looks for a draft, which cost under 1%
-        private.append(fill(_TEMPLATES / f"{answer}_answer.mlir", stop=STOP, run=run))
+        most_rows = batch if spec.target.device == "cpu" else FEW_ROWS  # more would round differently
+        private.append(fill(_TEMPLATES / f"{answer}_answer.mlir", stop=STOP, run=run, most_rows=most_rows))
         names = ["new_state", *["new_lean_state"] * lean, "new_pool", "map_pages", "copy_pages"]
         public |= {name: _forwarder(name, spec) for name in (*names, *(own or _DISPATCHED))}
     whole = {"seq": spec.seq, "chunk": chunk, "stop": STOP, "bad_row": abi.BAD_ROW}

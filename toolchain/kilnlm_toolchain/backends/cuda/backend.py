@@ -11,7 +11,7 @@ from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.cuda.settings import candidates
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter, require_kernels
-from kilnlm_toolchain.ir.schedule import ROWS, shape_of
+from kilnlm_toolchain.ir.schedule import FEW_ROWS, ROWS, shape_of
 from kilnlm_toolchain.ir.step import Step
 from kilnlm_toolchain.ir.tensors import WeightSource
 from kilnlm_toolchain.module.entry_points import entry_functions
@@ -66,4 +66,5 @@ def _plan(program: Program, names: tuple[str, ...]) -> Plan:
         convention=abi.CONVENTION,
         batch=memory.BATCH,
         state=state.sequence,
+        answer_rows=FEW_ROWS,
     )

@@ -24,6 +24,8 @@ from kilnlm_toolchain.ir.step import (
 
 CHOICE = Kind(("Choose",), {})
 _LONG_POSITIONS = 1280
+_USUAL_HEAD_SIZE = 256  # up to which a lane holds 8 elements of a head,
+_MAX_HEADS_TOGETHER = 4  # and a task so many heads
 
 
 def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
@@ -96,22 +98,34 @@ def _bundle_sizes(op: Attend, most: int) -> list[int]:
 
 def _is_wide(op: Attend) -> bool:
     """Whether a head takes twice the registers, which is too many for the tensor cores."""
-    return op.head_size > memory.USUAL_HEAD_SIZE
+    return op.head_size > _USUAL_HEAD_SIZE
 
 
 def _f32_bundle_sizes(op: Attend) -> list[int]:
-    return _bundle_sizes(op, memory.MAX_HEADS_TOGETHER >> _is_wide(op))
+    return _bundle_sizes(op, _MAX_HEADS_TOGETHER >> _is_wide(op))
 
 
 def _few_rows_attention(op: Attend, rows: int, context: int) -> Kind:
     sizes = _f32_bundle_sizes(op)
-    together = next((n for n in sizes if rows * op.heads // n <= TYPICAL_BLOCKS), sizes[-1])  # one wave
-    short = _heads(op) | {"TOGETHER": together, "ROWS": rows, "SPLIT_POSITIONS": 256}
-    if rows > 1 or together == sizes[-1] or min(op.window or context, context) <= _LONG_POSITIONS:
-        return Kind(("Attend",), short, op.heads // together)
-    long = short | {"TOGETHER": sizes[sizes.index(together) + 1], "SPLIT_POSITIONS": 128}  # more would spill
-    constants: Constants = {"Short": short, "Long": long, "LONG_FROM": _LONG_POSITIONS}
-    return Kind(("AttendByLength",), constants, op.heads // together)
+
+    def in_one_wave(rows: int) -> int:
+        return next((n for n in sizes if rows * op.heads // n <= TYPICAL_BLOCKS), sizes[-1])
+
+    # One row's bundles decide the splits of any row. In a long text they are larger, but more would spill.
+    short = long = in_one_wave(1)
+    if min(op.window or context, context) > _LONG_POSITIONS:
+        long = next((n for n in sizes if n > short), short)
+    constants = _heads(op) | {
+        "ROWS": rows,
+        "TOGETHER": in_one_wave(rows),
+        "SHORT_BUNDLES": op.heads // short,
+        "LONG_BUNDLES": op.heads // long,
+        "LONG_FROM": _LONG_POSITIONS if long > short else context,
+    }
+    if rows > 1 or long == short:
+        return Kind(("Attend",), constants, op.heads // in_one_wave(rows))
+    both: Constants = {"Short": constants, "Long": constants | {"TOGETHER": long}}
+    return Kind(("AttendByLength",), both, op.heads // short)
 
 
 def _many_rows_attention(op: Attend, step: Step, gpu: Gpu) -> Kind:

@@ -6,14 +6,14 @@ from kilnlm_toolchain.backends.cuda.traits import PAGING
 from kilnlm_toolchain.backends.cuda.weights import aligned
 from kilnlm_toolchain.ir.paging import scratch_start
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
-from kilnlm_toolchain.ir.step import Activation, Experts, Step
+from kilnlm_toolchain.ir.step import Activation, Attend, Experts, Step
 
 BATCH = 64  # rows whose token one call chooses
-USUAL_HEAD_SIZE = 256  # up to which a lane holds 8 elements of a head,
-MAX_HEADS_TOGETHER = 4  # and a task so many heads
 GROUP_ROWS = 64  # in a task of an expert's GEMM
 MAX_SGEMM_SCRATCH_BYTES = 64 << 20
-_CONTROL_BYTES = 4096
+MAX_ATTENTION_SPLITS = 16
+_CONTROL_BYTES = 12 << 10
+_GEMV_SPLIT_BYTES = 4096  # of a task
 
 
 def grouped_rows(step: Step, chunk: int) -> int:
@@ -29,7 +29,9 @@ class StateLayout:
     def __init__(self, step: Step, table: Table, gemm_split_bytes: int, gemm_input_bytes: int) -> None:
         self.sequence = PAGING.state(step.ops, step.cache_type)
         self.padded_vocab = step.vocab + -step.vocab % 128
-        self.splits_bytes = MAX_BLOCKS * MAX_HEADS_TOGETHER * (USUAL_HEAD_SIZE + 4) * 4
+        # A split of attention leaves each head's padded values, and four more floats.
+        mixed = max((op.heads * (op.head_size + 20) for op in step.ops if isinstance(op, Attend)), default=0)
+        self.splits_bytes = max(FEW_ROWS * MAX_ATTENTION_SPLITS * mixed * 4, MAX_BLOCKS * _GEMV_SPLIT_BYTES)
         row_of_logits = 2 * self.padded_vocab * 4
         copies, experts = grouped_rows(step, table.chunk), [op for op in step.ops if isinstance(op, Experts)]
         hidden = Activation(-1, max((op.matrices()[0].rows for op in experts), default=0))

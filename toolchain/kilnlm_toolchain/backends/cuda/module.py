@@ -52,7 +52,6 @@ def functions(program: Program) -> str:
         "weights": _weights_type(program),
         "end": program.state.end,
         "lean_end": program.state.lean_end,
-        "few_rows": FEW_ROWS,
         "stop": STOP,
     }
     names = "module", "persistent" if program.persistent else "per_op"

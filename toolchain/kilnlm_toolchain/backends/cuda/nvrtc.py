@@ -43,6 +43,7 @@ def compile_to_ptx(source: str, headers: Mapping[str, str], gpu: Gpu) -> str:
     options = [
         f"--gpu-architecture=compute_{gpu.architecture}",
         "--std=c++17",
+        "--fmad=false",  # only where the source says so, or two kernels could round one formula differently
         "--device-as-default-execution-space",
     ]
     texts, names = _strings(list(files.values())), _strings(list(files))

@@ -20,13 +20,21 @@ _TASK_START_TILES = 0.5  # starting a streamed task takes about as long as so ma
 def projection_kinds(
     op: Project | Head, step: Step, chunk: int, gpu: Gpu, schedule: Schedule
 ) -> dict[Rows, Kind]:
-    few = {m: _gemv(op, choose(op, m, gpu, schedule), rows, step, gpu) for m, rows in GEMV_ROWS.items()}
+    one, few = (choose(op, m, gpu, schedule) for m in GEMV_ROWS)
+    # One row has the splits of several, so that it is summed in the same order.
+    splits: int = few.splits if few.inputs == "streamed" and not op.norm and sides(op) == 1 else 1
+    while splits > 1 and (
+        _tasks(op, _MOST_SPLIT_TILES) * splits > TYPICAL_BLOCKS or formats.spans(op.x.width) < splits * WARPS
+    ):
+        splits //= 2
+    kinds = {
+        m: _gemv(op, msgspec.structs.replace(knobs, splits=splits), GEMV_ROWS[m], step, gpu)
+        for m, knobs in zip(GEMV_ROWS, (one, few), strict=True)
+    }
     # The sums of splits have room for one group of rows.
-    direct = _gemv(
-        op, msgspec.structs.replace(choose(op, "2-8", gpu, schedule), splits=1), FEW_ROWS, step, gpu
-    )
+    direct = _gemv(op, msgspec.structs.replace(few, splits=1), FEW_ROWS, step, gpu)
     direct = replace(direct, constants=direct.constants | {"MANY": True})
-    return few | {"9+": _gemm(op, choose(op, "9+", gpu, schedule), direct, chunk, gpu)}
+    return kinds | {"9+": _gemm(op, choose(op, "9+", gpu, schedule), direct, chunk, gpu)}
 
 
 def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
@@ -103,9 +111,10 @@ def _gemv(op: Project | Head, knobs: Knobs, rows: int, step: Step, gpu: Gpu) -> 
     panel_bytes = min(max(stream_bytes, 64 * KIB), 128 * KIB) if gpu.roomy else 32 * KIB
     spans, tiles = formats.spans(op.x.width), knobs.tile // formats.TILE
     panels = -(-spans * span_bytes // panel_bytes)
-    panel = spans if panels == 1 else -(-spans // (panels * WARPS)) * WARPS
+    multiple = WARPS * (4 if rows == 1 else 2)  # as gemv.cuh needs
+    panel = spans if panels == 1 else -(-spans // (panels * multiple)) * multiple
     constants |= {"ROWS": rows, "TEAM": knobs.team // 32, "TASK_TILES": tiles, "PANEL": panel, "MANY": False}
-    return Kind(("Gemv",), constants, _tasks(op, tiles), knobs)
+    return Kind(("Gemv",), constants | {"SPLITS": knobs.splits}, _tasks(op, tiles), knobs)
 
 
 def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
@@ -113,19 +122,10 @@ def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
         return -(-_tasks(op, tiles) * splits // TYPICAL_BLOCKS) * (tiles + _TASK_START_TILES)
 
     depth, most_tiles = (3, 14) if gpu.roomy else (2, 8)  # their sums take the inputs' place
-    splits: int = 1 if op.norm or sides(op) > 1 else knobs.splits
-    while splits > 1 and (
-        _tasks(op, _MOST_SPLIT_TILES) * splits > TYPICAL_BLOCKS or formats.spans(op.x.width) < splits * WARPS
-    ):
-        splits //= 2
+    splits = knobs.splits
     tiles = min(range(1, (most_tiles // sides(op) if splits == 1 else _MOST_SPLIT_TILES) + 1), key=cost)
     constants = _projection(op, knobs, gpu) | {"TASK_TILES": tiles, "DEPTH": depth, "SPLITS": splits}
-    return Kind(
-        ("StreamedGemv",),
-        constants,
-        _tasks(op, tiles) * splits,
-        msgspec.structs.replace(knobs, splits=splits),
-    )
+    return Kind(("StreamedGemv",), constants, _tasks(op, tiles) * splits, knobs)
 
 
 def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, chunk: int, gpu: Gpu) -> Kind:

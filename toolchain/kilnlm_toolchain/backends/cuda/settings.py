@@ -40,6 +40,9 @@ def choose(op: Op, m: Rows, gpu: Gpu, schedule: Schedule) -> Knobs:
     knobs = resolve(
         schedule.get("cuda", ()), shape, _f32_default(op, shape) if only_f32 else _default(shape, gpu)
     )
+    if m == "2-8":  # these decide a row's bits, which are the same beside others as alone
+        alone = choose(op, "1", gpu, schedule)
+        knobs = msgspec.structs.replace(knobs, arithmetic=alone.arithmetic, team=alone.team)
     exact = only_f32 or knobs.arithmetic == "f32"
     streamed = not exact and (knobs.team, knobs.tile) == (THREADS, formats.TILE)
     strips = 1 if exact else max(knobs.strips, sides(op))
@@ -66,7 +69,7 @@ def _default(shape: Shape, gpu: Gpu) -> Knobs:
     knobs = Knobs(
         prefetch=prefetch,
         inputs="streamed" if _is_deep(shape) else "staged",
-        splits=1 if sixteen_bits or shape.k < 8192 or shape.m == "1" else 4,
+        splits=1 if sixteen_bits or shape.k < 8192 else 4,
     )
     if gpu.warpgroups:
         return msgspec.structs.replace(knobs, gemm="128" if large or shape.k >= 4096 else "64")
@@ -91,7 +94,7 @@ def _team(op: Op, shape: Shape) -> Team:
 
     Smaller teams take more tiles in a pass, but leave more blocks idle in the last one.
     """
-    if shape.m != "2-8" or shape.k <= 4096:
+    if shape.k <= 4096:
         return 256
     tiles = formats.tiles(shape.n) // sides(op)
 
@@ -106,4 +109,5 @@ def candidates(shape: Shape) -> list[Overrides]:
     if shape.m == "9+":
         return [{"gemm": "64", "strips": 1}, {"gemm": "128", "strips": 1}, {"gemm": "128", "strips": 2}]
     usual: list[Overrides] = [{"team": 256}, {"team": 128}, {"team": 32, "tile": 128}]
-    return [*usual, {"prefetch": 1}, {"prefetch": 4}, {"inputs": "staged" if _is_deep(shape) else "streamed"}]
+    inputs: Overrides = {"inputs": "staged" if _is_deep(shape) else "streamed"}
+    return [*usual[: None if shape.m == "1" else 1], {"prefetch": 1}, {"prefetch": 4}, inputs]

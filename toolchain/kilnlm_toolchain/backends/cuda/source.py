@@ -6,7 +6,7 @@ from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.state import HEADER_BYTES, UNIT
 from kilnlm_toolchain.backends.cuda.gpu import KIB, MAX_BLOCKS, THREADS, WARPS
 from kilnlm_toolchain.backends.cuda.kind import Constants, Kind
-from kilnlm_toolchain.backends.cuda.memory import GROUP_ROWS, grouped_rows
+from kilnlm_toolchain.backends.cuda.memory import GROUP_ROWS, MAX_ATTENTION_SPLITS, grouped_rows
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.cuda.weights import ALIGNMENT
 from kilnlm_toolchain.ir.paging import ELEMENT_BYTES
@@ -47,15 +47,17 @@ def kernels(program: Program) -> list[Kernel]:
 
 def constants_header(program: Program) -> str:
     step, state, gpu, head = program.spec.step, program.state, program.gpu, program.table.ops[-1]
-    tokens = ("STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT", "BAD_ROW", "COLDEST")
+    tokens = ("STOP_TOKENS", "NO_TOKEN", "NOT_FINITE", "TIMED_OUT", "BAD_ROW", "COLDEST", "ARITHMETIC_SHIFT")
     values: Constants = {
         **{name: getattr(abi, name) for name in tokens},
         **{output.name: output.value for output in Output},
+        **{arithmetic.name: arithmetic.value for arithmetic in abi.Arithmetic},
         "SAMPLING_FIELDS": len(abi.SamplingField),
         "FEW_ROWS": FEW_ROWS,
         "WARPS": WARPS,
         "LOAD_THREADS": _LOAD_THREADS,
         "MAX_BLOCKS": MAX_BLOCKS,
+        "MAX_ATTENTION_SPLITS": MAX_ATTENTION_SPLITS,
         "GPU_BLOCKS": gpu.blocks,
         "MAX_MULTIPROCESSOR_ID": 512,
         "WARPGROUPS": gpu.warpgroups,

@@ -101,6 +101,7 @@ util.func private @answer(%prompt: tensor<?xi32>, %allowed: index, %first_view: 
   %c4 = arith.constant 4 : index
   %c16 = arith.constant 16 : index
   %run = arith.constant ${run} : index
+  %most_rows = arith.constant ${most_rows} : index
   %zero = arith.constant 0 : i32
   %length = tensor.dim %prompt, %c0 : tensor<?xi32>
   %room = arith.addi %length, %allowed : index
@@ -115,7 +116,8 @@ util.func private @answer(%prompt: tensor<?xi32>, %allowed: index, %first_view: 
   %matched, %source = util.call @longest_match(%text, %known) : (tensor<?xi32>, index) -> (index, index)
   %left = arith.subi %room, %known : index
   %promising = arith.cmpi uge, %matched, %least : index
-  %wanted = arith.select %promising, %matched, %c1 : index
+  %checkable = arith.minui %matched, %most_rows : index
+  %wanted = arith.select %promising, %checkable, %c1 : index
   %following = arith.subi %known, %source : index
   %with_own = arith.addi %following, %c1 : index
   %possible = arith.minui %with_own, %left : index

@@ -2,9 +2,9 @@
 //
 // A task takes Op::TOGETHER heads that share a KV head, over one split of the positions. A crew of lanes
 // holds one position, 8 or 16 elements to a lane, and keeps a running softmax; the crews are merged at the end.
-// The positions of this very call never come from the cache, which another block may not have written yet.
+// A row's splits follow its position alone, and a head's sums do not depend on how many are taken together.
 //
-// Work area: queries float[TOGETHER][PADDED] | Mixture[WARPS][TOGETHER] | new entries [rows][K, V][PADDED]
+// Work area: queries float[TOGETHER][PADDED] | Mixture[WARPS][TOGETHER] | the row's own [K, V][PADDED]
 #pragma once
 #include "heads.cuh"
 
@@ -16,6 +16,7 @@ template <class Op> struct Mixer {
   static constexpr int OWN = PADDED > 256 ? 16 : 8, WORDS = OWN * CACHE_BYTES / 16;  // a lane's share of a head
   static constexpr int CREW = power_of_two_above(PADDED / OWN), CREWS = THREADS / CREW;
   static constexpr int BATCH = most(1, least(128 / CREWS, TOGETHER == 1 && PADDED * CACHE_BYTES <= 256 ? 8 : 32 / OWN));
+  static constexpr int AT_ONCE = least(BATCH, 32 / OWN);  // of a crew's positions, between two rises of its top
 
   // A softmax that is not yet divided by its total. Scores are logarithms to base 2.
   struct alignas(16) Mixture { float values[PADDED], top, total; };
@@ -85,12 +86,12 @@ template <class Op> struct Mixer {
         scores[h][n] = entries.real(n) ? H::final_score(dot) : minus_infinity();
       }
     }
-    UNROLL for (int h = 0; h < TOGETHER; h++) {
-      float highest = top[h];
-      UNROLL for (int n = 0; n < COUNT; n++) highest = fmaxf(highest, scores[h][n]);
-      raise_top(h, highest);
-    }
     UNROLL for (int n = 0; n < COUNT; n++) {
+      UNROLL for (int h = 0; n % AT_ONCE == 0 && h < TOGETHER; h++) {
+        float highest = top[h];
+        UNROLL for (int later = n; later < least(n + AT_ONCE, COUNT); later++) highest = fmaxf(highest, scores[h][later]);
+        raise_top(h, highest);
+      }
       entries.values[n].floats(x);
       UNROLL for (int h = 0; h < TOGETHER; h++) {
         float weight = fast_exp2(scores[h][n] - top[h]);
@@ -139,7 +140,7 @@ template <class Op> struct Mixer {
       _Pragma("unroll 8") for (int n = 0; n < count; n++) {
         const Mixture& part = all[n * TOGETHER + h];
         float weight = fast_exp2(read(part.top) - top);
-        total += weight * read(part.total), value += weight * read(part.values[element]);
+        total = fmaf(weight, read(part.total), total), value = fmaf(weight, read(part.values[element]), value);
       }
       use(h, element, value, top, total);
     }
@@ -160,73 +161,82 @@ template <class Op> struct Attend : Stage {
   using M = Mixer<Op>;
   using Mixture = typename M::Mixture;
   static constexpr int TOGETHER = Op::TOGETHER, BUNDLES = Op::HEADS / TOGETHER, PADDED = H::PADDED;
-  static constexpr int WORK_BYTES = M::WORK_BYTES + ROWS * 2 * PADDED * CACHE_BYTES;
-  static constexpr int SPLIT_POSITIONS = Op::SPLIT_POSITIONS, MAX_SPLITS = 16;  // merging splits costs two trips to L2
-  static_assert(MAX_BLOCKS * TOGETHER * sizeof(Mixture) <= SPLITS_BYTES);
+  static constexpr int WORK_BYTES = M::WORK_BYTES + 2 * PADDED * CACHE_BYTES;
+  static_assert(ROWS * Op::HEADS * MAX_ATTENTION_SPLITS * sizeof(Mixture) <= SPLITS_BYTES);
 
-  static INLINE int splits(const Block& block) {
-    int wanted = min((block.last_position + block.step) / SPLIT_POSITIONS + 1, MAX_SPLITS);
-    return wanted == 1 ? 1 : max(1, min(wanted, block.blocks / (block.rows() * BUNDLES)));
-  }
+  static INLINE bool is_long(const PlacedOp& op, int position) { return H::earlier(op, position) >= Op::LONG_FROM; }
 
-  static INLINE int tasks(const Block& block) { return block.rows() * BUNDLES * splits(block); }
+  static INLINE int tasks(const Block& block, const PlacedOp& op) { return block.rows() * BUNDLES * most_splits(block, op); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
-    int splits = Attend::splits(block), bundles = block.rows() * BUNDLES;
-    NO_UNROLL for (; task < bundles * splits; task += block.blocks)
-      run_task(block, op, splits == 1 ? task : task / splits, splits == 1 ? 0 : task % splits, splits);
+    int most = most_splits(block, op), bundles = block.rows() * BUNDLES;
+    NO_UNROLL for (; task < bundles * most; task += block.blocks)
+      run_task(block, op, most == 1 ? task : task / most, most == 1 ? 0 : task % most, most);
   }
 
  private:
-  static INLINE void run_task(Block& block, const PlacedOp& op, int bundle, int split, int splits) {
+  // As many as suit a row that is alone. Merging them costs two trips to L2.
+  static INLINE int splits_at(const Block& block, const PlacedOp& op, int position) {
+    bool long_text = is_long(op, position);
+    int wanted = min((H::earlier(op, position) >> (long_text ? 7 : 8)) + 1, MAX_ATTENTION_SPLITS);
+    return wanted == 1 ? 1 : max(1, min(wanted, long_text ? block.blocks / Op::LONG_BUNDLES : block.blocks / Op::SHORT_BUNDLES));
+  }
+
+  static INLINE int most_splits(const Block& block, const PlacedOp& op) {
+    return splits_at(block, op, block.last_position + block.step);
+  }
+
+  static INLINE void run_task(Block& block, const PlacedOp& op, int bundle, int split, int most) {
     int row = bundle / BUNDLES, head = bundle % BUNDLES * TOGETHER, kv_head = head / H::GROUP;
     int slot = __shfl_sync(ALL_LANES, block.slot, row);
     int position = __shfl_sync(ALL_LANES, block.position, row) + block.step;
-    int first_seen = H::first_seen(op, position);
-    // The rows of this call that this one sees; its own is the last.
-    u32 fresh_rows = __ballot_sync(ALL_LANES, lane() <= row && block.slot == slot &&
-                                                  block.position + block.step >= first_seen);
-    int fresh = ROWS == 1 ? 1 : __popc(fresh_rows), cached_end = position + 1 - fresh;
-    int share = splits == 1 ? cached_end - first_seen : ceil_div(cached_end - first_seen, splits);
+    int splits = ROWS == 1 ? most : splits_at(block, op, position), earlier = H::earlier(op, position);
+    if (ROWS > 1 && split >= splits) return block.wait();
+    int share = splits == 1 ? earlier : ceil_div(earlier, splits);
     typename H::Keys cache(block, op, slot, kv_head);
     u32 own_page = cache.page(position);
-    Cached* fresh_entries = (Cached*)(work_area() + M::WORK_BYTES);
+    Cached* own_entry = (Cached*)(work_area() + M::WORK_BYTES);
 
     typename M::template Entries<M::BATCH> cached;
-    cached.first = first_seen + split * share, cached.end = min(cached.first + share, cached_end);
+    cached.first = position - earlier + split * share, cached.end = min(cached.first + share, position);
     cached.load(cache);  // earlier steps wrote these, so they need no wait
     block.wait();
 
-    if (split > 0) fresh = 0;
-    NO_UNROLL for (int i = warp(); i < TOGETHER + 2 * fresh; i += WARPS) {
+    // Another block may not have stored this step's earlier rows yet. So this one stores the same bits.
+    int lane_position = block.position + block.step;
+    bool is_read = block.slot == slot && lane_position >= cached.first && lane_position < cached.end;
+    u32 others = ROWS == 1 ? 0 : __ballot_sync(ALL_LANES, is_read);
+    NO_UNROLL for (int i = warp(); i < TOGETHER + 2 * (__popc(others) + (split == 0)); i += WARPS) {
       int entry = i - TOGETHER;
       Role role = entry < 0 ? QUERY : entry % 2 ? VALUE : KEY;
-      u32 later_rows = fresh_rows;
-      for (int skipped = 0; skipped < entry / 2; skipped++) later_rows &= later_rows - 1;
-      int source = ROWS == 1 || role == QUERY ? row : __ffs(later_rows) - 1;
+      u32 left = role == QUERY ? 0 : others;
+      for (int skipped = 0; left && skipped < entry / 2; skipped++) left &= left - 1;
+      int source = left ? __ffs(left) - 1 : row, at = left ? __shfl_sync(ALL_LANES, lane_position, source) : position;
+      u32 page = left ? cache.page(at) : own_page;
       float x[H::EACH];
       H::prepare(block, op, role, block.first_row + source, role == QUERY ? head + i : kv_head, x);
       if (role == QUERY) H::template store<PADDED>(x, M::queries() + i * PADDED);
-      else H::template store<PADDED>(x, fresh_entries + entry * PADDED);
-      if (role != QUERY && source == row && head % H::GROUP == 0)
-        H::template store<PADDED>(x, cache.in(own_page, position) + (role == VALUE) * H::TO_VALUE);
+      else if (!left) H::template store<PADDED>(x, own_entry + entry % 2 * PADDED);
+      if (role != QUERY && (left || head % H::GROUP == 0))
+        H::template store<PADDED>(x, cache.in(page, at) + (role == VALUE) * H::TO_VALUE);
     }
     sync_workers();
+    if (others) cached.load(cache);
 
     M mixer;
     mixer.absorb_all(cached, cache);
-    if (warp() * 32 < fresh * M::CREW) {
-      typename M::template Entries<1> recent;
-      recent.first = 0, recent.end = fresh;
-      recent.template load_one<false>(0, fresh_entries + recent.position(0) * 2 * PADDED, PADDED);
-      mixer.absorb(recent);
+    if (warp() == 0 && split == 0) {
+      typename M::template Entries<1> own;
+      own.first = 0, own.end = 1;
+      own.template load_one<false>(0, own_entry, PADDED);
+      mixer.absorb(own);
     }
 
     float* out = H::output(block, op, block.first_row + row, head);
     auto write = [&](int h, int i, float value, float top, float total) {
       out[h * H::SIZE + i] = __fdividef(value, H::with_sink(block, op, head + h, top, total));
     };
-    Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * splits * TOGETHER;
+    Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * most * TOGETHER;
     mixer.merge([&](int h, int i, float value, float top, float total) {
       if (splits == 1) return write(h, i, value, top, total);
       Mixture& part = parts[split * TOGETHER + h];
@@ -243,10 +253,12 @@ template <class Op> struct AttendByLength : Stage {
   using Long = Attend<typename Op::Long>;
   static constexpr int WORK_BYTES = Long::WORK_BYTES;
 
-  static INLINE bool is_long(const Block& block) { return block.last_position + block.step >= Op::LONG_FROM; }
-  static INLINE int tasks(const Block& block) { return is_long(block) ? Long::tasks(block) : Short::tasks(block); }
+  static INLINE bool is_long(const Block& block, const PlacedOp& op) { return Long::is_long(op, block.last_position + block.step); }
+  static INLINE int tasks(const Block& block, const PlacedOp& op) {
+    return is_long(block, op) ? Long::tasks(block, op) : Short::tasks(block, op);
+  }
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
-    is_long(block) ? Long::run(block, op, task) : Short::run(block, op, task);
+    is_long(block, op) ? Long::run(block, op, task) : Short::run(block, op, task);
   }
 };
 
@@ -256,10 +268,10 @@ template <class Op> struct AttendStored : Stage {
   using M = Mixer<Op>;
   static constexpr int BUNDLES = Op::HEADS / Op::TOGETHER, WORK_BYTES = M::WORK_BYTES;
 
-  static INLINE int tasks(const Block& block) { return block.end_row * BUNDLES; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.end_row * BUNDLES; }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
-    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       int row = task / BUNDLES, head = task % BUNDLES * Op::TOGETHER, position = block.positions()[row] + block.step;
       typename H::Keys cache(block, op, block.slots()[row], head / H::GROUP);
       block.wait();

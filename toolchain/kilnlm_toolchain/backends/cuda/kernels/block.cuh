@@ -18,6 +18,7 @@ struct Block : Bindings {
   Ring ring, input_ring;
   Header pool;
   int blocks, segment_count;
+  bool repeatable;               // whether many rows may not be summed in an order that suits their count
   int first_row = 0, end_row = 0, step = 0;
   int row_blocks = 0;            // see groups.cuh
   int slot = 0, position = 0;    // in lane i: those of the ith row, at step 0
@@ -30,7 +31,8 @@ struct Block : Bindings {
       : Bindings(bindings),
         ring(0, WORK_AREA_AT + round_up(work_bytes, 128), SHARED_BYTES, fetchers),
         input_ring(1, WORK_AREA_AT, WORK_AREA_AT + INPUT_RING_BYTES),
-        pool(header()), blocks(min(control().blocks, gridDim.x)), segment_count(control().segments) {}
+        pool(header()), blocks(min(control().blocks, gridDim.x)), segment_count(control().segments),
+        repeatable(control().arithmetic == AS_PROMPT) {}
 
   INLINE int rows() const { return end_row - first_row; }
 
@@ -91,7 +93,7 @@ template <int ROWS, class Use> INLINE void for_each_row_group(const Block& block
   while (ROWS > 1 && (row += shares * ROWS) < block.end_row);
 }
 
-// A stage of an op has this, unless it says otherwise. Each also has `tasks(block)`, and `run` for the workers.
+// A stage of an op has this, unless it says otherwise. Each also has `tasks(block, op)`, and `run` for the workers.
 struct Stage {
   static constexpr int WORK_BYTES = 0, PIECE_BYTES = 0;  // the second is what it needs of the ring
   static INLINE void fetch(Block&, const PlacedOp&, int first_task) {}
@@ -99,5 +101,5 @@ struct Stage {
 };
 
 struct TaskPerRow : Stage {
-  static INLINE int tasks(const Block& block) { return block.rows(); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.rows(); }
 };

@@ -55,18 +55,19 @@ INLINE bool starts_segment(const Memory& memory, int row) {
          memory.positions()[row] != memory.positions()[row - 1] + 1;
 }
 
-// One block. It leaves in `turns` how many rounds a step takes.
+// One block. It leaves in `turns` how many rounds a step takes, or 0 for the kernel of many rows.
 KERNEL(LOAD_THREADS) load_call(const int* rows, const int* stop, const int* records, u8* state, int* turns, int result,
                                int count, int skip, int steps, int ops, int record_words, int mask_words, int words) {
   Memory memory{nullptr, state};
   Control& control = memory.control();
+  int arithmetic = min((u32)rows[count] >> ARITHMETIC_SHIFT, AS_ANSWER);  // a row with another has a bad slot
   if (threadIdx.x < STOP_TOKENS) control.stop[threadIdx.x] = stop[threadIdx.x];
   for (int row = threadIdx.x; row < count; row += LOAD_THREADS) {
-    int token = rows[row], slot = rows[count + row], position = rows[2 * count + row];
+    int token = rows[row], slot = rows[count + row] ^ arithmetic << ARITHMETIC_SHIFT, position = rows[2 * count + row];
     memory.tokens()[row] = token, memory.slots()[row] = slot, memory.positions()[row] = position;
     memory.winners()[row] = 0;
   }
-  for (int i = threadIdx.x; i < MAX_BLOCKS; i += LOAD_THREADS) control.finished_splits[i] = 0;
+  for (int i = threadIdx.x; i < MAX_SPLIT_RESULTS; i += LOAD_THREADS) control.finished_splits[i] = 0;
   for (int i = threadIdx.x; result == TICKS && i <= OPS; i += LOAD_THREADS) memory.clocks()[i] = 0;
   control.segments = 0;
   __syncthreads();
@@ -84,7 +85,7 @@ KERNEL(LOAD_THREADS) load_call(const int* rows, const int* stop, const int* reco
   good = __syncthreads_and(good);
   if (threadIdx.x > 0) return;
 
-  control.result = result, control.rows = count, control.skip = skip;
+  control.result = result, control.arithmetic = arithmetic, control.rows = count, control.skip = skip;
   control.ops = control.gives_tokens() ? OPS + 1 : min(ops, OPS - (result == RESIDUAL));
   control.steps = control.step_limit = steps;
   control.record_words = record_words, control.masked = mask_words > 0, control.alternatives = words / 2 - 1;

@@ -1,74 +1,61 @@
-// One row times quantised weights, with no unpacking: the tensor cores take the bare codes, and the scales are
-// applied to the sums. That takes under half of the instructions, and rounds no weight.
+// A warp's spans times the panel in the work area.
 //
-// One row leaves seven of an mma's columns free. So column c holds the inputs of the cth group of weights that
-// share a scale, through SPANS spans that are STRIDE apart. Lane 4g + t ends with groups 2t and 2t + 1 of rows
-// g and g + 8, and reads only their scales.
+// One row leaves seven of an mma's columns free. So it takes four spans of quantised weights at once, in half of
+// the instructions: columns 2t and 2t + 1 hold groups of the tth span, whose scales only lanes 4g + t then read.
+//
+// Where 2 to 8 rows are summed in SPLITS (see streamed.cuh), so is one. Lanes 4g + t keep the sums of split t.
 #pragma once
 #include "panels.cuh"
 #include "ring.cuh"
 
-template <class Format, int STRIDE, class Panel> struct CodeProduct {
-  using Codes = typename Format::Codes;
-  using Scales = typename Format::Scales;
-  static constexpr int GROUPS = SPAN / Scales::GROUP, SPANS = 8 / GROUPS;
+template <class Format, class Panel, int STRIDE, int SPLITS> struct FourSpans {
+  using Groups = CodeGroups<Format>;
+  static constexpr int SETS = Groups::IN_HALF;  // of 8 columns
 
-  static INLINE void add(const u8* weights, const u8* panel, int first_span, float (&sums)[2]) {
-    uint4 inputs = column(panel, first_span);
-    float products[4], totals[4] = {};
-    UNROLL for (int half = 0; half < 2 * SPANS; half++) {
-      Half2 codes[PAIRS / 2];
-      UNROLL for (int p = 0; p < PAIRS / 2; p++)
-        codes[p] = Codes::raw(weights + half / 2 * STRIDE * Format::BYTES, half % 2, p / 4, p / 2 % 2, p % 2);
+  static INLINE void add(const u8* weights, int first_span, float (&sums)[4]) {
+    uint4 inputs[SETS];
+    float products[SETS][4], totals[SETS][4] = {};
+    UNROLL for (int set = 0; set < SETS; set++) {
+      int span = first_span + lane_row() / 2 * STRIDE, half = SETS == 1 ? lane_row() % 2 : set;
+      inputs[set] = Groups::only(Panel::operand(work_area(), span, half), lane_row() % 2);
+      Groups::add_up(inputs[set], totals[set]);
+    }
+    UNROLL for (int n = 0; n < 8; n++) {
+      int span = n / 2, half = n % 2, set = half % SETS;
       float all[4] = {};
-      mma_twice(all, codes, inputs);
-      UNROLL for (int i = 0; i < 4; i++) {
-        bool possible = GROUPS == 4 || half % 2 == i % 2;
-        if (possible && (half == i % 2 * (GROUPS == 2) || half == half_of(2 * lane_quarter() + i % 2)))
-          products[i] = all[i];
-      }
+      Groups::multiply(weights + span * STRIDE * Format::BYTES, half, inputs[set], all);
+      UNROLL for (int i = 0; i < 4; i++)
+        if ((SETS == 2 || half == i % 2) && (span == 0 || span == lane_quarter())) products[set][i] = all[i];
     }
-    const Half2 one = Half2::of(0x3c003c00), ones[8] = {one, one, one, one, one, one, one, one};
-    mma_twice(totals, ones, inputs);
 
-    int span = 2 * lane_quarter() / GROUPS * STRIDE;
-    float back = item<float>(panel + Panel::PLANE_BYTES, first_span + span);
+    int own = lane_quarter() * STRIDE;
+    float back = item<float>(work_area() + Panel::PLANE_BYTES, first_span + own);
     UNROLL for (int r = 0; r < 2; r++) {
-      float sum = 0;
-      UNROLL for (int e = 0; e < 2; e++) {
-        int group = 2 * lane_quarter() % GROUPS + e;
-        Float2 scale = Scales::exact(weights + span * Format::BYTES + Codes::BYTES, group, r);
-        float product = products[2 * r + e] * Codes::unit(half_of(group));
-        if (Codes::ZERO != 0) sum += scale.low * (product - Codes::ZERO * totals[e]);
-        else sum += scale.low * product + scale.high * totals[e];
-      }
-      sums[r] += sum * back;
+      auto product = [&](int n) { return products[n / 2][2 * r + n % 2]; };
+      float sum = back * Groups::scaled(weights + own * Format::BYTES, r, product, [&](int n) { return totals[n / 2][n % 2]; });
+      UNROLL for (int n = 0; n < 4; n += SPLITS) sums[2 * r] += n ? __shfl_down_sync(ALL_LANES, sum, n) : sum;
     }
-  }
-
- private:
-  // The half of a span that a group lies in. Both are counted through the spans.
-  static INLINE int half_of(int group) { return group * 2 / GROUPS; }
-
-  static INLINE uint4 column(const u8* panel, int first_span) {
-    int half = half_of(lane_row());
-    uint4 inputs = Panel::operand(panel, first_span + half / 2 * STRIDE, half % 2);
-    return GROUPS == 2 || lane_quarter() / 2 == lane_row() % 2 ? inputs : uint4{};
   }
 };
 
 template <class Inputs> constexpr bool is_one_row_of_halves = false;
 template <int SPANS> constexpr bool is_one_row_of_halves<Panel<Half2, 1, SPANS>> = true;
 
-// A warp multiplies COUNT spans, STRIDE apart, by the panel in the work area: by their codes, where it can.
-template <class Format, class Inputs, int COUNT, int STRIDE>
+template <class Format, class Inputs, int SPLITS = 1>
+INLINE void multiply_span(const u8* weights, int span, typename Inputs::Sums& sums) {
+  typename Inputs::Sums more = sums;
+  Inputs::template multiply<Format>(weights, work_area(), span, more);
+  if (SPLITS == 1 || span / WARPS % SPLITS == lane_quarter()) sums = more;
+}
+
+// COUNT spans, STRIDE apart.
+template <class Format, class Inputs, int COUNT, int STRIDE, int SPLITS = 1>
 INLINE void multiply_spans(const u8* weights, int span, typename Inputs::Sums& sums) {
   if constexpr (is_one_row_of_halves<Inputs> && has_codes<Format> && COUNT % 4 == 0) {
-    using Product = CodeProduct<Format, STRIDE, Inputs>;
-    UNROLL for (int n = 0; n < COUNT * STRIDE; n += Product::SPANS * STRIDE)
-      Product::add(weights + n * Format::BYTES, work_area(), span + n, sums.quarters);
+    UNROLL for (int n = 0; n < COUNT * STRIDE; n += 4 * STRIDE)
+      FourSpans<Format, Inputs, STRIDE, SPLITS>::add(weights + n * Format::BYTES, span + n, sums.all);
   } else {
     UNROLL for (int n = 0; n < COUNT * STRIDE; n += STRIDE)
-      Inputs::template multiply<Format>(weights + n * Format::BYTES, work_area(), span + n, sums);
+      multiply_span<Format, Inputs, SPLITS>(weights + n * Format::BYTES, span + n, sums);
   }
 }

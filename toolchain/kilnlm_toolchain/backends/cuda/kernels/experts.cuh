@@ -30,7 +30,7 @@ template <class Op> struct RowExperts : Stage {
   static constexpr int WORK_BYTES = Inputs::BYTES + 4 * WARPS + 2 * SIDES * WARPS * TILE * 4;
 
   // Every block takes a share, so that each fetching warp has seen the routes before the closing half.
-  static INLINE int tasks(const Block& block) { return block.blocks; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.blocks; }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int share) {
     P::prefetch_norm(block, op);
@@ -51,12 +51,13 @@ template <class Op> struct RowExperts : Stage {
       Routes routes = stage(block, op, row);
       NO_UNROLL for (; task < end; task++) {
         Sums sums[SIDES];
+        int seat = warp() - dealt & WARPS - 1;  // so that the order of a task's sums does not follow earlier tasks
         for_each_piece(block, op, routes, task, [&](auto format, int side, const u8* from, int span, int spans) {
           multiply<decltype(format)>(block.ring, from, span, spans, dealt, sums[side]);
         });
         float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * TILE;
         UNROLL for (int side = 0; side < SIDES; side++)
-          Inputs::spill(sums[side], partial + (side * WARPS + warp()) * TILE);
+          Inputs::spill(sums[side], partial + (side * WARPS + seat) * TILE);
         sync_workers();
         if (warp() == 0) finish(block, op, routes, row, task, partial);
       }
@@ -147,7 +148,7 @@ template <class Op> struct RowExperts : Stage {
       multiply_spans<Format, Inputs, STRIP<Format>, 1>(piece + own * Format::BYTES, first_span + own, sums);
     } else if (SPANS % STRIP<Format>) {
       NO_UNROLL for (; own < spans; own++)
-        Inputs::template multiply<Format>(piece + own * Format::BYTES, work_area(), first_span + own, sums);
+        multiply_span<Format, Inputs>(piece + own * Format::BYTES, first_span + own, sums);
     }
     if constexpr (HAS_RING) ring.give_back();
   }

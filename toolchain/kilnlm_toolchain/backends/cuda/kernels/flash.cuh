@@ -155,17 +155,17 @@ template <class Op> struct Flash : Stage {
   static constexpr int LONE_WARPS = least(WARPS, most(Shared::TEAM_BYTES, INPUT_RING_BYTES) / Lone::TEAM_BYTES);
   static constexpr int WORK_BYTES = most(Shared::TEAM_BYTES, LONE_WARPS * Lone::TEAM_BYTES);
 
-  static INLINE int tasks(const Block& block) { return block.segment_count * Shared::BUNDLES; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.segment_count * Shared::BUNDLES; }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
-    // A lone row keeps one warp busy, so a block that has several takes them side by side.
-    if (Op::SHARES == 1 && block.segment_count == block.end_row && tasks(block) > block.blocks) {
+    // A lone row keeps one warp busy, so a block that has several takes them side by side, in other tiles.
+    if (Op::SHARES == 1 && !block.repeatable && block.segment_count == block.end_row && tasks(block, op) > block.blocks) {
       block.wait();
       NO_UNROLL for (task += warp() * block.blocks; warp() < LONE_WARPS &&
-          task < tasks(block); task += LONE_WARPS * block.blocks)
+          task < tasks(block, op); task += LONE_WARPS * block.blocks)
         Lone::run(block, op, task);
     } else {
-      NO_UNROLL for (; task < tasks(block); task += block.blocks) Shared::run(block, op, task);
+      NO_UNROLL for (; task < tasks(block, op); task += block.blocks) Shared::run(block, op, task);
     }
   }
 };

@@ -4,6 +4,7 @@
 // In a gated projection the strips are the gate's and the other's. Weights come through the ring as they are
 // packed, RUN spans of a strip in a piece, and are unpacked in registers. The inputs come through their own ring.
 // If the last wave of tasks would leave blocks idle, they are split along K, and the split that ends last adds all.
+// That changes the order of a row's sums, so a repeatable call does without.
 //
 // Work area: the inputs' ring | Rows. A split's sums, in the state: float[STRIPS][ROWS / 8][THREADS][4]
 #pragma once
@@ -37,7 +38,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static_assert(STRIPS % SIDES == 0);
   static_assert(MAX_SPLITS == 1 || GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
 
-  static INLINE int tasks(const Block& block) { return Waves(block).tasks(); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return Waves(block).tasks(); }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     for_each_task(block, first_task, [&](const Task& task) {
@@ -96,7 +97,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
     INLINE explicit Waves(const Block& block) : row_blocks(Blocks::count(block)) {
       rest = GROUPS * row_blocks % block.blocks, whole = GROUPS * row_blocks - rest;
-      splits = min(block.blocks / max(rest, 1), MAX_SPLITS);
+      splits = block.repeatable ? 1 : min(block.blocks / max(rest, 1), MAX_SPLITS);
     }
     INLINE int tasks() const { return whole + rest * splits; }
   };
@@ -217,14 +218,20 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   }
 };
 
-// Up to 64 rows take the smallest tasks, so that as many blocks as can be read the weights.
+// Up to 64 rows take the smallest tasks, so that as many blocks as can be read the weights. So do more, if large
+// tasks would leave half of the blocks idle and may not be split.
 template <class Op> struct Gemm : Stage {
   using Narrow = TensorGemm<Op, 64, WARPGROUPS ? Projection<Op>::SIDES : Op::STRIPS>;
   using Wide = TensorGemm<Op, Op::GEMM_ROWS, Op::STRIPS>;
   static constexpr int WORK_BYTES = Wide::WORK_BYTES, PIECE_BYTES = most(Narrow::PIECE_BYTES, Wide::PIECE_BYTES);
 
-  static INLINE bool is_wide(const Block& block) { return same<Narrow, Wide> || block.rows() > 64; }
-  static INLINE int tasks(const Block& block) { return is_wide(block) ? Wide::tasks(block) : Narrow::tasks(block); }
+  static INLINE bool is_wide(const Block& block) {
+    bool idles = block.repeatable && 2 * Wide::GROUPS * Wide::Blocks::count(block) <= block.blocks;
+    return same<Narrow, Wide> || (block.rows() > 64 && !idles);
+  }
+  static INLINE int tasks(const Block& block, const PlacedOp& op) {
+    return is_wide(block) ? Wide::tasks(block, op) : Narrow::tasks(block, op);
+  }
   static INLINE void fetch(Block& block, const PlacedOp& op, int task) {
     is_wide(block) ? Wide::fetch(block, op, task) : Narrow::fetch(block, op, task);
   }

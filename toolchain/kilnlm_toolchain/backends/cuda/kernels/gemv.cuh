@@ -5,7 +5,7 @@
 // panels of Op::PANEL spans, once if one panel holds them all. A piece in the ring is a run of spans
 // from each team's tile.
 //
-// Work area: the panel | squares[WARPS] | partial sums [2 turns][SIDES][WARPS][ROWS][TILE]
+// Work area: the panel | squares[ROWS][SQUARE_SUMS] | partial sums [2 turns][SIDES][WARPS][SPLITS][ROWS][TILE]
 #pragma once
 #include "code_product.cuh"
 #include "panels.cuh"
@@ -20,7 +20,10 @@ template <class Op> struct Gemv : Stage {
   static constexpr int SIDES = P::SIDES, PANELS = ceil_div(P::SPANS, Op::PANEL);
   static constexpr int TEAM = Op::TEAM, TEAMS = WARPS / TEAM, TASKS = P::template groups<Op::TASK_TILES>();
   static constexpr int RESULTS = ROWS * TILE, RESULTS_EACH = ceil_div(RESULTS, 32 * TEAM);
-  static constexpr int WORK_BYTES = Inputs::BYTES + 4 * WARPS + 2 * SIDES * WARPS * RESULTS * 4;
+  static constexpr int SPLITS = Op::SPLITS, PARTIALS = SPLITS * RESULTS;
+  static constexpr int WORK_BYTES = Inputs::BYTES + (ROWS * SQUARE_SUMS + 2 * SIDES * WARPS * PARTIALS) * 4;
+  static_assert(SPLITS == 1 || (ROWS == 1 && TEAM == WARPS));
+  static_assert(PANELS == 1 || Op::PANEL % most(SQUARE_SUMS, SPLITS * WARPS) == 0);
 
   // The spans that a warp takes from one piece.
   template <class Format>
@@ -30,7 +33,7 @@ template <class Op> struct Gemv : Stage {
   static constexpr int PIECE_BYTES =
       most(PIECE<typename Op::Format0>, most(PIECE<typename Op::Format1>, PIECE<typename Op::Format2>));
 
-  static INLINE int tasks(const Block& block) { return TASKS * shares(block); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return TASKS * shares(block); }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);
@@ -57,7 +60,7 @@ template <class Op> struct Gemv : Stage {
     for_each_group(block, first_task, [&](int row, int task) {
       u64 keys[RESULTS_EACH] = {};
       int turn = 0;
-      float squares;
+      float squares[ROWS];
       if (PANELS == 1) stage(block, op, row, 0, squares);
       for_each_pass(block, task, [&](int part, int first_tile) {
         int tile = first_tile + (TEAMS > 1 ? warp() / TEAM : 0);
@@ -73,12 +76,12 @@ template <class Op> struct Gemv : Stage {
           }
         }
         // Two turns, so that a fast warp cannot overwrite what a slow one still reads.
-        float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * RESULTS;
+        float* partial = square_sums() + ROWS * SQUARE_SUMS + (turn ^= 1) * SIDES * WARPS * PARTIALS;
         UNROLL for (int side = 0; side < SIDES; side++)
-          Inputs::spill(sums[side], partial + (side * WARPS + warp()) * RESULTS);
+          Inputs::template spill<SPLITS>(sums[side], partial + (side * WARPS + warp()) * PARTIALS);
         if (TEAM == 1) __syncwarp();
         else sync_threads(2 + warp() / TEAM, 32 * TEAM);
-        finish(block, op, part, tile, row, partial + warp() / TEAM * TEAM * RESULTS, sink, keys);
+        finish(block, op, part, tile, row, partial + warp() / TEAM * TEAM * PARTIALS, sink, keys);
       });
       if constexpr (Op::HEAD) {
         UNROLL for (int n = 0; n < RESULTS_EACH; n++) {
@@ -90,15 +93,9 @@ template <class Op> struct Gemv : Stage {
   }
 
  private:
-  static INLINE float* warp_squares() { return (float*)(work_area() + Inputs::BYTES); }
+  static INLINE float* square_sums() { return (float*)(work_area() + Inputs::BYTES); }
   static INLINE int panel_spans(int panel) {
     return P::SPANS % Op::PANEL ? min(Op::PANEL, P::SPANS - panel * Op::PANEL) : Op::PANEL;
-  }
-  // The logarithm of the warps that stage each row: the fewer rows there are, the more each gets.
-  static INLINE int warps_shift(const Block& block, int first_row) {
-    static_assert(WARPS == 8 && ROWS <= WARPS);
-    int rows = ROWS == 1 ? 1 : block.end_row - first_row;
-    return (rows <= 1) + (rows <= 2) + (rows <= 4);
   }
   // Which of its team's [ROWS][TILE] results is this thread's nth.
   static INLINE int result(int n) { return thread() % (32 * TEAM) + n * 32 * TEAM; }
@@ -135,31 +132,31 @@ template <class Op> struct Gemv : Stage {
 
   // ---- The three stages of a pass
 
-  static INLINE void stage(Block& block, const PlacedOp& op, int first_row, int panel, float& squares) {
-    constexpr int LOADS = ceil_div(Op::PANEL * QUADS, THREADS / ROWS);  // for each lane, at most
-    constexpr int BATCH = ceil_div(LOADS, ceil_div(LOADS, 16));
-    int shift = warps_shift(block, first_row), row = thread() / 32 >> shift, share = thread() / 32 - (row << shift);
+  static INLINE void stage(Block& block, const PlacedOp& op, int first_row, int panel, float (&squares)[ROWS]) {
+    constexpr int CREW = THREADS / ROWS, LOADS = ceil_div(Op::PANEL * QUADS, CREW);  // for each of a row's threads
+    constexpr int BATCH = round_up(ceil_div(LOADS, ceil_div(LOADS, 16)), LOADS > 16 ? ROWS : 1);
+    int row = ROWS == 1 ? 0 : thread() / CREW, own = thread() - row * CREW;
     int first_column = panel * Op::PANEL * SPAN, all = panel_spans(panel) * QUADS;
     int quads = ROWS == 1 || first_row + row < block.end_row ? all : 0;
     const float* inputs = block.activation(op.in[0], Op::K, first_row + row) + first_column;
-    if (panel == 0) squares = 0;
+    UNROLL for (int n = 0; n < ROWS; n++)
+      if (panel == 0) squares[n] = 0;
     int done = 0;
     NO_UNROLL do {
-      int first = done + share * BATCH * 32 + thread() % 32;
       float weights[BATCH][4] = {}, x[BATCH][4] = {};
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += 32)
+      UNROLL for (int n = 0, i = done + own; n < BATCH; n++, i += CREW)
         if (Op::NORM && i < quads) load_four_weights(block.vector(op.norm[0]) + first_column + i * 4, weights[n]);
       if (done == 0) block.wait();
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += 32)
+      UNROLL for (int n = 0, i = done + own; n < BATCH; n++, i += CREW)
         if (i < quads) load_four(inputs + i * 4, x[n]);
-      UNROLL for (int n = 0, i = first; n < BATCH; n++, i += 32) {
-        P::weigh(x[n], weights[n], first_column + i * 4, squares);
+      UNROLL for (int n = 0, i = done + own; n < BATCH; n++, i += CREW) {
+        P::weigh(x[n], weights[n], first_column + i * 4, squares[n % ROWS]);
         Inputs::store(work_area(), row, i, x[n], i < quads);
       }
-    } while (BATCH < LOADS && (done += BATCH * 32 << shift) < all);
-    if (Op::NORM) {
-      float sum = lanes_sum<32>(squares);
-      if (lane() == 0) warp_squares()[warp()] = sum;
+    } while (BATCH < LOADS && (done += BATCH * CREW) < all);
+    UNROLL for (int n = 0; Op::NORM && n < ROWS; n++) {
+      float sum = n < LOADS ? lanes_sum<QUADS>(squares[n]) : 0;
+      if (own % QUADS == 0) square_sums()[row * SQUARE_SUMS + (own + n * CREW) / QUADS] = sum;
     }
     sync_workers();
   }
@@ -172,10 +169,10 @@ template <class Op> struct Gemv : Stage {
         run = ring.take(TEAMS * spans * Format::BYTES) + (TEAMS > 1 ? warp() / TEAM : 0) * spans * Format::BYTES;
       int mine = warp() % TEAM;
       if (real && spans == TEAM * EACH<Format>) {
-        multiply_spans<Format, Inputs, EACH<Format>, TEAM>(run + mine * Format::BYTES, first + mine, sums);
+        multiply_spans<Format, Inputs, EACH<Format>, TEAM, SPLITS>(run + mine * Format::BYTES, first + mine, sums);
       } else if (real) {
         NO_UNROLL for (int span = mine; span < spans; span += TEAM)
-          Inputs::template multiply<Format>(run + span * Format::BYTES, work_area(), first + span, sums);
+          multiply_span<Format, Inputs, SPLITS>(run + span * Format::BYTES, first + span, sums);
       }
       if constexpr (HAS_RING) ring.give_back();
     });
@@ -187,11 +184,13 @@ template <class Op> struct Gemv : Stage {
       int i = result(each), row = i / TILE, n = tile * TILE + i % TILE;
       if (i >= RESULTS || first_row + row >= block.end_row || n >= P::outputs(part)) continue;
       float squares = 0, sums[SIDES] = {};
-      int warps = 1 << warps_shift(block, first_row);
-      UNROLL for (int w = 0; w < WARPS; w++)
-        if (Op::NORM && w < warps) squares += warp_squares()[row * warps + w];
+      UNROLL for (int k = 0; Op::NORM && k < SQUARE_SUMS; k++) squares += square_sums()[row * SQUARE_SUMS + k];
       UNROLL for (int side = 0; side < SIDES; side++) {
-        UNROLL for (int w = 0; w < TEAM; w++) sums[side] += partial[(side * WARPS + w) * RESULTS + i];
+        UNROLL for (int split = 0; split < SPLITS; split++) {
+          float sum = 0;
+          UNROLL for (int w = 0; w < TEAM; w++) sum += partial[(side * WARPS + w) * PARTIALS + split * RESULTS + i];
+          sums[side] = split ? sums[side] + sum : sum;
+        }
         sums[side] *= P::norm_scale(squares);
       }
       sink.put(sink.row(part, first_row + row), n, P::value(block, op, part, n, sums), keys[each]);

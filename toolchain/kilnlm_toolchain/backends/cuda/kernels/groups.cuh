@@ -41,7 +41,7 @@ template <class Op, int ROWS> struct RowBlocks {
 
 // A GEMM over the groups. How many there are is known only after the wait, so every block takes part.
 template <class Gemm> struct OverGroups : Gemm {
-  static INLINE int tasks(const Block& block) { return block.blocks; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.blocks; }
   static INLINE void fetch(Block& block, const PlacedOp& op, int task) { agree(block), Gemm::fetch(block, op, task); }
   static INLINE void run(Block& block, const PlacedOp& op, int task) { agree(block), Gemm::run(block, op, task); }
   static INLINE void fetch_inputs(Block& block, const PlacedOp& op, int task) {

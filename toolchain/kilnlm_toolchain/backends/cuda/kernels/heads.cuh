@@ -48,6 +48,9 @@ template <class Op> struct Heads {
     return op.window ? max(0, position + 1 - (int)op.window) : 0;
   }
 
+  // How many positions a row sees before its own.
+  static INLINE int earlier(const PlacedOp& op, int position) { return position - first_seen(op, position); }
+
   // Scores are logarithms to base 2.
   static INLINE float final_score(float scaled) { return capped(scaled, Op::CAP * LOG2_E); }
 
@@ -80,13 +83,13 @@ template <class Op> struct Heads {
     }
     float scale = 1;
     if (weighted || (Op::V_NORM && role == VALUE)) {
-      UNROLL for (int n = 0; n < EACH; n++) squares += own[n] * own[n];
+      UNROLL for (int n = 0; n < EACH; n++) squares = fmaf(own[n], own[n], squares);
       float epsilon = role == QUERY ? Op::Q_EPSILON : role == KEY ? Op::K_EPSILON : Op::V_EPSILON;
       scale = rsqrtf(lanes_sum<32>(squares) / SIZE + epsilon);
     }
     if (Op::GROWTH != 0 && role == QUERY)
       scale *= 1 + Op::GROWTH * __logf(1 + (block.positions()[row] + block.step) / Op::GROWTH_PERIOD);
-    UNROLL for (int n = 0; n < EACH; n++) out[n] = (own[n] * cosine[n] + other[n] * sine[n]) * scale;
+    UNROLL for (int n = 0; n < EACH; n++) out[n] = fmaf(own[n], cosine[n], other[n] * sine[n]) * scale;
   }
 
   template <int COUNT, class Element> static INLINE void store(const float (&x)[EACH], Element* to) {
@@ -102,7 +105,7 @@ template <class Op> struct StoreHeads : Stage {
   static constexpr int Q_BUNCHES = ceil_div(Op::HEADS, BUNCH), KV_BUNCHES = ceil_div(Op::KV_HEADS, BUNCH);
   static constexpr int BUNCHES = Q_BUNCHES + 2 * KV_BUNCHES;
 
-  static INLINE int tasks(const Block& block) { return ceil_div(block.end_row * BUNCHES, WARPS); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.end_row * BUNCHES, WARPS); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();

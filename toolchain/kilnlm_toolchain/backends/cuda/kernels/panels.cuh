@@ -1,25 +1,28 @@
 // A GEMV's inputs in shared memory: SPANS spans of up to ROWS rows, in the form that each arithmetic needs.
 //
 // `store` takes a quad, four neighbouring inputs of a row; whole warps call it, each with two spans.
-// `multiply` adds one span's products to a warp's sums, and `spill` writes those as float[ROWS][TILE].
+// `multiply` adds one span's products to a warp's sums, and `spill` writes those as float[SPLITS][ROWS][TILE].
 // Rows that were never stored give rubbish in their own sums only.
 #pragma once
-#include "formats.cuh"
+#include "operands.cuh"
 
 template <class Pair, int ROWS, int SPANS> struct Panel;
 
-// An mma's sums, as float[ROWS][TILE].
-template <int ROWS> INLINE void spill_fragment(const float (&sums)[4], float* to) {
-  UNROLL for (int i = 0; i < 4; i++) {
-    int row = 2 * lane_quarter() + i % 2;
-    if (row < ROWS) to[row * TILE + lane_row() + i / 2 * 8] = sums[i];
-  }
+// An mma's sums, as float[8 rows][TILE].
+INLINE void spill_fragment(const float (&sums)[4], float* to) {
+  UNROLL for (int i = 0; i < 4; i++) to[(2 * lane_quarter() + i % 2) * TILE + lane_row() + i / 2 * 8] = sums[i];
 }
 
 // The rows are the 8 columns of an mma's B operand, so eight cost the same as one.
 template <int ROWS, int SPANS> struct TensorPanel {
   static constexpr int ROW_BYTES = SPANS * SPAN * 2 + 64;  // the 64 put neighbouring rows in other banks
   static constexpr int PLANE_BYTES = ROWS * ROW_BYTES;
+  struct Sums { float all[4] = {}; };
+
+  template <int SPLITS = 1> static INLINE void spill(const Sums& sums, float* to) {
+    if (ROWS > 1) spill_fragment(sums.all, to);
+    else if (to += lane_quarter() * TILE + lane_row(); lane_quarter() < SPLITS) to[0] = sums.all[0], to[8] = sums.all[2];
+  }
 
   static INLINE void store_plane(u8* plane, int row, int quad, uint2 values) {
     ((uint2*)(plane + row * ROW_BYTES))[quad] = values;
@@ -34,15 +37,14 @@ template <int ROWS, int SPANS> struct TensorPanel {
 template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<ROWS, SPANS> {
   using Base = TensorPanel<ROWS, SPANS>;
   static constexpr int BYTES = Base::PLANE_BYTES + round_up(SPANS * ROWS * 4, 16);
-  struct Sums {
-    float all[4] = {};
-    float quarters[2] = {};  // from a CodeProduct: each of four lanes has a share of its two rows' sums
-  };
+  using Sums = typename Base::Sums;
 
   static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
     float largest = 0;
     UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(x[i]));
-    HalfRange range(warp_magnitude(largest));
+    bool second = lane() >= QUADS;
+    float magnitudes[2] = {warp_magnitude(second ? 0 : largest), warp_magnitude(second ? largest : 0)};
+    HalfRange range(second ? magnitudes[1] : magnitudes[0]);
     UNROLL for (int i = 0; i < 4; i++) x[i] *= range.into;
     if (!real) return;
     Base::store_plane(panel, row, quad, rounded_four<Half2>(x));
@@ -50,18 +52,10 @@ template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<RO
   }
 
   template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
-    Half2 w[PAIRS];
-    Format::unpack(weights, w);
-    float products[4] = {};
-    UNROLL for (int half = 0; half < 2; half++) mma_twice(products, w + 8 * half, Base::operand(panel, span, half));
     const u8* scales = panel + Base::PLANE_BYTES;
     float2 back = ROWS == 1 ? float2{item<float>(scales, span), 0} : item<float2>(scales, span * 4 + lane_quarter());
-    UNROLL for (int i = 0; i < 4; i += ROWS == 1 ? 2 : 1) sums.all[i] += products[i] * (i % 2 ? back.y : back.x);
-  }
-
-  static INLINE void spill(Sums sums, float* to) {
-    UNROLL for (int r = 0; r < 2 * (ROWS == 1); r++) sums.all[2 * r] += lanes_sum<4>(sums.quarters[r]);
-    spill_fragment<ROWS>(sums.all, to);
+    Operands<Half2> inputs{{Base::operand(panel, span, 0), Base::operand(panel, span, 1)}, {back.x, back.y}};
+    SpanProduct<Format>{inputs}.add(weights, sums.all);
   }
 };
 
@@ -69,7 +63,7 @@ template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<RO
 template <int ROWS, int SPANS> struct Panel<Brain2, ROWS, SPANS> : TensorPanel<ROWS, SPANS> {
   using Base = TensorPanel<ROWS, SPANS>;
   static constexpr int BYTES = 2 * Base::PLANE_BYTES;
-  struct Sums { float chains[4][4] = {}; };  // for each plane and half, so that no mma waits for another
+  using Sums = typename Base::Sums;
 
   static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
     if (!real) return;
@@ -79,17 +73,10 @@ template <int ROWS, int SPANS> struct Panel<Brain2, ROWS, SPANS> : TensorPanel<R
   }
 
   template <class Format> static INLINE void multiply(const u8* weights, const u8* panel, int span, Sums& sums) {
-    Brain2 w[PAIRS];
-    Format::unpack(weights, w);
-    UNROLL for (int i = 0; i < 4; i++)
-      mma_twice(sums.chains[i], w + i % 2 * 8, Base::operand(panel + i / 2 * Base::PLANE_BYTES, span, i % 2));
-  }
-
-  static INLINE void spill(const Sums& sums, float* to) {
-    const auto& c = sums.chains;
-    float all[4];
-    UNROLL for (int i = 0; i < 4; i++) all[i] = (c[0][i] + c[1][i]) + (c[2][i] + c[3][i]);
-    spill_fragment<ROWS>(all, to);
+    Operands<Brain2> inputs;
+    UNROLL for (int h = 0; h < 2; h++)
+      inputs.halves[h] = Base::operand(panel, span, h), inputs.lost[h] = Base::operand(panel + Base::PLANE_BYTES, span, h);
+    SpanProduct<Format>{inputs}.add(weights, sums.all);
   }
 };
 
@@ -117,7 +104,7 @@ template <int ROWS, int SPANS> struct Panel<Float2, ROWS, SPANS> {
     }
   }
 
-  static INLINE void spill(const Sums& sums, float* to) {
+  template <int SPLITS = 1> static INLINE void spill(const Sums& sums, float* to) {
     UNROLL for (int i = 0; i < 2 * ROWS; i++) {
       float sum = lanes_sum<4>(sums.all[i / 2][i % 2]);
       if (lane_quarter() == 0) to[i / 2 * TILE + lane_row() + i % 2 * 8] = sum;

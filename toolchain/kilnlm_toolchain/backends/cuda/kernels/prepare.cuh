@@ -15,7 +15,7 @@ INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state +
 INLINE u8* gemm_input(const Memory& memory) { return memory.state + GEMM_INPUT_AT; }
 INLINE int chunk_offset(int row, int chunk) { return row * SPAN_ROW_BYTES + (chunk ^ row % 8) * 16; }
 
-// A team of warps takes a row: all of a block's, unless that would leave rows waiting.
+// A team of warps takes a row: all of a block's, unless that would leave rows waiting, or the call must be repeatable.
 template <class Op> struct Prepare : Stage {
   using P = Projection<Op>;
   using Pair = typename Op::Pair;
@@ -24,15 +24,15 @@ template <class Op> struct Prepare : Stage {
 
   static INLINE int copies(const Block& block) { return block.rows() * Op::USED; }
   static INLINE int teams(const Block& block) {
-    return copies(block) > 2 * block.blocks ? 4 : copies(block) > block.blocks ? 2 : 1;
+    return block.repeatable || copies(block) > 2 * block.blocks ? 4 : copies(block) > block.blocks ? 2 : 1;
   }
-  static INLINE int tasks(const Block& block) { return ceil_div(copies(block), teams(block)); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(copies(block), teams(block)); }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int) { P::prefetch_norm(block, op); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     int threads = THREADS / teams(block);
-    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       block.wait();
       int copy = task * teams(block) + thread() / threads, row = Op::ROUTING == DENSE ? copy : grouped_place(block, copy);
       int source = Op::ROUTING == CLOSING ? row : block.first_row + copy / Op::USED;

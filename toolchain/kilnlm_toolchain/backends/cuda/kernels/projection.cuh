@@ -8,6 +8,10 @@
 #include "gates.cuh"
 #include "groups.cuh"
 
+// For up to 8 rows, a norm's squares are always added in this order: each quad of a span to the same quad of the
+// span that is so many earlier, then the quads by `lanes_sum`, and then these sums, from the first on.
+constexpr int SQUARE_SUMS = THREADS / QUADS;
+
 template <class Op> struct Projection {
   static constexpr int SPANS = ceil_div(Op::K, SPAN), SIDES = Op::GATE == UNGATED ? 1 : 2;
   static constexpr int SPAN_BYTES = most(Op::Format0::BYTES, most(Op::Format1::BYTES, Op::Format2::BYTES));
@@ -74,7 +78,7 @@ template <class Op> struct Projection {
   static INLINE void weigh(float (&x)[4], const float (&weights)[4], int column, float& squares) {
     UNROLL for (int i = 0; i < 4; i++) {
       if (Op::K % SPAN && column + i >= Op::K) x[i] = 0;
-      if (Op::NORM) squares += x[i] * x[i], x[i] *= weights[i];
+      if (Op::NORM) squares = fmaf(x[i], x[i], squares), x[i] *= weights[i];
     }
   }
 

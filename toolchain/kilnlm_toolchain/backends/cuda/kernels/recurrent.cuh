@@ -17,11 +17,11 @@ struct Run {
 // A state is cut into PARTS. If those leave blocks idle, the slots are shared out too.
 template <int PARTS> struct Recurrence : Stage {
   static INLINE int shares(const Block& block) { return min(block.rows(), max(1, block.blocks / PARTS)); }
-  static INLINE int tasks(const Block& block) { return PARTS * shares(block); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return PARTS * shares(block); }
 
   // The whole block calls use(part, run). Earlier steps wrote the state, so `use` may load it before it waits.
   template <class Use> static INLINE void for_each_run(Block& block, const PlacedOp& op, int task, Use use) {
-    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       NO_UNROLL for (int row = block.first_row, end; row < block.end_row; row = end) {
         int slot = block.slots()[row];
         bool begun = block.positions()[row] + block.step > 0;
@@ -65,7 +65,7 @@ template <class Op> struct Convolve : Recurrence<ceil_div(Op::WIDTH, THREADS)> {
         UNROLL for (int n = 0; n < BATCH; n++) {
           if (first + n >= run.end) break;
           float sum = x[n] * weights[KEPT];
-          UNROLL for (int tap = 0; tap < KEPT; tap++) sum += earlier[tap] * weights[tap];
+          UNROLL for (int tap = 0; tap < KEPT; tap++) sum = fmaf(earlier[tap], weights[tap], sum);
           UNROLL for (int tap = 0; tap < KEPT; tap++) earlier[tap] = tap + 1 < KEPT ? earlier[tap + 1] : x[n];
           block.activation(op.out[0], Op::WIDTH, first + n)[channel] = opened<Op::GATE>(sum);
         }
@@ -131,7 +131,7 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
     float strength = __ldcg(memory.activation(op.in[2], Op::HEADS, row) + head);
     UNROLL for (int side = 0; side < 2; side++) {
       float squares = 0;
-      UNROLL for (int n = 0; n < EACH; n++) squares += x[side][n] * x[side][n];
+      UNROLL for (int n = 0; n < EACH; n++) squares = fmaf(x[side][n], x[side][n], squares);
       float scale = rsqrtf((lanes_sum<32>(squares) + L2_EPSILON) * (side ? 1 : SIZE));
       UNROLL for (int n = 0; n < EACH; n++) (side ? to.key : to.query)[32 * n + lane()] = x[side][n] * scale;
     }
@@ -144,14 +144,14 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
     float keys[EACH][4], queries[4], recalled[4] = {}, read[4] = {};
     UNROLL for (int n = 0; n < EACH; n++) {
       read_four(at.key + 32 * n + own_keys(), keys[n]);
-      UNROLL for (int i = 0; i < 4; i++) recalled[i] += state[n][i] * keys[n][i];
+      UNROLL for (int i = 0; i < 4; i++) recalled[i] = fmaf(state[n][i], keys[n][i], recalled[i]);
     }
-    float decay = at.decay, change = (at.values[thread() / CREW] - crew_sum(recalled) * decay) * at.strength;
+    float decay = at.decay, change = fmaf(-decay, crew_sum(recalled), at.values[thread() / CREW]) * at.strength;
     UNROLL for (int n = 0; n < EACH; n++) {
       read_four(at.query + 32 * n + own_keys(), queries);
       UNROLL for (int i = 0; i < 4; i++) {
         state[n][i] = fmaf(keys[n][i], change, state[n][i] * decay);
-        read[i] += state[n][i] * queries[i];
+        read[i] = fmaf(state[n][i], queries[i], read[i]);
       }
     }
     return crew_sum(read);
@@ -164,7 +164,7 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
 template <class Op> struct GateHeads : Stage {
   static constexpr int SIZE = Op::SIZE, EACH = ceil_div(SIZE, 32), WIDTH = Op::HEADS * SIZE;
 
-  static INLINE int tasks(const Block& block) { return ceil_div(block.rows() * Op::HEADS, WARPS); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.rows() * Op::HEADS, WARPS); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     float weights[EACH];

@@ -6,7 +6,7 @@
 
 // A warp takes a row. in[0]: the scores. bias[0]: a factor for each expert. out[0]: the routes.
 template <class Op> struct Route : Stage {
-  static INLINE int tasks(const Block& block) { return ceil_div(block.rows(), WARPS); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.rows(), WARPS); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
@@ -59,7 +59,7 @@ template <class Op> INLINE float chosen_share(const Memory& memory, const Placed
 template <class Op> struct GroupRows : Stage {
   static constexpr int WORK_BYTES = (Op::COUNT + 2) * sizeof(int), BATCH = 16;
 
-  static INLINE int tasks(const Block&) { return 1; }
+  static INLINE int tasks(const Block&, const PlacedOp&) { return 1; }
 
   static INLINE void run(Block& block, const PlacedOp& op, int) {
     int *own = (int*)work_area(), *places = own + Op::COUNT, *blocks = places + 1;
@@ -96,7 +96,7 @@ template <class Op> struct GroupRows : Stage {
 template <class Op> struct MixCopies : Stage {
   static constexpr int WIDTH = Op::N0, RUNS = ceil_div(WIDTH, 128);
 
-  static INLINE int tasks(const Block& block) { return ceil_div(block.rows() * RUNS, WARPS); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.rows() * RUNS, WARPS); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();

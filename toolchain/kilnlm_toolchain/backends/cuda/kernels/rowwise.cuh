@@ -51,14 +51,14 @@ template <class Op> struct Rotation : TaskPerRow {
 template <class Op> struct AddNorm : Stage {
   static constexpr int WORK_BYTES = WARPS * sizeof(float), RUNS = Op::WIDTH / Op::RUN;
 
-  static INLINE int tasks(const Block& block) { return block.rows() * RUNS; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.rows() * RUNS; }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     constexpr int EACH = ceil_div(Op::RUN, THREADS);
     float weights[EACH], factor = Op::SCALED ? *block.vector(op.bias[0]) : 1;
     UNROLL for (int n = 0; n < EACH; n++) weights[n] = block.vector(op.norm[0])[min(n * THREADS + thread(), Op::RUN - 1)];
     block.wait();
-    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       int row = block.first_row + task / RUNS, start = task % RUNS * Op::RUN;
       float *out = block.activation(op.out[0], Op::WIDTH, row) + start, x[EACH], before[EACH], squares = 0;
       UNROLL for (int n = 0, i = thread(); n < EACH; n++, i += THREADS) {
@@ -77,11 +77,11 @@ template <class Op> struct AddNorm : Stage {
 template <class Op> struct Multiply : Stage {
   static constexpr int EACH = 4, RUNS = ceil_div(Op::WIDTH, EACH * THREADS);
 
-  static INLINE int tasks(const Block& block) { return block.rows() * RUNS; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.rows() * RUNS; }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
-    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       int row = block.first_row + task / RUNS, first = task % RUNS * EACH * THREADS + thread();
       float x[EACH], by[EACH];
       UNROLL for (int n = 0; n < EACH; n++) {

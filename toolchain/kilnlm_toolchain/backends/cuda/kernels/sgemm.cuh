@@ -15,12 +15,12 @@ template <class Op> struct FloatGemm : Stage {
 
   using Blocks = RowBlocks<Op, ROWS>;
 
-  static INLINE int tasks(const Block& block) { return GROUPS * Blocks::count(block); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return GROUPS * Blocks::count(block); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
     int row_blocks = Blocks::count(block);
-    NO_UNROLL for (; task < tasks(block); task += block.blocks) {
+    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       int part, first_tile;
       RowBlock rows = Blocks::at(block, task % row_blocks);
       P::template locate<TILES / SIDES>(task / row_blocks, part, first_tile);

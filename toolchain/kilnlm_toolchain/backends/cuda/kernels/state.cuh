@@ -12,6 +12,7 @@
 #include "formats.cuh"
 
 constexpr int THREADS = 32 * WARPS;  // that compute; a step kernel may have more, to fetch for them
+constexpr int MAX_SPLIT_RESULTS = FEW_ROWS * MAX_BLOCKS;
 constexpr u32 ABSENT = ~0u;
 
 // One op of the step. Offsets count ALIGNMENT bytes: into the state for `in` and `out`, else the weights.
@@ -37,20 +38,22 @@ struct Control {
   int lean;
   // The current call:
   int result;  // an `entry_points.Output`
+  int arithmetic;  // an `abi.Arithmetic`
   int rows, skip, steps, ops, segments;
   int record_words, masked, alternatives;  // 0, 0 and -1 for a plain greedy choice
   int stop[STOP_TOKENS];
   alignas(128) int step_limit;  // `steps`, until a row gives a token that ends the call
   int fault;                    // 0, TIMED_OUT or BAD_ROW
   alignas(128) u32 arrivals;
-  alignas(128) u32 finished_splits[MAX_BLOCKS];
+  alignas(128) u32 finished_splits[MAX_SPLIT_RESULTS];
   u32 seen_multiprocessors[MAX_MULTIPROCESSOR_ID];
 
   INLINE bool gives_tokens() const { return result == TOKENS || result == SAMPLES; }
   INLINE bool is_plain() const { return !record_words && !masked && alternatives < 0; }
   INLINE int token_words() const { return alternatives < 0 ? 1 : 2 + 2 * alternatives; }
-  // A lean state takes its rows through the step a few at a time.
-  INLINE int turns() const { return lean ? ceil_div(rows, FEW_ROWS) : 1; }
+  // Whether the kernel for many rows takes the call. The others take its rows through the step a few at a time.
+  INLINE bool is_many() const { return !lean && (arithmetic == FASTEST ? rows > FEW_ROWS : arithmetic == AS_PROMPT); }
+  INLINE int turns() const { return is_many() ? 0 : ceil_div(rows, FEW_ROWS); }
 };
 static_assert(CONTROL_AT + sizeof(Control) <= ROWS_AT);
 

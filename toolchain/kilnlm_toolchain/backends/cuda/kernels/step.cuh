@@ -1,7 +1,7 @@
 // The step kernel: runs a range of the table's ops, for several rounds. It is the persistent kernel when
 // the range is the whole table, and an ordinary one when it is a single stage of one op.
 //
-// A round is a step, or on a lean state one turn of it. The table's last entry is the choice of tokens.
+// A round is a step, or for the kernel of few rows one turn of it. The table's last entry is the choice of tokens.
 #pragma once
 #include "choose.cuh"
 #include "experts.cuh"
@@ -60,8 +60,7 @@ template <class All, int ROWS> struct Stepper {
 
   INLINE void run() {
     const Control& control = block.control();
-    if (blockIdx.x >= block.blocks || control.fault == BAD_ROW || MANY != (control.rows > FEW_ROWS && !control.lean))
-      return;
+    if (blockIdx.x >= block.blocks || control.fault == BAD_ROW || MANY != control.is_many()) return;
     block.ring.open();
     if (MANY) block.input_ring.open();
     int own = uniform(warp());
@@ -121,7 +120,7 @@ template <class All, int ROWS> struct Stepper {
     All::with(op.kind, [&](auto kind) {
       kind.for_each(extent.stage, [&](auto* stage) {
         if (op.waits || kind.COUNT > 1) block.needed = block.expected;  // stages share scratch memory too
-        int tasks = stage->tasks(block);
+        int tasks = stage->tasks(block, op);
         if (extent.stage == ALL_STAGES) block.expected += min(tasks, block.blocks);
         if (task >= tasks) return;
         if constexpr (DUTY == FETCH_WEIGHTS) stage->fetch(block, op, task);

@@ -5,57 +5,14 @@
 // operand in its registers. A piece in the ring is a round's spans of some of the tiles.
 //
 // Every task reads all its inputs from L2, and for a deep matrix those can outweigh its weights. Then tasks take
-// more tiles, and one of Op::SPLITS shares of the rounds. The split that ends last adds all.
+// more tiles, and the rounds are dealt out to Op::SPLITS of them. The split that ends last adds all.
 //
 // A split's sums, in the state: float[TILES][8 rows][TILE]
 // Work area, for each warp: float[Op::DEPTH][8 rows, then the norm's weights][LINE]
-//   and at the end of a task, in their place: sums float[SIDES][TILES][8 rows][TILE] | squares float[8]
+//   and at the end of a task, in their place: sums float[SIDES][TILES][8 rows][TILE] | squares float[2][8 rows]
 #pragma once
 #include "panels.cuh"
 #include "projection.cuh"
-
-// A lane's share of one span of inputs, as the B operands of its two halves.
-template <class Pair> struct Operands;
-
-// Scaled by a power of two for each row, so that nothing overflows.
-template <> struct Operands<Half2> {
-  uint4 halves[2];
-  float back[2];  // for the two rows of this lane's sums
-
-  INLINE explicit Operands(float (&x)[4][4]) {
-    float largest = 0;
-    UNROLL for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(x[i / 4][i % 4]));
-    HalfRange range(lanes_max<4>(largest));
-    UNROLL for (int i = 0; i < 16; i++) x[i / 4][i % 4] *= range.into;
-    UNROLL for (int h = 0; h < 2; h++) halves[h] = rounded_eight<Half2>(x[2 * h], x[2 * h + 1]);
-    UNROLL for (int e = 0; e < 2; e++) back[e] = __shfl_sync(ALL_LANES, range.back, (2 * lane_quarter() + e) * 4);
-  }
-
-  INLINE void multiply(const Half2 (&w)[PAIRS], float (&sums)[4]) const {
-    float products[4] = {};
-    UNROLL for (int h = 0; h < 2; h++) mma_twice(products, w + 8 * h, halves[h]);
-    UNROLL for (int i = 0; i < 4; i++) sums[i] += products[i] * back[i % 2];
-  }
-};
-
-// Each input rounded, and what the rounding lost. Together they keep 16 bits.
-template <> struct Operands<Brain2> {
-  uint4 halves[2], lost[2];
-
-  INLINE explicit Operands(float (&x)[4][4]) {
-    UNROLL for (int h = 0; h < 2; h++) {
-      halves[h] = rounded_eight<Brain2>(x[2 * h], x[2 * h + 1]);
-      keep_rounding_error(x[2 * h]), keep_rounding_error(x[2 * h + 1]);
-      lost[h] = rounded_eight<Brain2>(x[2 * h], x[2 * h + 1]);
-    }
-  }
-
-  INLINE void multiply(const Brain2 (&w)[PAIRS], float (&sums)[4]) const {
-    float small[4] = {}, large[4] = {};  // the tensor cores truncate, which a long sum would show
-    UNROLL for (int h = 0; h < 2; h++) mma_twice(small, w + 8 * h, lost[h]), mma_twice(large, w + 8 * h, halves[h]);
-    UNROLL for (int i = 0; i < 4; i++) sums[i] += small[i] + large[i];
-  }
-};
 
 template <class Op> struct StreamedGemv : Stage {
   using P = Projection<Op>;
@@ -65,7 +22,7 @@ template <class Op> struct StreamedGemv : Stage {
   static constexpr int ROUNDS = ceil_div(P::SPANS, WARPS), DEPTH = least(Op::DEPTH, ROUNDS);
   static constexpr int LINE = SPAN + 4, SLOT = (FEW_ROWS + Op::NORM) * LINE;  // the 4 avoid bank conflicts
   static constexpr int RESULTS = FEW_ROWS * TILE, SQUARES_AT = SIDES * TILES * RESULTS;
-  static constexpr int WARP_FLOATS = most(DEPTH * SLOT, SQUARES_AT + FEW_ROWS), WORK_BYTES = WARPS * WARP_FLOATS * 4;
+  static constexpr int WARP_FLOATS = most(DEPTH * SLOT, SQUARES_AT + 2 * FEW_ROWS), WORK_BYTES = WARPS * WARP_FLOATS * 4;
 
   static_assert(SPLITS == 1 || (!Op::NORM && SIDES == 1 && TASKS <= MAX_BLOCKS &&
       TASKS * TILES * RESULTS * 4 <= SPLITS_BYTES));
@@ -75,7 +32,7 @@ template <class Op> struct StreamedGemv : Stage {
   static constexpr int PIECE_BYTES = TOGETHER * WARPS * P::SPAN_BYTES;
   static constexpr int IN_FLIGHT = Op::PREFETCH * WARPS * Op::WARP_PIECE_BYTES / PIECE_BYTES;
 
-  static INLINE int tasks(const Block&) { return TASKS; }
+  static INLINE int tasks(const Block&, const PlacedOp&) { return TASKS; }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);
@@ -95,14 +52,14 @@ template <class Op> struct StreamedGemv : Stage {
     for_each_task(block, first_task, [&](const Task& task) {
       block.wait();
       UNROLL for (int turn = 0; turn < DEPTH; turn++) start_inputs(block, op, task, turn);
-      float sums[SIDES][TILES][4] = {}, squares = 0;
+      float sums[SIDES][TILES][4] = {}, squares[2][4] = {};
       P::with_sides(task.part, [&](auto first, auto last) {
         NO_UNROLL for (int turn = 0; turn < task.rounds; turn++) {
           int round = task.round(turn);
           float x[4][4];
           take_inputs(turn, round, x, squares);
           start_inputs(block, op, task, turn + DEPTH);
-          Inputs inputs(x);
+          Inputs inputs = Inputs::of(x);
           multiply<decltype(first)>(block.ring, round, inputs, sums[0]);
           if (SIDES == 2) multiply<decltype(last)>(block.ring, round, inputs, sums[SIDES - 1]);
         }
@@ -115,10 +72,9 @@ template <class Op> struct StreamedGemv : Stage {
 
  private:
   struct Task {
-    int group, split, first_row, part, first_tile, first_round, rounds, shift;
+    int group, split, first_row, part, first_tile, rounds;
 
-    // Tasks start at different rounds, so that they do not all ask L2 for the same lines at once.
-    INLINE int round(int turn) const { return first_round + turn + shift - (turn + shift < rounds ? 0 : rounds); }
+    INLINE int round(int turn) const { return split + turn * SPLITS; }
   };
 
   static INLINE float* warp_area(int warp) { return (float*)work_area() + warp * WARP_FLOATS; }
@@ -131,9 +87,7 @@ template <class Op> struct StreamedGemv : Stage {
       NO_UNROLL for (int index = first_task; index < TASKS; index += block.blocks) {
         Task task{index / SPLITS, index % SPLITS, first_row};
         P::template locate<TILES>(task.group, task.part, task.first_tile);
-        task.first_round = ROUNDS * task.split / SPLITS;
-        task.rounds = ROUNDS * (task.split + 1) / SPLITS - task.first_round;
-        task.shift = task.group % task.rounds;
+        task.rounds = ceil_div(ROUNDS - task.split, SPLITS);
         use(task);
       }
     });
@@ -163,46 +117,46 @@ template <class Op> struct StreamedGemv : Stage {
     close_copy_group();
   }
 
-  // Rows that were never copied give rubbish in their own sums only.
-  static INLINE void take_inputs(int turn, int round, float (&x)[4][4], float& squares) {
+  // Rows that were never copied give rubbish in their own sums only. Even and odd rounds trade places in `squares`.
+  static INLINE void take_inputs(int turn, int round, float (&x)[4][4], float (&squares)[2][4]) {
     await_copy_groups<DEPTH - 1>();
     __syncwarp();
-    float more = 0;
     UNROLL for (int n = 0; n < 4; n++) {
       int column = pair_column(4 * n);
-      float weights[4] = {};
+      float weights[4] = {}, before = squares[0][n], after = before;
       read_four(slot(turn) + lane_row() * LINE + column, x[n]);
       if (Op::NORM) read_four(slot(turn) + FEW_ROWS * LINE + column, weights);
-      P::weigh(x[n], weights, (round * WARPS + warp()) * SPAN + column, more);
+      P::weigh(x[n], weights, (round * WARPS + warp()) * SPAN + column, after);
+      squares[0][n] = squares[1][n], squares[1][n] = has_span(round) ? after : before;
     }
-    if (has_span(round)) squares += more;
     __syncwarp();
   }
 
   template <class Format>
   static INLINE void multiply(Ring& ring, int round, const Inputs& inputs, float (&sums)[TILES][4]) {
     int run_bytes = round_spans(round) * Format::BYTES;
+    SpanProduct<Format> product{inputs};
     UNROLL for (int first = 0; first < TILES; first += TOGETHER) {
       const u8* piece = ring.take(least(TOGETHER, TILES - first) * run_bytes) + warp() * Format::BYTES;
       UNROLL for (int n = 0; n < TOGETHER; n++) {
         if (first + n >= TILES || !has_span(round)) break;
-        typename Op::Pair w[PAIRS];
-        Format::unpack(piece + n * run_bytes, w);
-        inputs.multiply(w, sums[first + n]);
+        product.add(piece + n * run_bytes, sums[first + n]);
       }
       ring.give_back();
     }
   }
 
-  static INLINE void spill(const float (&sums)[SIDES][TILES][4], float squares) {
+  static INLINE void spill(const float (&sums)[SIDES][TILES][4], const float (&squares)[2][4]) {
     float* own = warp_area(thread() / 32);
     UNROLL for (int n = 0; n < SIDES * TILES; n++)
-      spill_fragment<FEW_ROWS>(sums[n / TILES][n % TILES], own + n * RESULTS);
-    if (Op::NORM) own[SQUARES_AT + lane_row()] = lanes_sum<4>(squares);
+      spill_fragment(sums[n / TILES][n % TILES], own + n * RESULTS);
+    UNROLL for (int odd = 0; Op::NORM && odd < 2; odd++) {
+      const float (&quads)[4] = squares[(ROUNDS + odd) % 2];  // in the order of lanes_sum<QUADS>
+      own[SQUARES_AT + odd * FEW_ROWS + lane_row()] = lanes_sum<4>(quads[0] + quads[2]) + lanes_sum<4>(quads[1] + quads[3]);
+    }
   }
 
-  static INLINE float over_warps(int i) {
-    float sum = 0;
+  static INLINE float over_warps(int i, float sum = 0) {
     UNROLL for (int w = 0; w < WARPS; w++) sum += warp_area(w)[i];
     return sum;
   }
@@ -222,7 +176,8 @@ template <class Op> struct StreamedGemv : Stage {
   static INLINE void finish(const Block& block, const PlacedOp& op, const Task& task, const Sink<Op>& sink) {
     constexpr int EACH = ceil_div(TILES * RESULTS, THREADS);
     int own = thread() % RESULTS / TILE, row = task.first_row + own;
-    float scale = P::norm_scale(Op::NORM ? over_warps(SQUARES_AT + own) : 0), sums[EACH][SIDES] = {};
+    float squares = Op::NORM ? over_warps(SQUARES_AT + FEW_ROWS + own, over_warps(SQUARES_AT + own)) : 0;
+    float scale = P::norm_scale(squares), sums[EACH][SIDES] = {};
     UNROLL for (int k = 0; k < EACH; k++) {
       int i = min(thread() + k * THREADS, TILES * RESULTS - 1);
       UNROLL for (int side = 0; SPLITS == 1 && side < SIDES; side++)

@@ -29,7 +29,6 @@ util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %records: te
     -> (tensor<?xi32>, tensor<1xi32>, tensor<?xi8>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
-  %few_rows = arith.constant ${few_rows} : index
   %reporters = arith.constant 64 : index
   %count = util.call @count_of(%rows) : (tensor<3x?xi32>) -> index
   %count_i32 = arith.index_cast %count : index to i32
@@ -41,15 +40,13 @@ util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %records: te
       : (tensor<3x?xi32>{%count}, ${stop}, tensor<?x?xi32>{%record_lines, %record_width}, tensor<?xi8>{%size},
          i32, i32, i32, i32, i32, i32, i32, i32) -> (%state{%size}, tensor<1xi32>)
 
-  // Only the GPU knows whether the state is lean. So many rows go to two kernels, and one returns at once.
+  // Only the GPU sees a call's arithmetic, and whether the state is lean. So of two kernels, one returns at once.
   %is_few = arith.cmpi ugt, %count, %c1 : index
-  %is_many = arith.cmpi ugt, %count, %few_rows : index
   %one = arith.select %is_few, %c0, %c1 : index
   %few = arith.select %is_few, %c1, %c0 : index
-  %many = arith.select %is_many, %c1, %c0 : index
   %blank = flow.tensor.empty : tensor<?xi32>{%out_words}
-  %after, %partial = util.call @run_steps(%one, %few, %many, %steps, %turns, %records, %masks, %loaded, %blank)
-      : (index, index, index, i32, tensor<1xi32>, tensor<?x?xi32>, tensor<?x?xi32>, tensor<?xi8>, tensor<?xi32>) -> (tensor<?xi8>, tensor<?xi32>)
+  %after, %partial = util.call @run_steps(%one, %few, %steps, %turns, %records, %masks, %loaded, %blank)
+      : (index, index, i32, tensor<1xi32>, tensor<?x?xi32>, tensor<?x?xi32>, tensor<?xi8>, tensor<?xi32>) -> (tensor<?xi8>, tensor<?xi32>)
 
   %weights = util.global.load @weights : ${weights}
   %out_words_i32 = arith.index_cast %out_words : index to i32

@@ -22,17 +22,19 @@ util.func private @one_round(%one: index, %few: index, %many: index, %round: i32
   util.return %after_view, %written_view : !hal.buffer_view, !hal.buffer_view
 }
 
-util.func private @run_steps(%one: index, %may_be_few: index, %may_be_many: index, %steps: i32, %turns: tensor<1xi32>,
+util.func private @run_steps(%may_be_one: index, %may_be_few: index, %steps: i32, %turns: tensor<1xi32>,
     %records: tensor<?x?xi32>, %masks: tensor<?x?xi32>, %state: tensor<?xi8>, %out: tensor<?xi32>) -> (tensor<?xi8>, tensor<?xi32>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %zero = arith.constant 0 : i32
   %step = arith.constant 1 : i32
   %turn_count = flow.tensor.load %turns[%c0] : tensor<1xi32>
-  %rounds = arith.muli %steps, %turn_count : i32
-  %in_turns = arith.cmpi ugt, %turn_count, %step : i32
-  %many = arith.select %in_turns, %c0, %may_be_many : index
-  %few = arith.subi %may_be_few, %many : index
+  %is_many = arith.cmpi eq, %turn_count, %zero : i32
+  %each_step = arith.maxui %turn_count, %step : i32
+  %rounds = arith.muli %steps, %each_step : i32
+  %one = arith.select %is_many, %c0, %may_be_one : index
+  %few = arith.select %is_many, %c0, %may_be_few : index
+  %many = arith.select %is_many, %c1, %c0 : index
   %record_lines = tensor.dim %records, %c0 : tensor<?x?xi32>
   %record_width = tensor.dim %records, %c1 : tensor<?x?xi32>
   %mask_lines = tensor.dim %masks, %c0 : tensor<?x?xi32>

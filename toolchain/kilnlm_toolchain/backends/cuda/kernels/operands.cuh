@@ -1,0 +1,115 @@
+// One span of weights times one span of inputs, for up to 8 rows: they are the columns of an mma's B operand.
+//
+// A span's product starts from zero, and is then added to a warp's sums. So a row's sums are the same to the bit
+// in any column, beside any rows, and whether its inputs were staged or streamed.
+#pragma once
+#include "formats.cuh"
+
+// A lane's share of one span of inputs, as the B operands of its two halves.
+template <class Pair> struct Operands;
+
+// Scaled by a power of two for each row, so that nothing overflows.
+template <> struct Operands<Half2> {
+  uint4 halves[2];
+  float back[2];  // for the two rows of this lane's sums
+
+  static INLINE Operands of(float (&x)[4][4]) {
+    Operands made;
+    float largest = 0;
+    UNROLL for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(x[i / 4][i % 4]));
+    HalfRange range(lanes_max<4>(largest));
+    UNROLL for (int i = 0; i < 16; i++) x[i / 4][i % 4] *= range.into;
+    UNROLL for (int h = 0; h < 2; h++) made.halves[h] = rounded_eight<Half2>(x[2 * h], x[2 * h + 1]);
+    UNROLL for (int e = 0; e < 2; e++) made.back[e] = __shfl_sync(ALL_LANES, range.back, (2 * lane_quarter() + e) * 4);
+    return made;
+  }
+};
+
+// Each input rounded, and what the rounding lost. Together they keep 16 bits.
+template <> struct Operands<Brain2> {
+  uint4 halves[2], lost[2];
+
+  static INLINE Operands of(float (&x)[4][4]) {
+    Operands made;
+    UNROLL for (int h = 0; h < 2; h++) {
+      made.halves[h] = rounded_eight<Brain2>(x[2 * h], x[2 * h + 1]);
+      keep_rounding_error(x[2 * h]), keep_rounding_error(x[2 * h + 1]);
+      made.lost[h] = rounded_eight<Brain2>(x[2 * h], x[2 * h + 1]);
+    }
+    return made;
+  }
+};
+
+// Quantised weights are not unpacked, so none is rounded: the tensor cores take the bare codes of a group of
+// weights that share a scale, and the scale is applied to their product.
+template <class Format> struct CodeGroups {
+  using Codes = typename Format::Codes;
+  static constexpr int COUNT = SPAN / Format::Scales::GROUP, IN_HALF = COUNT / 2;
+
+  // A half's operand, with zeros outside its nth group.
+  static INLINE uint4 only(uint4 inputs, int n) { return IN_HALF == 1 || lane_quarter() / 2 == n ? inputs : uint4{}; }
+
+  static INLINE void multiply(const u8* span, int half, uint4 inputs, float (&products)[4]) {
+    Half2 codes[PAIRS / 2];
+    UNROLL for (int p = 0; p < PAIRS / 2; p++) codes[p] = Codes::raw(span, half, p / 4, p / 2 % 2, p % 2);
+    mma_twice(products, codes, inputs);
+  }
+
+  static INLINE void add_up(uint4 inputs, float (&totals)[4]) {
+    const Half2 one = Half2::of(0x3c003c00), ones[8] = {one, one, one, one, one, one, one, one};
+    mma_twice(totals, ones, inputs);
+  }
+
+  // The product for weights' row r, from those of the groups' codes and the totals of their inputs.
+  template <class Product, class Total> static INLINE float scaled(const u8* span, int r, Product product, Total total) {
+    float sum = 0;
+    UNROLL for (int n = 0; n < COUNT; n++) {
+      Float2 scale = Format::Scales::exact(span + Codes::BYTES, n, r);
+      float unit = Codes::unit(n / IN_HALF);
+      if (Codes::ZERO != 0) sum = fmaf(scale.low, fmaf(product(n), unit, -Codes::ZERO * total(n)), sum);
+      else sum = fmaf(scale.low * unit, product(n), fmaf(scale.high, total(n), sum));
+    }
+    return sum;
+  }
+};
+
+// Made once from the inputs, it adds their product with any span of a format's weights to an mma's sums.
+template <class Format> struct SpanProduct {
+  using Groups = CodeGroups<Format>;
+  uint4 inputs[Groups::COUNT];
+  float totals[Groups::COUNT][4] = {}, back[2];
+
+  INLINE explicit SpanProduct(const Operands<Half2>& from) : back{from.back[0], from.back[1]} {
+    UNROLL for (int n = 0; n < Groups::COUNT; n++)
+      Groups::add_up(inputs[n] = Groups::only(from.halves[n / Groups::IN_HALF], n % 2), totals[n]);
+  }
+
+  INLINE void add(const u8* span, float (&sums)[4]) const {
+    float products[Groups::COUNT][4] = {};
+    UNROLL for (int n = 0; n < Groups::COUNT; n++) Groups::multiply(span, n / Groups::IN_HALF, inputs[n], products[n]);
+    UNROLL for (int i = 0; i < 4; i++) {
+      float sum = Groups::scaled(span, i / 2, [&](int n) { return products[n][i]; }, [&](int n) { return totals[n][i % 2]; });
+      sums[i] = fmaf(sum, back[i % 2], sums[i]);
+    }
+  }
+};
+
+template <> struct SpanProduct<F16> : Operands<Half2> {
+  INLINE void add(const u8* span, float (&sums)[4]) const {
+    Half2 w[PAIRS];
+    F16::unpack(span, w);
+    float products[4] = {};
+    UNROLL for (int h = 0; h < 2; h++) mma_twice(products, w + 8 * h, halves[h]);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(products[i], back[i % 2], sums[i]);
+  }
+};
+
+template <> struct SpanProduct<BF16> : Operands<Brain2> {
+  INLINE void add(const u8* span, float (&sums)[4]) const {
+    Brain2 w[PAIRS];
+    BF16::unpack(span, w);
+    float small[4] = {}, large[4] = {};  // the tensor cores truncate, which a long sum would show
+    UNROLL for (int h = 0; h < 2; h++) mma_twice(small, w + 8 * h, lost[h]), mma_twice(large, w + 8 * h, halves[h]);
+    UNROLL for (int i = 0; i < 4; i++) sums[i] += small[i] + large[i];
+  }
+};
