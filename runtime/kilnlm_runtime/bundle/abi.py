@@ -58,9 +58,9 @@ ARITHMETIC_SHIFT = 16
 
 
 class Arithmetic(IntEnum):
-    """Where the plan has `answer_rows`, all rows of a call may add `arithmetic << ARITHMETIC_SHIFT` to their slots.
+    """Where the plan has `answer_rows`, a call may add `arithmetic << ARITHMETIC_SHIFT` to all its slots.
 
-    Under either of the last two, a row's results are the same to the bit in any call, if its slot's cache is.
+    Under either of the last two, a row gives the same bits in any call, if its slot's cache has the same.
     """
 
     FASTEST = 0  # AS_ANSWER up to `answer_rows` rows; for more, the order of sums suits their count

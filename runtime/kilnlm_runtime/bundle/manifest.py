@@ -73,7 +73,7 @@ class Plan(Strict, frozen=True):
     batch: Positive  # the most rows whose token one call chooses
     state: SequenceState
     options: dict[str, int] = {}  # what only this backend's device reads
-    answer_rows: Count = 0  # if calls may name an `abi.Arithmetic`, the most rows for which AS_ANSWER is fastest
+    answer_rows: Count = 0  # see `abi.Arithmetic`; 0 for a module that has no choice of those
 
     def scratch_with(self, threads: int) -> int:
         return self.scratch_bytes + (threads - 1) * self.options.get("scratch_bytes_per_thread", 0)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.bundle.abi import Arithmetic
+from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.engine.choosing import Choice, Chosen, choose, choose_on_host
 from kilnlm_runtime.engine.engine import Engine, Row, not_finite, sequence_rows
 from kilnlm_runtime.engine.scheduler import Running, Scheduler
@@ -38,6 +40,10 @@ class _Part(NamedTuple):
     @property
     def job(self) -> Job:
         return self.running.job
+
+    @property
+    def is_answer(self) -> bool:
+        return self.rows[0].position >= len(self.job.prompt)
 
     def asking_rows(self) -> list[Row]:
         """Those whose tokens are chosen: the last, if it completes the job's text, and the draft's."""
@@ -140,8 +146,11 @@ class Batcher:
     def _decode(self, ready: list[Running], seconds: float) -> None:
         jobs = [each.job for each in ready]
         most = min(map(self._scheduler.steps_allowed, ready), default=1)
-        with _failing(jobs), _timed(jobs):
-            drafts = [draft[: most - 1] for draft in self._speculator.drafts(ready)]
+        drafts: list[list[int]] = [[] for _ in ready]
+        # The fastest sums for a larger batch follow its count of rows, which drafts would change.
+        if len(ready) <= (self._engine.plan.answer_rows or len(ready)):
+            with _failing(jobs), _timed(jobs):
+                drafts = [draft[: most - 1] for draft in self._speculator.drafts(ready)]
         if ready := [each for each in ready if not each.job.done]:
             steps = 1 if any(drafts) else min(self._run_length(jobs, seconds), most)
             self._call(self._parts(ready, len(ready), steps, dict(zip(jobs, drafts, strict=True))), steps)
@@ -184,8 +193,17 @@ class Batcher:
         return parts
 
     def _call(self, parts: list[_Part], steps: int = 1) -> None:
-        jobs, started = [part.job for part in parts], time.perf_counter()
         decoding = all(part.job.tokens and part.completes and len(part.rows) == 1 for part in parts)
+        seconds = []
+        for arithmetic, own in _by_arithmetic(parts, self._engine.plan):
+            with self._engine.using(arithmetic):
+                seconds.append(self._call_together(own, steps))
+        if decoding and seconds and all(seconds):
+            self._costs.record(len(parts), sum(len(part.draft) for part in parts), sum(seconds))
+
+    def _call_together(self, parts: list[_Part], steps: int) -> float:
+        """Returns the seconds for each step, or 0 if none gave tokens."""
+        jobs, started, seconds = [part.job for part in parts], time.perf_counter(), 0.0
         with _failing(jobs), _timed(jobs):
             choices = [_choices(part) for part in parts]
             rows = [row for part in parts for row in part.rows[: len(part.rows) - part.completes]]
@@ -194,22 +212,23 @@ class Batcher:
             if any(choices):
                 stop = next((job.end_tokens for job in jobs if job.end_tokens), ())
                 runs = choose(self._engine, rows, [choice for own in choices for choice in own], steps, stop)
+                seconds = (time.perf_counter() - started) / len(runs[0])
             elif rows:
                 self._engine.prefill(rows)
-            if decoding and runs:
-                seconds = (time.perf_counter() - started) / len(runs[0])
-                self._costs.record(len(parts), len(rows) - len(parts), seconds)
             for part, own in zip(parts, choices, strict=True):
                 with _failing([part.job]):
                     _accept(part, [chosen for run in runs[: len(own)] for chosen in run], own)
                 del runs[: len(own)]
+        return seconds
 
     def _read(self, running: Running, room: int) -> int:
         """Hand the job some rows of its prompt, and return their count."""
         job, parts = running.job, self._parts([running], room)
+        compute = self._engine.logits if job.reads == "logits" else self._engine.hidden
         for part in parts:
             with _failing([job]), _timed([job]):
-                values = (self._engine.logits if job.reads == "logits" else self._engine.hidden)(part.rows)
+                with self._engine.using(Arithmetic.AS_PROMPT if running.seeded else Arithmetic.FASTEST):
+                    values = compute(part.rows)
                 job.read(part.rows[0].position, values)
                 choices = [] if job.done else _choices(part)
                 _accept(part, [choose_on_host(values[-1], choice) for choice in choices], choices)
@@ -231,6 +250,17 @@ def _watch(batcher: "weakref.ref[Batcher]") -> None:
         alive.rest()
         del alive
         time.sleep(IDLE_SECONDS)
+
+
+def _by_arithmetic(parts: list[_Part], plan: Plan) -> list[tuple[Arithmetic, list[_Part]]]:
+    """The calls for a step. A job without a seed takes whichever arithmetic spares a call."""
+    if len(parts) <= plan.answer_rows and all(p.is_answer and len(p.rows) <= plan.batch for p in parts):
+        return [(Arithmetic.AS_ANSWER, parts)]  # so that drafts, and rows that go in again, change nothing
+    answers, rest = list[_Part](), list[_Part]()
+    for part in parts:
+        (answers if part.running.seeded and part.is_answer else rest).append(part)
+    other = Arithmetic.AS_PROMPT if any(part.running.seeded for part in rest) else Arithmetic.FASTEST
+    return [call for call in ((Arithmetic.AS_ANSWER, answers), (other, rest)) if call[1]]
 
 
 def _choices(part: _Part) -> list[Choice]:

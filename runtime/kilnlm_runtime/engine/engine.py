@@ -1,6 +1,7 @@
 """Calls into one compiled module, in terms of token ids and cache slots. Not thread-safe."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,16 @@ class Engine:
         # A longer text has other RoPE factors from its start. Its call shows that, or `long_slots` does.
         self.short_context = short_context or 1 << 31
         self.long_slots: set[int] = set()
+        self._arithmetic = abi.Arithmetic.FASTEST
+
+    @contextmanager
+    def using(self, arithmetic: abi.Arithmetic) -> Iterator[None]:
+        """For the calls inside, if the module has a choice."""
+        before, self._arithmetic = self._arithmetic, arithmetic if self.plan.answer_rows else self._arithmetic
+        try:
+            yield
+        finally:
+            self._arithmetic = before
 
     def reserve(self, slots: int) -> None:
         """Make room for so many sequences."""
@@ -214,6 +225,7 @@ class Engine:
             for slot, position in dict(zip(slots, positions, strict=True)).items():
                 self.slots.prepare(slot, first[slot], position + steps)
                 self.slots.ended(slot, position + steps)
+            chunk[1] += self._arithmetic << abi.ARITHMETIC_SHIFT
             yield chunk
 
     def _check_tokens(self, tokens: Sequence[int]) -> None:

@@ -24,6 +24,7 @@ class Running:
     request: Hashable
     slot: int
     long: bool  # whether its text was past the engine's short context when it got the slot
+    seeded: bool  # whether its prompt and its answer must each have their own `abi.Arithmetic`
     cached: list[int] = field(default_factory=list)  # the tokens whose keys and values the slot holds
     awaited: "tuple[Running, int] | None" = None  # who is prefilling so many of its tokens
     stops: set[int] = field(default_factory=set)  # lengths at which its text is to go into the prefix cache
@@ -34,8 +35,13 @@ class Running:
 
     @property
     def scope(self) -> Hashable:
-        """Short and long texts have different keys for the same tokens."""
-        return self.job.scope, self.long
+        """Short and long texts have different keys for the same tokens, and so have two arithmetics."""
+        return self.job.scope, self.long, self.seeded
+
+    @property
+    def shareable(self) -> list[int]:
+        """A seeded job's answer is summed in another way than the same tokens in a prompt would be."""
+        return self.job.prompt if self.seeded else self.job.prompt + self.job.tokens
 
     @property
     def missing(self) -> int:
@@ -103,7 +109,9 @@ class Scheduler:
 
     def rows_allowed(self, running: Running, room: int) -> int:
         """In its next call. A recurrent state can be stored only where a call ends."""
-        stops = running.stops if self._layout.recurrent else ()
+        stops = [*running.stops] if self._layout.recurrent else []
+        if running.seeded and len(running.cached) < len(running.job.prompt):
+            stops.append(len(running.job.prompt))
         return min([room, running.missing, *(stop - len(running.cached) for stop in stops)])
 
     def steps_allowed(self, running: Running) -> int:
@@ -150,16 +158,17 @@ class Scheduler:
 
     def _seat(self, job: Job, request: Hashable) -> None:
         long = len(job.prompt) + len(job.tokens) > self._engine.short_context
-        new = Running(job, request, self._unused_slot(), long)
+        seeded = job.options.seed is not None and self._engine.plan.answer_rows > 0
+        new = Running(job, request, self._unused_slot(), long, seeded)
         if long:
             self._engine.long_slots.add(new.slot)
         self._slots.keep(new.slot, 0)
         self.running.append(new)
         if not new.shares:
             return
-        wanted, cuts = self._wanted(job)
+        wanted, cuts = self._wanted(new)
         coming = [
-            (other, cut_to(cuts, common_length(other.job.prompt + other.job.tokens, wanted)))
+            (other, cut_to(cuts, common_length(other.shareable, wanted)))
             for other in self.running[:-1]
             if other.shares and other.scope == new.scope
         ]
@@ -174,10 +183,13 @@ class Scheduler:
         if any(cache.window or cache.recurrent for cache in self._layout.caches):
             turn = cuts[min(bisect_left(cuts, len(job.prompt) - _TURN_ENDING), len(cuts) - 1)]
             new.stops = {stop for stop in (turn, cut_to(cuts, max(common, length))) if stop > len(new.cached)}
+        if seeded and len(job.prompt) > len(new.cached):
+            new.stops.add(len(job.prompt))
 
-    def _wanted(self, job: Job) -> tuple[list[int], Sequence[int]]:
+    def _wanted(self, running: Running) -> tuple[list[int], Sequence[int]]:
         """The tokens that a cache could spare the job, and the lengths at which it may take them."""
-        tokens = (job.prompt + job.tokens)[:-1]  # the last always runs, since its logits are not kept
+        job = running.job
+        tokens = running.shareable[: running.length - 1]  # the last always runs, as no logits are kept
         if job.scope is None:
             return tokens, range(len(tokens) + 1)
         # Any finer, and the count of cached tokens would let a client guess a prompt token by token.
@@ -188,7 +200,7 @@ class Scheduler:
     def _take_prefix(self, running: Running) -> int:
         """Returns how many tokens it has in common with a cached text."""
         job = running.job
-        wanted, cuts = self._wanted(job)
+        wanted, cuts = self._wanted(running)
         length, lines, common = self.prefixes.find(running.scope, wanted, cuts)
         if length > len(running.cached):
             self._slots.share(running.slot, lines, length)
@@ -217,6 +229,6 @@ class Scheduler:
         self.running.remove(running)
 
     def _store(self, running: Running, ended: bool = False) -> None:
-        if running.shares:
+        if running.shares and len(running.cached) <= len(running.shareable):
             lines = self._slots.sequences[running.slot].lines
             self.prefixes.store(running.scope, running.cached, lines, ended)

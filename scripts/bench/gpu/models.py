@@ -49,7 +49,7 @@ MODELS = {
     "30b-q4_k_m": ("qwen3-30b-a3b", "q4_k_m"),
     "20b-mxfp4": ("gpt-oss-20b", "mxfp4_moe"),
 }
-CONTEXT, PROMPT, NEW_TOKENS, PREFILL, LONG = 4096, 16, 128, 512, 3584
+CONTEXT, PROMPT, NEW_TOKENS, PREFILL, LONG = 8192, 16, 128, 512, 3584
 BATCHES = (8, 64)
 
 
@@ -127,6 +127,11 @@ def rates(step: Step, engine: Engine) -> dict[str, float]:
         "a mask for each token": 1 / median_seconds(lambda: engine.choose(batch[:1], 1, masks=[mask]), 30),
         "prefill": PREFILL / median_seconds(lambda: engine.prefill(prompt)),
     }
+    with engine.using(abi.Arithmetic.AS_PROMPT):
+        found["seeded prefill"] = PREFILL / median_seconds(lambda: engine.prefill(prompt))
+    with engine.using(abi.Arithmetic.AS_ANSWER):
+        fill(engine, 0, tokens[:PROMPT])
+        found |= {f"{count} seeded": decoding(batch[:count]) for count in (1, *BATCHES)}
     fill(engine, 0, tokens)
     return found | {f"decode after {LONG}": decoding([Row(1, 0, LONG)])}
 

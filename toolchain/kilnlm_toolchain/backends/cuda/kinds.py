@@ -1,6 +1,5 @@
 """Choose the kind of each op, for each class of rows."""
 
-from kilnlm_toolchain.backends.cuda import memory
 from kilnlm_toolchain.backends.cuda.gpu import THREADS, TYPICAL_BLOCKS, WARPS, Gpu
 from kilnlm_toolchain.backends.cuda.kind import Constants, Kind
 from kilnlm_toolchain.backends.cuda.projection_kinds import GEMV_ROWS, expert_kinds, projection_kinds

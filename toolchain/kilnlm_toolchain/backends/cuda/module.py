@@ -7,7 +7,7 @@ from kilnlm_runtime.bundle import abi
 from kilnlm_toolchain.backends.cuda import weights
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.cuda.source import STEP_KERNELS, Kernel
-from kilnlm_toolchain.ir.schedule import FEW_ROWS, ROWS, Rows
+from kilnlm_toolchain.ir.schedule import ROWS, Rows
 from kilnlm_toolchain.module.entry_points import LINES, STATE, STOP
 from kilnlm_toolchain.module.mlir_text import Body, fill
 
