@@ -14,25 +14,29 @@ template <class Format, class Panel, int STRIDE, int SPLITS> struct FourSpans {
 
   static INLINE void add(const u8* weights, int first_span, float (&sums)[4]) {
     uint4 inputs[SETS];
-    float products[SETS][4], totals[SETS][4] = {};
+    float products[SETS][4], totals[SETS][4];
     UNROLL for (int set = 0; set < SETS; set++) {
       int span = first_span + lane_row() / 2 * STRIDE, half = SETS == 1 ? lane_row() % 2 : set;
       inputs[set] = Groups::only(Panel::operand(work_area(), span, half), lane_row() % 2);
-      Groups::add_up(inputs[set], totals[set]);
+      Groups::add_up(inputs[set], set, SETS == 1 ? 1 : set, totals[set]);
     }
     UNROLL for (int n = 0; n < 8; n++) {
       int span = n / 2, half = n % 2, set = half % SETS;
-      float all[4] = {};
-      Groups::multiply(weights + span * STRIDE * Format::BYTES, half, inputs[set], all);
+      float all[4];
+      Groups::multiply(weights + span * STRIDE * Format::BYTES, half, inputs[set], totals[set], all);
       UNROLL for (int i = 0; i < 4; i++)
         if ((SETS == 2 || half == i % 2) && (span == 0 || span == lane_quarter())) products[set][i] = all[i];
     }
 
     int own = lane_quarter() * STRIDE;
-    float back = item<float>(work_area() + Panel::PLANE_BYTES, first_span + own);
+    float back = item<float>(work_area() + Panel::PLANE_BYTES, first_span + own) * Groups::unit();
     UNROLL for (int r = 0; r < 2; r++) {
-      auto product = [&](int n) { return products[n / 2][2 * r + n % 2]; };
-      float sum = back * Groups::scaled(weights + own * Format::BYTES, r, product, [&](int n) { return totals[n / 2][n % 2]; });
+      float sum = 0;
+      UNROLL for (int n = 0; n < Groups::COUNT; n++) {
+        Float2 scale = Groups::scale(weights + own * Format::BYTES, n, r);
+        sum = Groups::add(sum, scale, products[n / 2][2 * r + n % 2], totals[n / 2][n % 2]);
+      }
+      sum *= back;
       UNROLL for (int n = 0; n < 4; n += SPLITS) sums[2 * r] += n ? __shfl_down_sync(ALL_LANES, sum, n) : sum;
     }
   }

@@ -210,8 +210,8 @@ struct SixteenthScales {
   static INLINE Float2 exact(const u8* scales, int n, int r) {
     uint2 rows = item<uint2>(scales, lane_row());
     Float2 d = Float2::of(item<u32>(scales + 64, lane_row()));
-    float steps = __uint_as_float(__byte_perm(r ? rows.y : rows.x, 0x4b000000, 0x7440 + n)) - (0x1p23f + 128);
-    return {steps * (r ? d.high : d.low), 0};
+    float raised = __uint_as_float(__byte_perm(r ? rows.y : rows.x, 0x47000000, 0x7404 + 16 * n)), own = r ? d.high : d.low;
+    return {fmaf(raised, own, -(0x1p15f + 128) * own), 0};  // 2 ** 15 leaves both products exact
   }
   template <class Pair> static INLINE Pair apply(const u8* scales, Pair code, int h, int r) {
     uint2 rows = item<uint2>(scales, lane_row());

@@ -49,27 +49,32 @@ template <class Format> struct CodeGroups {
   // A half's operand, with zeros outside its nth group.
   static INLINE uint4 only(uint4 inputs, int n) { return IN_HALF == 1 || lane_quarter() / 2 == n ? inputs : uint4{}; }
 
-  static INLINE void multiply(const u8* span, int half, uint4 inputs, float (&products)[4]) {
+  // What a group's product needs of its inputs' total: to start from, if the codes have a zero, or else for the offset.
+  static INLINE void add_up(uint4 inputs, int even_half, int odd_half, float (&totals)[4]) {
+    const Half2 one = Half2::of(0x3c003c00), ones[8] = {one, one, one, one, one, one, one, one};
+    float sums[4] = {};
+    mma_twice(sums, ones, inputs);
+    UNROLL for (int i = 0; i < 4; i++)
+      totals[i] = sums[i % 2] * (Codes::ZERO != 0 ? -Codes::ZERO / Codes::unit(i % 2 ? odd_half : even_half) : 1 / unit());
+  }
+
+  static INLINE void multiply(const u8* span, int half, uint4 inputs, const float (&totals)[4], float (&products)[4]) {
     Half2 codes[PAIRS / 2];
     UNROLL for (int p = 0; p < PAIRS / 2; p++) codes[p] = Codes::raw(span, half, p / 4, p / 2 % 2, p % 2);
+    UNROLL for (int i = 0; i < 4; i++) products[i] = Codes::ZERO != 0 ? totals[i] : 0;
     mma_twice(products, codes, inputs);
   }
 
-  static INLINE void add_up(uint4 inputs, float (&totals)[4]) {
-    const Half2 one = Half2::of(0x3c003c00), ones[8] = {one, one, one, one, one, one, one, one};
-    mma_twice(totals, ones, inputs);
+  static INLINE float unit() { return Codes::unit(1); }
+
+  static INLINE Float2 scale(const u8* span, int n, int r) {
+    Float2 exact = Format::Scales::exact(span + Codes::BYTES, n, r);
+    return {n < IN_HALF ? exact.low * (Codes::unit(0) / unit()) : exact.low, exact.high};
   }
 
-  // The product for weights' row r, from those of the groups' codes and the totals of their inputs.
-  template <class Product, class Total> static INLINE float scaled(const u8* span, int r, Product product, Total total) {
-    float sum = 0;
-    UNROLL for (int n = 0; n < COUNT; n++) {
-      Float2 scale = Format::Scales::exact(span + Codes::BYTES, n, r);
-      float unit = Codes::unit(n / IN_HALF);
-      if (Codes::ZERO != 0) sum = fmaf(scale.low, fmaf(product(n), unit, -Codes::ZERO * total(n)), sum);
-      else sum = fmaf(scale.low * unit, product(n), fmaf(scale.high, total(n), sum));
-    }
-    return sum;
+  // Adds a group to a span's product, which is counted in `unit`s.
+  static INLINE float add(float sum, Float2 scale, float product, float total) {
+    return fmaf(scale.low, product, Codes::ZERO != 0 ? sum : fmaf(scale.high, total, sum));
   }
 };
 
@@ -77,20 +82,24 @@ template <class Format> struct CodeGroups {
 template <class Format> struct SpanProduct {
   using Groups = CodeGroups<Format>;
   uint4 inputs[Groups::COUNT];
-  float totals[Groups::COUNT][4] = {}, back[2];
+  float totals[Groups::COUNT][4], back[2];
 
-  INLINE explicit SpanProduct(const Operands<Half2>& from) : back{from.back[0], from.back[1]} {
-    UNROLL for (int n = 0; n < Groups::COUNT; n++)
-      Groups::add_up(inputs[n] = Groups::only(from.halves[n / Groups::IN_HALF], n % 2), totals[n]);
+  INLINE explicit SpanProduct(const Operands<Half2>& from) {
+    UNROLL for (int e = 0; e < 2; e++) back[e] = from.back[e] * Groups::unit();
+    UNROLL for (int n = 0; n < Groups::COUNT; n++) {
+      int half = n / Groups::IN_HALF;
+      Groups::add_up(inputs[n] = Groups::only(from.halves[half], n % 2), half, half, totals[n]);
+    }
   }
 
   INLINE void add(const u8* span, float (&sums)[4]) const {
-    float products[Groups::COUNT][4] = {};
-    UNROLL for (int n = 0; n < Groups::COUNT; n++) Groups::multiply(span, n / Groups::IN_HALF, inputs[n], products[n]);
-    UNROLL for (int i = 0; i < 4; i++) {
-      float sum = Groups::scaled(span, i / 2, [&](int n) { return products[n][i]; }, [&](int n) { return totals[n][i % 2]; });
-      sums[i] = fmaf(sum, back[i % 2], sums[i]);
+    float whole[4] = {}, products[4];
+    UNROLL for (int n = 0; n < Groups::COUNT; n++) {
+      Groups::multiply(span, n / Groups::IN_HALF, inputs[n], totals[n], products);
+      Float2 scales[2] = {Groups::scale(span, n, 0), Groups::scale(span, n, 1)};
+      UNROLL for (int i = 0; i < 4; i++) whole[i] = Groups::add(whole[i], scales[i / 2], products[i], totals[n][i]);
     }
+    UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(whole[i], back[i % 2], sums[i]);
   }
 };
 
