@@ -142,6 +142,9 @@ KERNEL_CASES = {
         options={"cache_type": "f16"},
     ),
     "wide_heads": Case(_seeded("gemma4", "q8_0", 3, 160, 2, _GEMMA4 | _experts(4, 2, 32))),
+    # A row's experts have more hidden values than shared memory holds.
+    "wide_experts_sm_70": Case(_seeded("qwen3moe", "q8_0", 1, 64, 1, _experts(3, 2, 8256)), level=70),
+    "wide_experts_sm_80": Case(_seeded("qwen3moe", "q8_0", 1, 64, 1, _experts(5, 4, 8256)), level=80),
     "caps": Case(
         _seeded("gemma2", "q8_0", 1, 96, 2, {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0})
     ),

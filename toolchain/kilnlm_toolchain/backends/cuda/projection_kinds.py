@@ -45,6 +45,8 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
         "Closing": Project(outs=(op.out,), x=hidden, linears=(down,)),
     }
     constants: Constants = {}
+    # The rest of shared memory is for a piece of weights, the sums and the scales.
+    room = gpu.shared_bytes - (48 if gpu.roomy else 40 if gpu.tensor_cores else 4) * KIB
     grouped, row_bytes = ["GroupRows.Opening"], {}
     for name, half in halves.items():
         knobs = choose(half, "9+", gpu, schedule)
@@ -52,11 +54,8 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
         own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual))
         grouped += [f"Prepare.{name}", f"Grouped{'Float' * (knobs.arithmetic == 'f32')}Gemm.{name}"]
         row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
-    # The rest of shared memory is for a piece of weights, the sums and the scales.
-    if (
-        max(row_bytes["Opening"], row_bytes["Closing"] * op.used)
-        > gpu.shared_bytes - 44 * KIB * gpu.tensor_cores - 4 * KIB
-    ):
+        own["HOLDS_ALL"] = row_bytes[name] * op.used <= room
+    if max(row_bytes.values()) > room:
         raise UnsupportedModelError(
             f"This model's experts are too wide for the shared memory of sm_{gpu.level}. "
             "Export it for a CPU (--target cpu)."
@@ -121,10 +120,10 @@ def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
     def cost(tiles: int) -> float:
         return -(-_tasks(op, tiles) * splits // TYPICAL_BLOCKS) * (tiles + _TASK_START_TILES)
 
-    depth, most_tiles = (3, 14) if gpu.roomy else (2, 8)  # their sums take the inputs' place
+    most_tiles = 14 if gpu.roomy else 8  # their sums take the inputs' place
     splits = knobs.splits
     tiles = min(range(1, (most_tiles // sides(op) if splits == 1 else _MOST_SPLIT_TILES) + 1), key=cost)
-    constants = _projection(op, knobs, gpu) | {"TASK_TILES": tiles, "DEPTH": depth, "SPLITS": splits}
+    constants = _projection(op, knobs, gpu) | {"TASK_TILES": tiles, "SPLITS": splits}
     return Kind(("StreamedGemv",), constants, _tasks(op, tiles) * splits, knobs)
 
 

@@ -20,6 +20,12 @@ template <class Format, class Panel, int STRIDE, int SPLITS> struct FourSpans {
       inputs[set] = Groups::only(Panel::operand(work_area(), span, half), lane_row() % 2);
       Groups::add_up(inputs[set], set, SETS == 1 ? 1 : set, totals[set]);
     }
+    int own = lane_quarter() * STRIDE;
+    float back = item<float>(work_area() + Panel::PLANE_BYTES, first_span + own) * Groups::unit();
+    Float2 scales[2][Groups::COUNT];
+    UNROLL for (int i = 0; i < 2 * Groups::COUNT; i++)
+      scales[i % 2][i / 2] = Groups::scale(weights + own * Format::BYTES, i / 2, i % 2);
+
     UNROLL for (int n = 0; n < 8; n++) {
       int span = n / 2, half = n % 2, set = half % SETS;
       float all[4];
@@ -27,15 +33,10 @@ template <class Format, class Panel, int STRIDE, int SPLITS> struct FourSpans {
       UNROLL for (int i = 0; i < 4; i++)
         if ((SETS == 2 || half == i % 2) && (span == 0 || span == lane_quarter())) products[set][i] = all[i];
     }
-
-    int own = lane_quarter() * STRIDE;
-    float back = item<float>(work_area() + Panel::PLANE_BYTES, first_span + own) * Groups::unit();
     UNROLL for (int r = 0; r < 2; r++) {
       float sum = 0;
-      UNROLL for (int n = 0; n < Groups::COUNT; n++) {
-        Float2 scale = Groups::scale(weights + own * Format::BYTES, n, r);
-        sum = Groups::add(sum, scale, products[n / 2][2 * r + n % 2], totals[n / 2][n % 2]);
-      }
+      UNROLL for (int n = 0; n < Groups::COUNT; n++)
+        sum = Groups::add(sum, scales[r][n], products[n / 2][2 * r + n % 2], totals[n / 2][n % 2]);
       sum *= back;
       UNROLL for (int n = 0; n < 4; n += SPLITS) sums[2 * r] += n ? __shfl_down_sync(ALL_LANES, sum, n) : sum;
     }

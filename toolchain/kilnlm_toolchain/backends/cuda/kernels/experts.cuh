@@ -21,7 +21,8 @@ template <class Op> struct RowExperts : Stage {
   static constexpr bool CLOSES = Op::ROUTING == CLOSING;
   static constexpr int SIDES = P::SIDES, SPANS = P::SPANS, TILES = P::tiles(0);
   static constexpr int INPUTS = CLOSES ? Op::USED : 1, ROW_TASKS = CLOSES ? TILES : Op::USED * TILES;
-  using Inputs = Panel<typename Op::Pair, 1, INPUTS * SPANS>;
+  static constexpr int HELD = Op::HOLDS_ALL ? INPUTS : 1;  // in the panel; the others are staged again for each tile
+  using Inputs = Panel<typename Op::Pair, 1, HELD * SPANS>;
   using Sums = typename Inputs::Sums;
 
   template <class Format> static constexpr int STRIP = least(4, power_of_two_below(Op::WARP_PIECE_BYTES / Format::BYTES));
@@ -48,12 +49,14 @@ template <class Op> struct RowExperts : Stage {
   static INLINE void run(Block& block, const PlacedOp& op, int share) {
     int turn = 0, dealt = 0;
     for_each_row(block, share, [&](int row, int task, int end) {
-      Routes routes = stage(block, op, row);
+      Routes routes = stage(block, op, row, 0);
+      int held = 0;
       NO_UNROLL for (; task < end; task++) {
         Sums sums[SIDES];
         int seat = warp() - dealt & WARPS - 1;  // so that the order of a task's sums does not follow earlier tasks
         for_each_piece(block, op, routes, task, [&](auto format, int side, const u8* from, int span, int spans) {
-          multiply<decltype(format)>(block.ring, from, span, spans, dealt, sums[side]);
+          if (HELD < INPUTS && span / SPANS != held) stage(block, op, row, held = span / SPANS);
+          multiply<decltype(format)>(block.ring, from, span - held * SPANS, spans, dealt, sums[side]);
         });
         float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * TILE;
         UNROLL for (int side = 0; side < SIDES; side++)
@@ -97,7 +100,7 @@ template <class Op> struct RowExperts : Stage {
     }
   }
 
-  // Calls use(format, side, weights, their first span in the panel, spans).
+  // Calls use(format, side, weights, their first span among all inputs, spans).
   template <class Use>
   static INLINE void for_each_piece(const Memory& memory, const PlacedOp& op, const Routes& routes, int task, Use use) {
     UNROLL for (int side = 0; side < SIDES; side++) {
@@ -115,9 +118,9 @@ template <class Op> struct RowExperts : Stage {
   }
 
   // The closing half takes each expert's hidden values times its share.
-  static INLINE Routes stage(Block& block, const PlacedOp& op, int row) {
-    constexpr int ROW_QUADS = SPANS * QUADS, ALL = INPUTS * ROW_QUADS, BATCH = least(8, ceil_div(ALL, THREADS));
-    const float* inputs = P::input(block, op, CLOSES ? first_copy(block, row) : row);
+  static INLINE Routes stage(Block& block, const PlacedOp& op, int row, int first_input) {
+    constexpr int ROW_QUADS = SPANS * QUADS, ALL = HELD * ROW_QUADS, BATCH = least(8, ceil_div(ALL, THREADS));
+    const float* inputs = P::input(block, op, CLOSES ? first_copy(block, row) + first_input : row);
     block.wait();
     Routes routes(block, op, row);
     float squares = 0;
@@ -128,7 +131,7 @@ template <class Op> struct RowExperts : Stage {
         if (Op::NORM) load_four_weights(block.vector(op.norm[0]) + min(i, ALL - 1) * 4, weights[n]);
       }
       UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
-        float share = CLOSES ? routes.share(min(i / ROW_QUADS, INPUTS - 1)) : 1;
+        float share = CLOSES ? routes.share(first_input + min(i / ROW_QUADS, HELD - 1)) : 1;
         UNROLL for (int e = 0; e < 4; e++) x[n][e] = i < ALL ? x[n][e] * share : 0;
         P::weigh(x[n], weights[n], min(i, ALL - 1) % ROW_QUADS * 4, squares);
         Inputs::store(work_area(), 0, i, x[n], i < ALL);

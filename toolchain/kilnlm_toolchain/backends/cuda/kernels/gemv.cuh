@@ -135,7 +135,7 @@ template <class Op> struct Gemv : Stage {
   static INLINE void stage(Block& block, const PlacedOp& op, int first_row, int panel, float (&squares)[ROWS]) {
     constexpr int CREW = THREADS / ROWS, LOADS = ceil_div(Op::PANEL * QUADS, CREW);  // for each of a row's threads
     constexpr int BATCH = round_up(ceil_div(LOADS, ceil_div(LOADS, 16)), LOADS > 16 ? ROWS : 1);
-    int row = ROWS == 1 ? 0 : thread() / CREW, own = thread() - row * CREW;
+    int row = ROWS == 1 ? 0 : thread() / CREW, own = thread() % CREW;
     int first_column = panel * Op::PANEL * SPAN, all = panel_spans(panel) * QUADS;
     int quads = ROWS == 1 || first_row + row < block.end_row ? all : 0;
     const float* inputs = block.activation(op.in[0], Op::K, first_row + row) + first_column;

@@ -15,9 +15,8 @@ template <> struct Operands<Half2> {
 
   static INLINE Operands of(float (&x)[4][4]) {
     Operands made;
-    float largest = 0;
-    UNROLL for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(x[i / 4][i % 4]));
-    HalfRange range(lanes_max<4>(largest));
+    float each[4] = {magnitude(x[0]), magnitude(x[1]), magnitude(x[2]), magnitude(x[3])};
+    HalfRange range(lanes_max<4>(magnitude(each)));
     UNROLL for (int i = 0; i < 16; i++) x[i / 4][i % 4] *= range.into;
     UNROLL for (int h = 0; h < 2; h++) made.halves[h] = rounded_eight<Half2>(x[2 * h], x[2 * h + 1]);
     UNROLL for (int e = 0; e < 2; e++) made.back[e] = __shfl_sync(ALL_LANES, range.back, (2 * lane_quarter() + e) * 4);
@@ -79,8 +78,10 @@ template <class Format> struct CodeGroups {
 };
 
 // Made once from the inputs, it adds their product with any span of a format's weights to an mma's sums.
-template <class Format> struct SpanProduct {
+// The four lanes of a row may SHARE the decoding of its scales, which takes fewer instructions but more registers.
+template <class Format, bool SHARE = false> struct SpanProduct {
   using Groups = CodeGroups<Format>;
+  static constexpr bool SHARES = SHARE && (Format::Codes::ZERO == 0 || Groups::COUNT == 4);  // the others are simple
   uint4 inputs[Groups::COUNT];
   float totals[Groups::COUNT][4], back[2];
 
@@ -94,16 +95,25 @@ template <class Format> struct SpanProduct {
 
   INLINE void add(const u8* span, float (&sums)[4]) const {
     float whole[4] = {}, products[4];
+    Float2 own[Groups::IN_HALF];  // lane t has those of half t / 2, for row t % 2
+    UNROLL for (int n = 0; n < Groups::IN_HALF; n++)
+      own[n] = Groups::scale(span, lane_quarter() / 2 * Groups::IN_HALF + n, lane_quarter() % 2);
     UNROLL for (int n = 0; n < Groups::COUNT; n++) {
       Groups::multiply(span, n / Groups::IN_HALF, inputs[n], totals[n], products);
-      Float2 scales[2] = {Groups::scale(span, n, 0), Groups::scale(span, n, 1)};
+      Float2 scales[2];
+      UNROLL for (int r = 0; r < 2; r++)
+        scales[r] = SHARES ? from_lane(own[n % Groups::IN_HALF], n / Groups::IN_HALF * 2 + r) : Groups::scale(span, n, r);
       UNROLL for (int i = 0; i < 4; i++) whole[i] = Groups::add(whole[i], scales[i / 2], products[i], totals[n][i]);
     }
     UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(whole[i], back[i % 2], sums[i]);
   }
+
+  static INLINE Float2 from_lane(Float2 scale, int t) {
+    return {__shfl_sync(ALL_LANES, scale.low, t, 4), Format::Codes::ZERO == 0 ? __shfl_sync(ALL_LANES, scale.high, t, 4) : 0};
+  }
 };
 
-template <> struct SpanProduct<F16> : Operands<Half2> {
+template <bool SHARE> struct SpanProduct<F16, SHARE> : Operands<Half2> {
   INLINE void add(const u8* span, float (&sums)[4]) const {
     Half2 w[PAIRS];
     F16::unpack(span, w);
@@ -113,7 +123,7 @@ template <> struct SpanProduct<F16> : Operands<Half2> {
   }
 };
 
-template <> struct SpanProduct<BF16> : Operands<Brain2> {
+template <bool SHARE> struct SpanProduct<BF16, SHARE> : Operands<Brain2> {
   INLINE void add(const u8* span, float (&sums)[4]) const {
     Brain2 w[PAIRS];
     BF16::unpack(span, w);

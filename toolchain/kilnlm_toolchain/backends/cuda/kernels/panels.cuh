@@ -40,8 +40,7 @@ template <int ROWS, int SPANS> struct Panel<Half2, ROWS, SPANS> : TensorPanel<RO
   using Sums = typename Base::Sums;
 
   static INLINE void store(u8* panel, int row, int quad, float (&x)[4], bool real) {
-    float largest = 0;
-    UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(x[i]));
+    float largest = magnitude(x);
     bool second = lane() >= QUADS;
     float magnitudes[2] = {warp_magnitude(second ? 0 : largest), warp_magnitude(second ? largest : 0)};
     HalfRange range(second ? magnitudes[1] : magnitudes[0]);

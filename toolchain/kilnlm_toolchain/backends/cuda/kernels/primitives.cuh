@@ -63,6 +63,10 @@ INLINE u32 mask_or(u32 bits, u32 mask, u32 set) {
   return bits;
 }
 
+INLINE float magnitude(const float (&x)[4]) {
+  return fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3])));
+}
+
 // ---- Reductions over groups of LANES neighbouring lanes
 
 template <int LANES> INLINE float lanes_sum(float x) {

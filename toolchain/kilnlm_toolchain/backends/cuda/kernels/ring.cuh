@@ -92,6 +92,13 @@ struct Ring {
 
   INLINE int first_run() const { return fetchers == 1 ? 0 : uniform(warp() - WARPS); }
 
+// sm_120 copies into a cluster through a system call, for which the driver sets memory aside. sm_90's PTX has no other way.
+#if __CUDA_ARCH__ >= 1000
+#define BULK_COPY "cp.async.bulk.shared::cta"
+#else
+#define BULK_COPY "cp.async.bulk.shared::cluster"
+#endif
+
 #if __CUDA_ARCH__ >= 900
 #define MBARRIER_WAIT "mbarrier.try_wait"
   // A copy takes uniform registers. In a loop, or in a lane that was not elected, each would take 100 ns to start.
@@ -109,7 +116,7 @@ struct Ring {
                  ::"r"(barrier), "r"(ceil_div(runs - first, fetchers) * bytes) : "memory");
     UNROLL for (int n = 0; n < MOST; n++) {
       if (int run = first + n * fetchers; n * fetchers < MOST && run < runs)
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        asm volatile(BULK_COPY ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], %4;"
                      ::"r"(to + run * bytes), "l"(from + run * stride), "r"(bytes), "r"(barrier),
                          "l"(policy) : "memory");

@@ -1,14 +1,14 @@
 // A projection of up to 8 rows at a time on the tensor cores, which keeps no inputs in shared memory.
 //
 // A task is Op::TASK_TILES tiles, which a block sums all at once. In each round every warp takes one span of all
-// of them. So an input is used by one warp, once: that warp copies it a few rounds ahead, and turns it into an
+// of them. So an input is used by one warp, once: that warp copies it DEPTH rounds ahead, and turns it into an
 // operand in its registers. A piece in the ring is a round's spans of some of the tiles.
 //
 // Every task reads all its inputs from L2, and for a deep matrix those can outweigh its weights. Then tasks take
 // more tiles, and the rounds are dealt out to Op::SPLITS of them. The split that ends last adds all.
 //
 // A split's sums, in the state: float[TILES][8 rows][TILE]
-// Work area, for each warp: float[Op::DEPTH][8 rows, then the norm's weights][LINE]
+// Work area, for each warp: float[DEPTH][8 rows, then the norm's weights][LINE]
 //   and at the end of a task, in their place: sums float[SIDES][TILES][8 rows][TILE] | squares float[2][8 rows]
 #pragma once
 #include "panels.cuh"
@@ -19,7 +19,7 @@ template <class Op> struct StreamedGemv : Stage {
   using Inputs = Operands<typename Op::Pair>;
   static constexpr int SIDES = P::SIDES, TILES = Op::TASK_TILES, SPLITS = Op::SPLITS;
   static constexpr int GROUPS = P::template groups<TILES>(), TASKS = GROUPS * SPLITS;
-  static constexpr int ROUNDS = ceil_div(P::SPANS, WARPS), DEPTH = least(Op::DEPTH, ROUNDS);
+  static constexpr int ROUNDS = ceil_div(P::SPANS, WARPS), DEPTH = least(2, ROUNDS);
   static constexpr int LINE = SPAN + 4, SLOT = (FEW_ROWS + Op::NORM) * LINE;  // the 4 avoid bank conflicts
   static constexpr int RESULTS = FEW_ROWS * TILE, SQUARES_AT = SIDES * TILES * RESULTS;
   static constexpr int WARP_FLOATS = most(DEPTH * SLOT, SQUARES_AT + 2 * FEW_ROWS), WORK_BYTES = WARPS * WARP_FLOATS * 4;
@@ -135,7 +135,7 @@ template <class Op> struct StreamedGemv : Stage {
   template <class Format>
   static INLINE void multiply(Ring& ring, int round, const Inputs& inputs, float (&sums)[TILES][4]) {
     int run_bytes = round_spans(round) * Format::BYTES;
-    SpanProduct<Format> product{inputs};
+    SpanProduct<Format, SIDES == 1> product{inputs};
     UNROLL for (int first = 0; first < TILES; first += TOGETHER) {
       const u8* piece = ring.take(least(TOGETHER, TILES - first) * run_bytes) + warp() * Format::BYTES;
       UNROLL for (int n = 0; n < TOGETHER; n++) {
