@@ -21,7 +21,7 @@ def guess(patch, rng, answers):
 
     def draft(job, most):
         known = answers.get(tuple(job.prompt), [])[len(job.tokens) : -1]
-        return [token ^ (rng.random() < 0.1) for token in known[: min(rng.choice([0, 2, 6, 20]), most)]]
+        return [abs(token - (rng.random() < 0.1)) for token in known[: min(rng.choice([0, 2, 6, 20]), most)]]
 
     patch.setattr(
         Speculator, "drafts", lambda _, ready: [draft(each.job, 64 // len(ready) - 1) for each in ready]

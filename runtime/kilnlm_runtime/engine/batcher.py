@@ -106,10 +106,14 @@ class Batcher:
 
     def rest(self) -> None:
         """If there has been no step for a while, give memory back."""
-        with self._lock:
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
             if time.monotonic() - (self._last_step or 0) >= IDLE_SECONDS and self._engine.slots.count:
                 self._scheduler.retire()
                 self._scheduler.give_back()
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
         with self._lock:
@@ -246,10 +250,13 @@ class Batcher:
 
 
 def _watch(batcher: "weakref.ref[Batcher]") -> None:
-    while alive := batcher():
+    """It holds the batcher only for moments, as one that it held at exit would never be freed."""
+    while True:
+        time.sleep(IDLE_SECONDS)
+        if not (alive := batcher()):
+            return
         alive.rest()
         del alive
-        time.sleep(IDLE_SECONDS)
 
 
 def _by_arithmetic(parts: list[_Part], plan: Plan) -> list[tuple[Arithmetic, list[_Part]]]:

@@ -121,10 +121,11 @@ def _few_rows_attention(op: Attend, rows: int, context: int) -> Kind:
         "LONG_BUNDLES": op.heads // long,
         "LONG_FROM": _LONG_POSITIONS if long > short else context,
     }
-    if rows > 1 or long == short:
-        return Kind(("Attend",), constants, op.heads // in_one_wave(rows))
-    both: Constants = {"Short": constants, "Long": constants | {"TOGETHER": long}}
-    return Kind(("AttendByLength",), both, op.heads // short)
+    together, later = in_one_wave(rows), long if rows == 1 or long == short else sizes[-1]
+    if later <= together:
+        return Kind(("Attend",), constants, op.heads // together)
+    both: Constants = {"Short": constants, "Long": constants | {"TOGETHER": later}}
+    return Kind(("AttendByLength",), both, op.heads // together)
 
 
 def _many_rows_attention(op: Attend, step: Step, gpu: Gpu) -> Kind:

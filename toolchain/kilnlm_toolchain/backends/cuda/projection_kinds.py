@@ -51,7 +51,7 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
     for name, half in halves.items():
         knobs = choose(half, "9+", gpu, schedule)
         constants[name] = own = _projection(half, knobs, gpu)
-        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual))
+        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual), STRIPS=2)
         grouped += [f"Prepare.{name}", f"Grouped{'Float' * (knobs.arithmetic == 'f32')}Gemm.{name}"]
         row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
         own["HOLDS_ALL"] = row_bytes[name] * op.used <= room

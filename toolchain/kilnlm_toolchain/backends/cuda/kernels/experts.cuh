@@ -24,6 +24,7 @@ template <class Op> struct RowExperts : Stage {
   static constexpr int HELD = Op::HOLDS_ALL ? INPUTS : 1;  // in the panel; the others are staged again for each tile
   using Inputs = Panel<typename Op::Pair, 1, HELD * SPANS>;
   using Sums = typename Inputs::Sums;
+  static constexpr int LANE_SUMS = is_one_row_of_halves<Inputs> ? 4 : 1;  // the splits of code_product.cuh cost the least
 
   template <class Format> static constexpr int STRIP = least(4, power_of_two_below(Op::WARP_PIECE_BYTES / Format::BYTES));
   template <class Format> static constexpr int PIECE = least(WARPS * STRIP<Format>, SPANS) * Format::BYTES;
@@ -59,8 +60,11 @@ template <class Op> struct RowExperts : Stage {
           multiply<decltype(format)>(block.ring, from, span - held * SPANS, spans, dealt, sums[side]);
         });
         float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * TILE;
-        UNROLL for (int side = 0; side < SIDES; side++)
+        UNROLL for (int side = 0; side < SIDES; side++) {
+          if constexpr (LANE_SUMS > 1)
+            UNROLL for (int r = 0; r < 2; r++) sums[side].all[2 * r] = lanes_sum<4>(sums[side].all[2 * r]);
           Inputs::spill(sums[side], partial + (side * WARPS + seat) * TILE);
+        }
         sync_workers();
         if (warp() == 0) finish(block, op, routes, row, task, partial);
       }
@@ -148,10 +152,10 @@ template <class Op> struct RowExperts : Stage {
     int own = (warp() - dealt & WARPS - 1) * STRIP<Format>;
     dealt += ceil_div(spans, STRIP<Format>);
     if (own + STRIP<Format> <= spans) {
-      multiply_spans<Format, Inputs, STRIP<Format>, 1>(piece + own * Format::BYTES, first_span + own, sums);
+      multiply_spans<Format, Inputs, STRIP<Format>, 1, LANE_SUMS>(piece + own * Format::BYTES, first_span + own, sums);
     } else if (SPANS % STRIP<Format>) {
       NO_UNROLL for (; own < spans; own++)
-        multiply_span<Format, Inputs>(piece + own * Format::BYTES, first_span + own, sums);
+        multiply_span<Format, Inputs, LANE_SUMS>(piece + own * Format::BYTES, first_span + own, sums);
     }
     if constexpr (HAS_RING) ring.give_back();
   }

@@ -4,7 +4,7 @@
 // In a gated projection the strips are the gate's and the other's. Weights come through the ring as they are
 // packed, RUN spans of a strip in a piece, and are unpacked in registers. The inputs come through their own ring.
 // If the last wave of tasks would leave blocks idle, they are split along K, and the split that ends last adds all.
-// That changes the order of a row's sums, so a repeatable call does without.
+// In a repeatable call, a matrix has the same splits for any rows, and a task that has all of K adds them itself.
 //
 // Work area: the inputs' ring | Rows. A split's sums, in the state: float[STRIPS][ROWS / 8][THREADS][4]
 #pragma once
@@ -35,7 +35,11 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static constexpr int MAX_SPLITS = Blocks::GROUPED ? 1 : most(1, least(512 / (STRIPS * ROWS), least(RUNS, P::SPANS / 4)));
   static constexpr int WORK_BYTES = INPUT_RING_BYTES + sizeof(Rows);
   static constexpr int PIECE_BYTES = (2 * HELD - 1) * WARPS * RUN * P::SPAN_BYTES;  // a lap may waste a piece
-  static_assert(STRIPS % SIDES == 0);
+  // The splits of a repeatable call do not depend on ROWS. Two strips leave no registers for their total.
+  static constexpr int GRAINS = P::SPANS / (P::SPANS % 4 == 0 ? 4 : P::SPANS % 2 == 0 ? 2 : 1);
+  static constexpr int FIXED_SPLITS =
+      Op::STRIPS > 1 ? 1 : most(1, least(least(4, P::SPANS / 4), GPU_BLOCKS / GROUPS));
+  static_assert(STRIPS % SIDES == 0 && FIXED_SPLITS <= MAX_SPLITS);
   static_assert(MAX_SPLITS == 1 || GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
 
   static INLINE int tasks(const Block& block, const PlacedOp&) { return Waves(block).tasks(); }
@@ -70,10 +74,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
       float factor = __ldcg(row_factors(block) + row);
       u64 winner = Op::HEAD && row < block.rows() ? __ldcg(block.winners() + block.first_row + row) : 0;
       Sums sums = {};
-      P::with_sides(task.part, [&](auto first, auto last) {
-        if constexpr (WARPGROUPS) multiply_by_warpgroups<decltype(first), decltype(last)>(block, task, sums);
-        else multiply_by_warps<decltype(first), decltype(last)>(block, task, sums);
-      });
+      if constexpr (FIXED_SPLITS == 1) multiply(block, task, sums);
+      else multiply_in_splits(block, task, sums);
       if (thread() < ROWS) rows().factors[thread()] = factor, rows().winners[thread()] = winner;
       if (MAX_SPLITS == 1 || task.splits == 1) sync_workers();
       else if (!add_splits(block, task, sums)) return;
@@ -97,13 +99,18 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
     INLINE explicit Waves(const Block& block) : row_blocks(Blocks::count(block)) {
       rest = GROUPS * row_blocks % block.blocks, whole = GROUPS * row_blocks - rest;
-      splits = block.repeatable ? 1 : min(block.blocks / max(rest, 1), MAX_SPLITS);
+      splits = min(block.blocks / max(rest, 1), MAX_SPLITS);
+      if (block.repeatable) splits = splits >= FIXED_SPLITS ? FIXED_SPLITS : 1;
     }
     INLINE int tasks() const { return whole + rest * splits; }
   };
 
   static INLINE Rows& rows() { return *(Rows*)(work_area() + INPUT_RING_BYTES); }
   static INLINE int strip_tile(const Task& task, int strip) { return task.first_tile + strip / SIDES * WARPS; }
+
+  static INLINE int run_at(const Block& block, int split, int splits) {
+    return block.repeatable ? GRAINS * split / splits * (RUNS / GRAINS) : RUNS * split / splits;
+  }
 
   // Neighbouring blocks take the same weights, so that those come from memory once.
   template <class Use> static INLINE void for_each_task(const Block& block, int first_task, Use use) {
@@ -114,7 +121,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
       int result = waves.whole + task.split_result;
       P::template locate<TILES>(result / waves.row_blocks, task.part, task.first_tile);
       task.rows = Blocks::at(block, result % waves.row_blocks);
-      task.first_run = RUNS * task.split / task.splits, task.end_run = RUNS * (task.split + 1) / task.splits;
+      task.first_run = run_at(block, task.split, task.splits), task.end_run = run_at(block, task.split + 1, task.splits);
       use(task);
     }
   }
@@ -130,6 +137,24 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 
   template <class Format> static INLINE const u8* take_tile(Ring& ring) {
     return ring.take(WARPS * RUN * Format::BYTES) + thread() / 32 * RUN * Format::BYTES;
+  }
+
+  static INLINE void multiply(Block& block, const Task& task, Sums& sums) {
+    P::with_sides(task.part, [&](auto first, auto last) {
+      if constexpr (WARPGROUPS) multiply_by_warpgroups<decltype(first), decltype(last)>(block, task, sums);
+      else multiply_by_warps<decltype(first), decltype(last)>(block, task, sums);
+    });
+  }
+
+  static INLINE void multiply_in_splits(Block& block, const Task& task, Sums& sums) {
+    Task piece = task;
+    int split = 0;
+    NO_UNROLL do {
+      if (block.repeatable && task.splits == 1) piece.end_run = run_at(block, ++split, FIXED_SPLITS);
+      Sums more = {};
+      multiply(block, piece, more);
+      UNROLL for (int i = 0; i < ROWS / 2; i++) sums[0][i / 4][i % 4] += more[0][i / 4][i % 4];
+    } while ((piece.first_run = piece.end_run) < task.end_run);
   }
 
   // A span is unpacked while the one before it is multiplied, and between runs the other warpgroup has the
@@ -219,26 +244,26 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
 };
 
 // Up to 64 rows take the smallest tasks, so that as many blocks as can be read the weights. So do more, if large
-// tasks would leave half of the blocks idle and may not be split.
+// tasks would leave half of the blocks idle in a repeatable call.
 template <class Op> struct Gemm : Stage {
   using Narrow = TensorGemm<Op, 64, WARPGROUPS ? Projection<Op>::SIDES : Op::STRIPS>;
   using Wide = TensorGemm<Op, Op::GEMM_ROWS, Op::STRIPS>;
   static constexpr int WORK_BYTES = Wide::WORK_BYTES, PIECE_BYTES = most(Narrow::PIECE_BYTES, Wide::PIECE_BYTES);
 
-  static INLINE bool is_wide(const Block& block) {
-    bool idles = block.repeatable && 2 * Wide::GROUPS * Wide::Blocks::count(block) <= block.blocks;
+  static INLINE bool is_wide(const Block& block, const PlacedOp& op) {
+    bool idles = block.repeatable && 2 * Wide::tasks(block, op) <= block.blocks;
     return same<Narrow, Wide> || (block.rows() > 64 && !idles);
   }
   static INLINE int tasks(const Block& block, const PlacedOp& op) {
-    return is_wide(block) ? Wide::tasks(block, op) : Narrow::tasks(block, op);
+    return is_wide(block, op) ? Wide::tasks(block, op) : Narrow::tasks(block, op);
   }
   static INLINE void fetch(Block& block, const PlacedOp& op, int task) {
-    is_wide(block) ? Wide::fetch(block, op, task) : Narrow::fetch(block, op, task);
+    is_wide(block, op) ? Wide::fetch(block, op, task) : Narrow::fetch(block, op, task);
   }
   static INLINE void fetch_inputs(Block& block, const PlacedOp& op, int task) {
-    is_wide(block) ? Wide::fetch_inputs(block, op, task) : Narrow::fetch_inputs(block, op, task);
+    is_wide(block, op) ? Wide::fetch_inputs(block, op, task) : Narrow::fetch_inputs(block, op, task);
   }
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
-    is_wide(block) ? Wide::run(block, op, task) : Narrow::run(block, op, task);
+    is_wide(block, op) ? Wide::run(block, op, task) : Narrow::run(block, op, task);
   }
 };
