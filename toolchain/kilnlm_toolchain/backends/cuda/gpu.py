@@ -31,7 +31,9 @@ class Gpu:
 
     def step_threads(self, m: Rows) -> int:
         """With asynchronous copies, one more warp fetches the weights, and another a GEMM's inputs."""
-        fetching = 1 if m != "9+" else 4 if self.warpgroups else 2  # registers go by whole warpgroups
+        fetching = 2 if m == "9+" else 1
+        if self.warpgroups and m != "1":  # which give the workers their registers, as a whole warpgroup
+            fetching = 4
         return THREADS + 32 * fetching * self.tensor_cores
 
     @property

@@ -34,7 +34,7 @@ def projection_kinds(
     # The sums of splits have room for one group of rows.
     direct = _gemv(op, msgspec.structs.replace(few, splits=1), FEW_ROWS, step, gpu)
     direct = replace(direct, constants=direct.constants | {"MANY": True})
-    return kinds | {"9+": _gemm(op, choose(op, "9+", gpu, schedule), direct, chunk, gpu)}
+    return kinds | {"9+": _gemm(op, choose(op, "9+", gpu, schedule), direct, step, chunk, gpu)}
 
 
 def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
@@ -51,7 +51,7 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
     for name, half in halves.items():
         knobs = choose(half, "9+", gpu, schedule)
         constants[name] = own = _projection(half, knobs, gpu)
-        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual), STRIPS=2)
+        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual), FIXED_SPLITS=1)
         grouped += [f"Prepare.{name}", f"Grouped{'Float' * (knobs.arithmetic == 'f32')}Gemm.{name}"]
         row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
         own["HOLDS_ALL"] = row_bytes[name] * op.used <= room
@@ -127,7 +127,7 @@ def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
     return Kind(("StreamedGemv",), constants, _tasks(op, tiles) * splits, knobs)
 
 
-def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, chunk: int, gpu: Gpu) -> Kind:
+def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, step: Step, chunk: int, gpu: Gpu) -> Kind:
     exact = knobs.arithmetic == "f32"
     input_bytes = chunk * formats.spans(op.x.width) * formats.SPAN * (4 if exact else 2)
     if knobs.gemm == "direct" or (exact and input_bytes >= memory.MAX_SGEMM_SCRATCH_BYTES):
@@ -135,6 +135,10 @@ def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, chunk: int, gpu: Gpu) 
     constants, rows = _projection(op, knobs, gpu), int(knobs.gemm)
     if exact:
         return Kind(("Prepare", "FloatGemm"), constants, knobs=knobs, input_bytes=input_bytes)
-    constants |= {"GEMM_ROWS": rows, "STRIPS": knobs.strips}
+    # A repeatable call's total of splits takes a second strip's registers, and would spill beside experts.
+    splits = min(4, formats.spans(op.x.width) // 4, gpu.blocks // _tasks(op, WARPS))
+    if knobs.strips > 1 or any(isinstance(each, Experts) for each in step.ops):
+        splits = 1
+    constants |= {"GEMM_ROWS": rows, "STRIPS": knobs.strips, "FIXED_SPLITS": max(splits, 1)}
     split_bytes = THREADS * knobs.strips * rows // 2 * 4
     return Kind(("Prepare", "Gemm"), constants, knobs=knobs, input_bytes=input_bytes, split_bytes=split_bytes)

@@ -12,6 +12,7 @@ from kilnlm_toolchain.ir.step import Op, Project, linears
 Team = Literal[32, 64, 128, 256]
 Prefetch = Literal[1, 2, 3, 4, 6, 8, 16]
 _STAGING_TILES = 1.5  # staging 8 rows takes about as long as so many tiles of weights
+_SIXTEEN_BITS = ("F16", "BF16")
 
 
 class Knobs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,7 +64,7 @@ def sides(op: Op) -> Literal[1, 2]:
 
 
 def _default(shape: Shape, gpu: Gpu) -> Knobs:
-    large, sixteen_bits = shape.n >= 4096, shape.format in ("F16", "BF16")
+    large, sixteen_bits = shape.n >= 4096, shape.format in _SIXTEEN_BITS
     # Two pieces under way nearly fill the memory's pipes. More delay the barriers, which one row feels most.
     prefetch: Prefetch = 2 if shape.m == "1" else 3
     knobs = Knobs(
@@ -77,9 +78,11 @@ def _default(shape: Shape, gpu: Gpu) -> Knobs:
 
 
 def _is_deep(shape: Shape) -> bool:
-    """Whether staged inputs would take more than 64 KiB of shared memory, at 4 bytes each."""
+    """Whether inputs are best streamed: mostly, if staged ones would take over 64 KiB, at 4 bytes each."""
     if shape.m == "1":  # as f16 they take half, and quantised weights are best taken as bare codes
         return shape.k > (16384 if shape.format == "BF16" else 32768)
+    if shape.format not in _SIXTEEN_BITS:  # streamed, the inputs' totals serve all the tiles of a task
+        return shape.k >= 2048
     return shape.k * FEW_ROWS > 16384
 
 

@@ -35,11 +35,9 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static constexpr int MAX_SPLITS = Blocks::GROUPED ? 1 : most(1, least(512 / (STRIPS * ROWS), least(RUNS, P::SPANS / 4)));
   static constexpr int WORK_BYTES = INPUT_RING_BYTES + sizeof(Rows);
   static constexpr int PIECE_BYTES = (2 * HELD - 1) * WARPS * RUN * P::SPAN_BYTES;  // a lap may waste a piece
-  // The splits of a repeatable call do not depend on ROWS. Two strips leave no registers for their total.
-  static constexpr int GRAINS = P::SPANS / (P::SPANS % 4 == 0 ? 4 : P::SPANS % 2 == 0 ? 2 : 1);
-  static constexpr int FIXED_SPLITS =
-      Op::STRIPS > 1 ? 1 : most(1, least(least(4, P::SPANS / 4), GPU_BLOCKS / GROUPS));
-  static_assert(STRIPS % SIDES == 0 && FIXED_SPLITS <= MAX_SPLITS);
+  // Those of a repeatable call end on grains, which are whole runs for any ROWS.
+  static constexpr int FIXED_SPLITS = Op::FIXED_SPLITS, GRAINS = P::SPANS / (P::SPANS % 4 == 0 ? 4 : P::SPANS % 2 == 0 ? 2 : 1);
+  static_assert(STRIPS % SIDES == 0 && FIXED_SPLITS <= MAX_SPLITS && (FIXED_SPLITS == 1 || STRIPS == 1));
   static_assert(MAX_SPLITS == 1 || GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
 
   static INLINE int tasks(const Block& block, const PlacedOp&) { return Waves(block).tasks(); }

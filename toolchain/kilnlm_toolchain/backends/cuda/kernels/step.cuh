@@ -65,12 +65,12 @@ template <class All, int ROWS> struct Stepper {
     if (MANY) block.input_ring.open();
     int own = uniform(warp());
     if (!HAS_RING || own < WARPS) {
-      if (MANY) claim_registers();
+      if (ROWS > 1) claim_registers();
       run_rounds<COMPUTE>();
     } else if constexpr (HAS_RING) {
-      if (MANY) yield_registers();
-      if (!MANY || own < WARPS + WEIGHT_FETCHERS) run_rounds<FETCH_WEIGHTS>();
-      else run_rounds<FETCH_INPUTS>();
+      if (ROWS > 1) yield_registers();
+      if (ROWS == 1 || own < WARPS + WEIGHT_FETCHERS) run_rounds<FETCH_WEIGHTS>();
+      else if constexpr (MANY) run_rounds<FETCH_INPUTS>();
     }
   }
 
