@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import kilnlm
+from kilnlm_exporter.bundling.trace import trace_step
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_toolchain.backends.cuda import backend, nvrtc, source
 from kilnlm_toolchain.backends.cuda.program import Program
@@ -16,10 +17,11 @@ from kilnlm_toolchain.backends.cuda.targets import CUDA_LEVELS
 from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.backends.targets import resolve_target
 from kilnlm_toolchain.ir.schedule import EMPTY, ROWS, Rule, read_schedule, shape_of
-from kilnlm_toolchain.ir.step import Activation, Embed, Head, Linear, Norm, Step
+from kilnlm_toolchain.ir.step import Activation, Embed, Experts, Head, Linear, Norm, Project, Step
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.module.compiler import compile_module
 from tests.support import deep_step
+from tests.support.presets import preset
 from tests.support.tiny_models import write_tiny
 
 # A whole model takes seconds for each level, so only one of each generation of kernels gets one.
@@ -71,6 +73,7 @@ def test_every_target_compiles_and_assembles(traced, level, model, tmp_path):
     program = Program(spec(step, level))
     ptx = backend.compile_kernels(program)
     assert f".target sm_{program.gpu.architecture}\n" in ptx
+    assert ("shared::cluster" in ptx) == (level == 90)  # later GPUs have a cheaper copy
     spills = assemble(ptx, program.gpu, tmp_path)
     assert spills["step_one"] <= (4 if level == 120 and model else 0)  # as measured
     assert max(spills[name] for name in source.STEP_KERNELS.values()) <= MAX_SPILL_BYTES, spills
@@ -125,8 +128,8 @@ def test_missing_nvrtc_names_the_extra(monkeypatch):
 def test_schedule_sets_the_tile():
     tasks = [Program(spec(only_a_head(), 90, with_settings(tile=n))).kind(1, "1").tasks for n in (16, 128)]
     assert tasks == [13, 2]
-    preset = read_schedule(Path(__file__).parents[4] / "schedules" / "tile-128.json")
-    assert Program(spec(only_a_head(), 90, preset)).kind(1, "1").tasks == 2
+    tile_128 = read_schedule(Path(__file__).parents[4] / "schedules" / "tile-128.json")
+    assert Program(spec(only_a_head(), 90, tile_128)).kind(1, "1").tasks == 2
     with pytest.raises(kilnlm.ScheduleError, match="tile"):
         Program(spec(only_a_head(), 90, with_settings(tile=100)))
 
@@ -161,3 +164,24 @@ def test_a_deep_batch_in_f32_is_staged_once(n, k, team):
 def test_streamed_tasks_fill_whole_waves(n, tiles, tasks):
     kind = Program(spec(only_a_head(n, 4096), 90)).kind(1, "2-8")
     assert (kind.stages, kind.constants["TASK_TILES"], kind.tasks) == (("StreamedGemv",), tiles, tasks)
+
+
+@pytest.mark.parametrize("m", ROWS[:2])
+@pytest.mark.parametrize("use", [{"team": 64}, {"arithmetic": "f32"}, {"splits": 2}, {"inputs": "staged"}])
+def test_no_schedule_gives_one_row_other_sums_than_several(m, use):
+    head = only_a_head(k=8192)
+    x, table = head.head.x, head.head.linear
+    step = Step(
+        (head.ops[0], Project(outs=(Activation(1, 200),), x=x, linears=(table,)), head.head), 32, "f16"
+    )
+    program = Program(spec(step, 90, {"cuda": (Rule(m=m, use=use),)}))
+    one, few = (program.kind(1, rows).knobs for rows in ROWS[:2])
+    assert (one.team, one.arithmetic, one.splits) == (few.team, few.arithmetic, few.splits)
+
+
+def test_mixtral_fits_the_shared_memory_of_every_target():
+    config, weights = preset("mixtral-8x7b", "q4_k_m")
+    step = trace_step(config, weights.tensors, 32, "f16")
+    index = next(index for index, op in enumerate(step.ops) if isinstance(op, Experts))
+    kinds = {level: Program(spec(step, level)).kind(index, "1") for level in CUDA_LEVELS}
+    assert [level for level, kind in kinds.items() if not kind.constants["Closing"]["HOLDS_ALL"]] == [70, 75]
