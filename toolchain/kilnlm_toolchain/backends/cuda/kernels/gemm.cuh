@@ -107,7 +107,7 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static INLINE int strip_tile(const Task& task, int strip) { return task.first_tile + strip / SIDES * WARPS; }
 
   static INLINE int run_at(const Block& block, int split, int splits) {
-    return block.repeatable ? GRAINS * split / splits * (RUNS / GRAINS) : RUNS * split / splits;
+    return FIXED_SPLITS > 1 && block.repeatable ? GRAINS * split / splits * (RUNS / GRAINS) : RUNS * split / splits;
   }
 
   // Neighbouring blocks take the same weights, so that those come from memory once.

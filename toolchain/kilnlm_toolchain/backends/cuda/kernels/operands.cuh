@@ -78,10 +78,10 @@ template <class Format> struct CodeGroups {
 };
 
 // Made once from the inputs, it adds their product with any span of a format's weights to an mma's sums.
-// The four lanes of a row may SHARE the decoding of its scales, which takes fewer instructions but more registers.
-template <class Format, bool SHARE = false> struct SpanProduct {
+template <class Format> struct SpanProduct {
   using Groups = CodeGroups<Format>;
-  static constexpr bool SHARES = SHARE && (Format::Codes::ZERO == 0 || Groups::COUNT == 4);  // the others are simple
+  // Whether the scales take so long to decode that the four lanes of a row share that.
+  static constexpr bool SHARES = Format::Codes::ZERO == 0 || Groups::COUNT == 4;
   uint4 inputs[Groups::COUNT];
   float totals[Groups::COUNT][4], back[2];
 
@@ -113,7 +113,7 @@ template <class Format, bool SHARE = false> struct SpanProduct {
   }
 };
 
-template <bool SHARE> struct SpanProduct<F16, SHARE> : Operands<Half2> {
+template <> struct SpanProduct<F16> : Operands<Half2> {
   INLINE void add(const u8* span, float (&sums)[4]) const {
     Half2 w[PAIRS];
     F16::unpack(span, w);
@@ -123,7 +123,7 @@ template <bool SHARE> struct SpanProduct<F16, SHARE> : Operands<Half2> {
   }
 };
 
-template <bool SHARE> struct SpanProduct<BF16, SHARE> : Operands<Brain2> {
+template <> struct SpanProduct<BF16> : Operands<Brain2> {
   INLINE void add(const u8* span, float (&sums)[4]) const {
     Brain2 w[PAIRS];
     BF16::unpack(span, w);

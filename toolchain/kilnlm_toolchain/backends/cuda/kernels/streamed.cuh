@@ -52,6 +52,7 @@ template <class Op> struct StreamedGemv : Stage {
     for_each_task(block, first_task, [&](const Task& task) {
       block.wait();
       UNROLL for (int turn = 0; turn < DEPTH; turn++) start_inputs(block, op, task, turn);
+      if (ROUNDS > DEPTH * SPLITS) prefetch_inputs(block, op, task);
       float sums[SIDES][TILES][4] = {}, squares[2][4] = {};
       P::with_sides(task.part, [&](auto first, auto last) {
         NO_UNROLL for (int turn = 0; turn < task.rounds; turn++) {
@@ -117,6 +118,13 @@ template <class Op> struct StreamedGemv : Stage {
     close_copy_group();
   }
 
+  // All tasks go through the rounds in step, so each round would come from the far half of L2 just when it is needed.
+  static INLINE void prefetch_inputs(const Block& block, const PlacedOp& op, const Task& task) {
+    int row = task.first_row + lane() / 2, span = task.round(task.group % task.rounds) * WARPS + warp();
+    if (row < min(block.end_row, task.first_row + FEW_ROWS) && span < P::SPANS)
+      prefetch_line(block.activation(op.in[0], Op::K, row) + span * SPAN + lane() % 2 * 32);
+  }
+
   // Rows that were never copied give rubbish in their own sums only. Even and odd rounds trade places in `squares`.
   static INLINE void take_inputs(int turn, int round, float (&x)[4][4], float (&squares)[2][4]) {
     await_copy_groups<DEPTH - 1>();
@@ -135,7 +143,7 @@ template <class Op> struct StreamedGemv : Stage {
   template <class Format>
   static INLINE void multiply(Ring& ring, int round, const Inputs& inputs, float (&sums)[TILES][4]) {
     int run_bytes = round_spans(round) * Format::BYTES;
-    SpanProduct<Format, SIDES == 1> product{inputs};
+    SpanProduct<Format> product{inputs};
     UNROLL for (int first = 0; first < TILES; first += TOGETHER) {
       const u8* piece = ring.take(least(TOGETHER, TILES - first) * run_bytes) + warp() * Format::BYTES;
       UNROLL for (int n = 0; n < TOGETHER; n++) {
