@@ -16,6 +16,8 @@ COMMANDS = [
     "kilnlm.cli.export",
     "kilnlm_runtime.cli.generate",
     "kilnlm_runtime.cli.chat",
+    "kilnlm_runtime.cli.embed",
+    "kilnlm_runtime.cli.rerank",
     "kilnlm_runtime.cli.serve",
     "kilnlm.cli.pull",
     "kilnlm.cli.list",

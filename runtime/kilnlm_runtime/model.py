@@ -8,15 +8,17 @@ from typing import Any, Self
 import numpy as np
 
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.manifest import Graph
+from kilnlm_runtime.bundle.manifest import DECODER, ENCODER, Graph
 from kilnlm_runtime.chat.conversation import Message
+from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.engine.batcher import LONG_RUN, SHORT_RUN, Batcher
+from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.engine import Engine
-from kilnlm_runtime.engine.loading import open_engine, up_to_date
+from kilnlm_runtime.engine.loading import open_encoder, open_engine, up_to_date
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import Options, checked_chat_options, checked_options
-from kilnlm_runtime.generation.prompt_rows import Embedding
+from kilnlm_runtime.generation.prompt_rows import Embedding, Encoded
 from kilnlm_runtime.generation.prompts import JobMaker, Prompt, token_ids
 from kilnlm_runtime.generation.results import Part, Result
 from kilnlm_runtime.tokenizer.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
@@ -81,21 +83,38 @@ class Model:
         draft: str | os.PathLike[str] | None = None,
     ) -> None:
         self.bundle = up_to_date(bundle if isinstance(bundle, Bundle) else Bundle(bundle), target)
-        self.engine = open_engine(self.bundle, target, threads, context)
+        manifest, self.encoder = self.bundle.manifest, None
+        if manifest.model.task == "generate":
+            self.engine = open_engine(self.bundle, target, threads, context)
+        elif draft is None:
+            self.encoder = open_encoder(self.bundle, target, threads, context)
+        else:
+            raise UsageError("An encoder has no tokens to guess. Leave the draft out.")
         self.tokenizer = _checked_tokenizer(self.bundle)
-        self.jobs = JobMaker(self.bundle.manifest, self.tokenizer, self.engine.context)
+        self.jobs = JobMaker(manifest, self.tokenizer, (self.encoder or self.engine).context)
         drafts = [] if draft is None else [self._draft_engine(up_to_date(Bundle(draft)), threads)]
-        self.batcher = Batcher(self.engine, self.tokenizer.control_tokens, *drafts)
+        if not self.encoder:
+            self.batcher = Batcher(self.engine, self.tokenizer.control_tokens, *drafts)
+
+    @property
+    def runner(self) -> Batcher | Encoder:
+        """What takes its jobs. An encoder has neither `engine` nor `batcher`."""
+        return self.encoder or self.batcher
+
+    @property
+    def module(self) -> LoadedModule:
+        return (self.encoder or self.engine).module
 
     @property
     def context(self) -> int:
         """The most tokens in a prompt and its answer."""
-        return self.engine.context
+        return self.jobs.context
 
     @property
     def width(self) -> int:
         """Of an embedding."""
-        return self.bundle.manifest.model.config["width"]
+        steps = next(iter(self.bundle.manifest.targets.values())).steps
+        return (steps[ENCODER].outputs["pooled"] if self.encoder else steps[DECODER].outputs["hidden"]).width
 
     def generate(
         self,
@@ -144,14 +163,36 @@ class Model:
         """As `chat`, but the text comes in pieces."""
         return self._stream(self._turn(messages, max_tokens, options))
 
-    def embed(self, texts: Iterable[Prompt]) -> np.ndarray:
-        """Float32 [len(texts), width], each of unit length."""
+    def embed(
+        self,
+        texts: Iterable[Prompt],
+        truncate: bool = False,
+        *,
+        prompt_name: str | None = None,
+        progress: Callable[[], object] = lambda: None,
+    ) -> np.ndarray:
+        """Float32 [len(texts), width], each of unit length. `progress` is called once for each text."""
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise UsageError("`embed` takes a list of texts. Put one text in a list.")
-        jobs = self.jobs.for_embeddings(texts)
-        self._run(jobs)
+        jobs = self.jobs.for_embeddings(texts, truncate=truncate, prompt_name=prompt_name)
+        self._run(jobs, progress)
         vectors = [job.rows.vector() for job in jobs if isinstance(job.rows, Embedding)]
         return np.array(vectors, np.float32).reshape(len(jobs), self.width)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        truncate: bool = False,
+        *,
+        progress: Callable[[], object] = lambda: None,
+    ) -> np.ndarray:
+        """Float32 [len(documents)], the model's raw scores. The best document has the highest."""
+        if isinstance(documents, str) or not isinstance(documents, Iterable):
+            raise UsageError("`rerank` takes a list of documents. Put one document in a list.")
+        jobs = self.jobs.for_reranking(query, documents, truncate=truncate)
+        self._run(jobs, progress)
+        return np.array([job.rows.score for job in jobs if isinstance(job.rows, Encoded)], np.float32)
 
     def logits(self, tokens: Iterable[int]) -> np.ndarray:
         """Float32 [len(tokens), vocab], from the compiled module."""
@@ -160,7 +201,7 @@ class Model:
 
     def close(self) -> None:
         """Free the weights and the cache now. Any later call fails, as does a stream that is under way."""
-        self.batcher.close()
+        self.runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -183,7 +224,7 @@ class Model:
     def _turn(self, messages: Sequence[Message], max_tokens: int | None, options: dict[str, Any]) -> Job:
         return self.jobs.for_turn(messages, *checked_chat_options(options | {"max_tokens": max_tokens}))[0]
 
-    def _run(self, jobs: list[Job]) -> list[Result]:
+    def _run(self, jobs: list[Job], progress: Callable[[], object] = lambda: None) -> list[Result]:
         try:
             self._start(jobs)
             for job in jobs:
@@ -191,6 +232,7 @@ class Model:
                     self._advance(job, LONG_RUN)
                 if job.error:
                     raise job.error
+                progress()
         finally:
             for job in jobs:
                 job.cancelled = True
@@ -201,17 +243,20 @@ class Model:
         return Stream(job, lambda: self._advance(job, SHORT_RUN))
 
     def _start(self, jobs: list[Job]) -> None:
-        cached = [job for job in jobs if self.jobs.mode(job.options) == "kv"]
+        cached = [job for job in jobs if self._is_batched(job)]
         if cached:
-            self.batcher.reserve(len(cached))
+            self.runner.reserve(len(cached))
         for job in cached:
-            self.batcher.add(job, request=cached[0])
+            self.runner.add(job, request=cached[0])
 
     def _advance(self, job: Job, seconds: float) -> None:
-        if self.jobs.mode(job.options) == "kv":
-            self.batcher.step(seconds)
+        if self._is_batched(job):
+            self.runner.step(seconds)
         else:
             self.batcher.redecode(job)
+
+    def _is_batched(self, job: Job) -> bool:
+        return bool(self.encoder) or self.jobs.mode(job.options) == "kv"
 
 
 def _checked_tokenizer(bundle: Bundle) -> Tokenizer:

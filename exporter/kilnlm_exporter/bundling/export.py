@@ -18,6 +18,7 @@ from kilnlm_exporter.bundling.progress import Stages
 from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
 from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
@@ -101,6 +102,9 @@ def export(
         for target in chosen_targets if kernels == "custom" else ():
             require_kernels(target, opened.ops)
         config = opened.config
+        if encodes := config.task != "generate":
+            _check_encoder(config, kernels, context, cache_type)
+            chosen_graphs, chosen_cache_type = (), "f32"
         longest = max(context or 0, min(config.context, MAX_CONTEXT))
         if longest > config.context:
             warnings.warn(
@@ -135,13 +139,14 @@ def export(
             opened.name,
             config.architecture,
             config.vocab,
-            spec.slot_context,
+            (context or min(config.usual_context, longest)) if encodes else spec.slot_context,
             count,
             msgspec.to_builtins(config),
             max_context=longest,
-            fixed_context=context is not None,
+            fixed_context=encodes or context is not None,
             pooling=config.pooling or "last",
             short_context=config.short_context,
+            task=config.task,
         )
         manifest = Manifest(
             FORMAT_VERSION,
@@ -180,6 +185,15 @@ def new_bundle(path: Path) -> Iterator[tuple[Path, Callable[[Manifest, Mapping[s
         yield folder, write_manifest
     for name, file in files.items():
         remember(path / name, file)
+
+
+def _check_encoder(config: ModelConfig, kernels: str, context: int | None, cache_type: str | None) -> None:
+    if kernels == "stock":
+        raise UsageError("An encoder runs only on the custom kernels. Drop --kernels stock.")
+    if cache_type:
+        raise UsageError("An encoder has no cache. Drop --cache-type.")
+    if context and context > config.context:
+        raise UsageError(f"This encoder has {config.context} positions. Give a smaller --context.")
 
 
 def _other_targets(path: Path, named: list[Target]) -> list[Target]:

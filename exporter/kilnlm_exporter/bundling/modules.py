@@ -10,7 +10,15 @@ import msgspec
 from kilnlm_exporter.bundling.progress import Stages
 from kilnlm_exporter.cache import Files, cache_key, cached
 from kilnlm_exporter.models.config import ModelConfig
-from kilnlm_runtime.bundle.manifest import DECODER, Archive, Module, Plan, decoder_signature
+from kilnlm_runtime.bundle.manifest import (
+    DECODER,
+    ENCODER,
+    Archive,
+    Module,
+    Plan,
+    decoder_signature,
+    encoder_signature,
+)
 from kilnlm_toolchain.backends.interface import Backend, ModuleSpec, custom_backend
 from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.ir.step import CacheType, Step
@@ -72,7 +80,10 @@ class ModuleMaker:
         (folder / step).write_bytes(msgspec.json.encode(spec.step))
         plan = msgspec.json.decode(files["plan"], type=Plan)
         names = mlir.name, vmfb.name, backend.ARCHIVE
-        steps = {DECODER: decoder_signature(step, spec.step.vocab, spec.step.width)}
+        if spec.step.encodes:
+            steps = {ENCODER: encoder_signature(step, spec.step.width)}
+        else:
+            steps = {DECODER: decoder_signature(step, spec.step.vocab, spec.step.width)}
         packed = dict.fromkeys(archives, Archive(backend.LAYOUT.version))
         return Module(target.architecture, target.features, *names, packed, steps, plan)
 

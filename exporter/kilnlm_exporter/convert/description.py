@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kilnlm_exporter.convert import hub
 from kilnlm_exporter.convert.checkpoint import read_json
-from kilnlm_exporter.convert.pooling import pooling_keys
+from kilnlm_exporter.convert.pooling import embedder_keys, pooling_keys
 from kilnlm_exporter.convert.tokenizer_files import tokenizer_metadata
 from kilnlm_exporter.gguf.header import MAX_ARRAY_ITEMS, quoted
 from kilnlm_exporter.models.architectures import read_blueprint
-from kilnlm_exporter.models.families import FAMILIES
+from kilnlm_exporter.models.config import RANK
+from kilnlm_exporter.models.families import FAMILIES, qwen3_reranker
+from kilnlm_exporter.models.families.qwen3 import Qwen3Config
 from kilnlm_exporter.models.family import MAX_LAYERS
 from kilnlm_exporter.models.hf_config import HFConfig
 from kilnlm_exporter.models.problems import refusal
@@ -39,21 +42,34 @@ def describe(model: str | Path, folder: Path) -> Description:
     if isinstance(outer.get("text_config"), dict):  # a model that also sees, of which the text model converts
         config = outer["text_config"] | {"tie_word_embeddings": outer.get("tie_word_embeddings", True)}
     architecture, kind = _kind(model, outer.get("architectures"), config.get("model_type"))
+    if kind is Qwen3Config and qwen3_reranker.NAME.search(hub.model_name(model)):
+        kind, config = qwen3_reranker.Qwen3RerankerConfig, config | {"answers": _answers(folder)}
     problems = list(_general_problems(folder, outer | config, kind))
     try:
-        settings = msgspec.convert(config, kind, str_keys=True)
+        settings = msgspec.convert(kind.standard(config, problems), kind, str_keys=True)
         for key, most in (("vocab_size", MAX_ARRAY_ITEMS // 4), ("num_hidden_layers", MAX_LAYERS)):
             if not 0 < getattr(settings, key) <= most:
                 raise refusal(model, [f"its {key} is {getattr(settings, key)}, not from 1 to {most:,}"])
-        keys = settings.keys(problems) | pooling_keys(folder, problems)
+        keys = settings.keys(problems)
+        if keys.get("pooling_type") == RANK:
+            pooling_keys(folder, problems, also=["LogitScore"])  # to refuse any other module
+        else:
+            keys |= (embedder_keys if kind.bidirectional else pooling_keys)(folder, problems)
     except msgspec.ValidationError as error:
         raise refusal(model, [f"config.json: {error}"]) from error
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
+    metadata |= settings.metadata()
     read_blueprint(metadata, settings.vocab_size, problems)
-    metadata |= tokenizer_metadata(folder, settings.vocab_size, problems)
+    metadata |= tokenizer_metadata(folder, settings.vocab_size, problems, "bert" in architecture)
     if problems:
         raise refusal(model, problems)
     return Description(settings, metadata)
+
+
+def _answers(folder: Path) -> list[int | None]:
+    model = read_json(folder, "tokenizer.json").get("model")
+    ids = model.get("vocab") if isinstance(model, dict) else None
+    return [ids.get(word) if isinstance(ids, dict) else None for word in qwen3_reranker.ANSWERS]
 
 
 def _kind(model: str | Path, classes: Any, model_type: Any) -> tuple[str, type[HFConfig]]:
@@ -71,7 +87,8 @@ def _general_problems(folder: Path, config: dict[str, Any], kind: type[HFConfig]
     packing = config.get("quantization_config")
     if packing and not (isinstance(packing, dict) and packing.get("quant_method") in kind.quantisations):
         yield "its weights are already quantised (quantization_config): name the unquantised checkpoint"
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention") in (True, "all"):
+    both_ways = config.get("is_causal") is False or config.get("use_bidirectional_attention") in (True, "all")
+    if both_ways and not kind.bidirectional:
         yield "its attention is not causal"
     for key in ("per_layer_config", "transformers_weights"):
         if config.get(key) and key not in kind.__struct_fields__:

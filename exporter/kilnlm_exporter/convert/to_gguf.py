@@ -8,7 +8,7 @@ from rich.progress import Progress
 
 from kilnlm_exporter.convert import checkpoint, hub
 from kilnlm_exporter.convert.description import ADAPTER_FILE, describe
-from kilnlm_exporter.convert.pooling import MODULES_FILE
+from kilnlm_exporter.convert.pooling import MODULES_FILE, PROMPTS_FILE, SETTINGS_FILE, dense_folders
 from kilnlm_exporter.convert.weights import ConvertedWeights
 from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_runtime.errors import ModelFileError, UsageError
@@ -24,6 +24,8 @@ _SMALL_FILES = [
     "*.jinja",
     ADAPTER_FILE,
     MODULES_FILE,
+    PROMPTS_FILE,
+    SETTINGS_FILE,
     "*/config.json",  # of sentence-transformers' modules
 ]
 
@@ -55,11 +57,11 @@ def checkpoint_folder(model: str | Path) -> Path:
     """A local checkpoint. A name is downloaded, its weights only once its small files have passed."""
     if repository := hub.repository_name(model):
         folder = hub.download_files(repository, [*_SMALL_FILES, checkpoint.INDEX_FILE])
-        if not all((folder / name).exists() for name in checkpoint.weight_files(folder)):
+        dense = [f"{path}/{checkpoint.WEIGHTS_FILE}" for path in dense_folders(folder).values()]
+        weights = [*checkpoint.weight_files(folder), *dense]
+        if not all((folder / name).exists() for name in weights):
             describe(model, folder)
-            return hub.download_files(
-                repository, [*_SMALL_FILES, checkpoint.INDEX_FILE, *checkpoint.weight_files(folder)]
-            )
+            return hub.download_files(repository, [*_SMALL_FILES, checkpoint.INDEX_FILE, *weights])
         return folder
     if not Path(model).is_dir():
         raise ModelFileError(

@@ -9,7 +9,7 @@ import msgspec
 
 from kilnlm_exporter.convert.checkpoint import read_json
 from kilnlm_exporter.gguf.header import quoted
-from kilnlm_runtime.tokenizer.hf_tokenizers import SPACE_MARK
+from kilnlm_runtime.tokenizer.hf_tokenizers import SPACE_MARK, piece_ids
 
 Json = dict[str, Any]
 
@@ -56,10 +56,10 @@ def load_tokenizer(folder: Path, definition: Json, vocab: int) -> CheckpointToke
             added[token["content"]] = _with_flags({"content": token["content"], "special": True})
         added.setdefault(token["content"], _with_flags(token | {"special": True}))
 
-    ids = _numbered(definition["model"]["vocab"], added, vocab)
+    ids = _numbered(piece_ids(definition["model"]["vocab"]), added, vocab)
     definition = definition | {
         "added_tokens": [{"id": ids[text], **token} for text, token in added.items() if text in ids],
-        "model": definition["model"] | {"dropout": None},
+        "model": definition["model"] | ({"dropout": None} if "merges" in definition["model"] else {}),
         "truncation": None,
         "padding": None,
     }

@@ -6,28 +6,30 @@ from typing import Any
 import msgspec
 from gguf import TokenType
 
+from kilnlm_exporter.convert import bert_tokenizers
 from kilnlm_exporter.convert import tokenizer_stages as stages
 from kilnlm_exporter.convert.checkpoint import read_json
 from kilnlm_exporter.convert.generation_config import listed_ids, read_generation_config, sampling_metadata
+from kilnlm_exporter.convert.pooling import read_prompts
 from kilnlm_exporter.convert.tokenizer_definition import CheckpointTokenizer, load_tokenizer
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.tokenizer.checkpoint_keys import DEFINITION_KEY, EXTRAS_KEY, Extras
 from kilnlm_runtime.errors import ModelFileError
-from kilnlm_runtime.tokenizer.hf_tokenizers import BYTE_TOKEN, SPACE_MARK, LibraryEncoder
+from kilnlm_runtime.tokenizer.hf_tokenizers import BYTE_TOKEN, SPACE_MARK, LibraryEncoder, piece_ids
 
 Json = dict[str, Any]
 
 _IDLE_MERGE = f"{SPACE_MARK} {SPACE_MARK}"  # llama.cpp needs a merge, and no byte is spelt like this
 
 
-def tokenizer_metadata(folder: Path, vocab: int, problems: list[str]) -> Json:
+def tokenizer_metadata(folder: Path, vocab: int, problems: list[str], is_bert: bool = False) -> Json:
     definition = read_json(folder, "tokenizer.json")
     if not definition:
         problems.append("it has no tokenizer.json, which `AutoTokenizer.save_pretrained` writes")
         return {}
     try:
-        return _metadata(folder, definition, vocab, problems)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        return (_bert_metadata if is_bert else _metadata)(folder, definition, vocab, problems)
+    except (AttributeError, LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise ModelFileError(
             f"Cannot read the tokenizer files in {folder}: {error!r:.300}. Download them again."
         ) from error
@@ -63,7 +65,8 @@ def _metadata(folder: Path, definition: Json, vocab: int, problems: list[str]) -
     roles |= {"eos": ends, "eot": ends[1:], "eom": ends[2:]}
     values |= {f"{role}_token_id": found[0] for role, found in roles.items() if found}
     strips = stages.strips_space(tokenizer.definition, problems)
-    extras = Extras(strips, tuple(closing), tuple(ends[3:]), tokenizer.named)
+    extras = Extras(strips, tuple(closing), tuple(ends[3:]), tokenizer.named, *read_prompts(folder, problems))
+    values |= {"add_eos_token": True} if closing and closing == ends[:1] else {}
     source = msgspec.json.encode(tokenizer.definition).decode()
     if not problems:
         _check_loads(source)
@@ -71,6 +74,32 @@ def _metadata(folder: Path, definition: Json, vocab: int, problems: list[str]) -
         **{f"tokenizer.ggml.{key}": value for key, value in values.items()},
         **_chat_templates(folder),
         **sampling_metadata(generation, vocab),
+        DEFINITION_KEY: source,
+        EXTRAS_KEY: msgspec.json.encode(extras).decode(),
+    }
+
+
+def _bert_metadata(folder: Path, definition: Json, vocab: int, problems: list[str]) -> Json:
+    if (kind := definition["model"].get("type")) not in ("WordPiece", "Unigram"):
+        problems.append(f"its tokenizer is {quoted(kind)}, not WordPiece or Unigram")
+        return {}
+    if (needed := max(piece_ids(definition["model"]["vocab"]).values()) + 1) > vocab:
+        problems.append(f"its tokenizer has {needed} tokens, but vocab_size is {vocab}")
+        return {}
+    tokenizer = load_tokenizer(folder, definition, vocab)
+    opening, closing = stages.surrounding_tokens(tokenizer.definition, problems)
+    if len(opening) != 1 or len(closing) != 1 or max(opening + closing) >= vocab:
+        problems.append("its tokenizer does not put one of its tokens before a text, and one after")
+        return {}
+    definition = bert_tokenizers.as_loaded(folder, tokenizer.definition)
+    tokens, types = _tokens(tokenizer, vocab)
+    values = bert_tokenizers.gguf_values(definition, tokens, types)
+    values |= {"bos_token_id": opening[0], "eos_token_id": closing[0], "seperator_token_id": closing[0]}
+    values |= {"add_bos_token": True, "add_eos_token": True, "add_sep_token": True}
+    extras = Extras(True, tuple(closing), (), tokenizer.named, *read_prompts(folder, problems))
+    _check_loads(source := msgspec.json.encode(definition).decode())
+    return {
+        **{f"tokenizer.ggml.{key}": value for key, value in values.items()},
         DEFINITION_KEY: source,
         EXTRAS_KEY: msgspec.json.encode(extras).decode(),
     }

@@ -39,7 +39,7 @@ _STRIP_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 def adds_space_prefix(definition: Json, problems: list[str]) -> bool:
     """For a SentencePiece-style tokenizer."""
     space_prefix = False
-    for step in _steps(definition, "normalizer") + _steps(definition, "pre_tokenizer"):
+    for step in steps_of(definition, "normalizer") + steps_of(definition, "pre_tokenizer"):
         if step["type"] == "Metaspace" and step["replacement"] == SPACE_MARK and not step.get("split", True):
             space_prefix |= step.get("prepend_scheme") != "never"
         elif step == _PREPEND_MARK:
@@ -51,12 +51,12 @@ def adds_space_prefix(definition: Json, problems: list[str]) -> bool:
 
 def pre_tokenizer_name(definition: Json, problems: list[str]) -> str:
     """For a byte-level tokenizer."""
-    for step in _steps(definition, "normalizer"):
+    for step in steps_of(definition, "normalizer"):
         if step["type"] != "NFC":  # which leaves nearly all text as it is, so that llama.cpp can do without
             problems.append(
                 f"its tokenizer has the normaliser {quoted(step['type'])}, which GGUF cannot express"
             )
-    steps = tuple(map(_describe, _steps(definition, "pre_tokenizer")))
+    steps = tuple(map(_describe, steps_of(definition, "pre_tokenizer")))
     name, listed = _PRE_NAMES.get(steps, "default"), ", ".join(map(quoted, steps)) or "none"
     if steps[-1:] not in (("bytes",), ("GPT-2 words",)):
         problems.append(f"its pre-tokenizer is not a plain byte-level one: {listed}")
@@ -72,7 +72,7 @@ def pre_tokenizer_name(definition: Json, problems: list[str]) -> str:
 def strips_space(definition: Json, problems: list[str]) -> bool:
     """Whether decoding drops a text's first space."""
     strips = False
-    for step in _steps(definition, "decoder"):
+    for step in steps_of(definition, "decoder"):
         if step == _STRIP_SPACE or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never"):
             strips = True
         elif step != _UNMARK_SPACES and step["type"] not in (
@@ -88,7 +88,7 @@ def strips_space(definition: Json, problems: list[str]) -> bool:
 def surrounding_tokens(definition: Json, problems: list[str]) -> tuple[list[int], list[int]]:
     """The ids that go before and after a plain prompt."""
     sides: tuple[list[int], list[int]] = [], []
-    for step in _steps(definition, "post_processor"):
+    for step in steps_of(definition, "post_processor"):
         if step["type"] == "TemplateProcessing":
             side = 0
             for item in step["single"]:
@@ -96,6 +96,9 @@ def surrounding_tokens(definition: Json, problems: list[str]) -> tuple[list[int]
                     side = 1
                 else:
                     sides[side].extend(step["special_tokens"][item["SpecialToken"]["id"]]["ids"])
+        elif step["type"] in ("BertProcessing", "RobertaProcessing"):
+            sides[0].append(step["cls"][1])
+            sides[1].append(step["sep"][1])
         elif step["type"] != "ByteLevel":
             problems.append(f"its tokenizer has the post-processor {quoted(step['type'])}")
     if len(sides[0]) > 1:
@@ -103,7 +106,7 @@ def surrounding_tokens(definition: Json, problems: list[str]) -> tuple[list[int]
     return sides
 
 
-def _steps(definition: Json, stage: str) -> list[Json]:
+def steps_of(definition: Json, stage: str) -> list[Json]:
     def flat(part: Json) -> list[Json]:
         if part["type"] != "Sequence":
             return [part]

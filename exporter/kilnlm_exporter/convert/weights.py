@@ -11,6 +11,7 @@ import numpy as np
 from kilnlm_exporter.convert import checkpoint
 from kilnlm_exporter.convert.checkpoint import StoredTensor
 from kilnlm_exporter.convert.description import Description
+from kilnlm_exporter.convert.pooling import dense_folders
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.architectures import read_blueprint
 from kilnlm_exporter.models.hf_config import HFConfig
@@ -27,7 +28,8 @@ _UNUSED = re.compile(
     r"|^(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\."
 )
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..*)")
-_ALWAYS_F32 = re.compile(r"\.bias$|\.ffn_gate_inp|conv(1d)?\.weight$")  # as llama.cpp needs them
+# As llama.cpp needs them, but for a reranker's head, which is small.
+_ALWAYS_F32 = re.compile(r"\.bias$|\.ffn_gate_inp|conv(1d)?\.weight$|^(position_embd|token_types|cls)\.")
 
 
 class ConvertedWeights:
@@ -84,8 +86,13 @@ class ConvertedWeights:
 
 def _arranged(model: str | Path, folder: Path, settings: HFConfig) -> Tensors:
     stored = {
-        name: each for name, each in checkpoint.stored_tensors(folder).items() if not _UNUSED.search(name)
+        name: each
+        for name, each in checkpoint.stored_tensors(folder).items()
+        if not (_UNUSED.search(name) or settings.is_unused(name))
     }
+    for layer, path in dense_folders(folder).items():
+        own = checkpoint.read_header(folder / path / checkpoint.WEIGHTS_FILE)
+        stored |= {name.replace("linear", layer): each for name, each in own.items()}
     if dtypes := {
         tensor.dtype
         for name, tensor in stored.items()

@@ -42,7 +42,7 @@ def _write_header(
     for key, value in metadata.items():
         if isinstance(value, np.generic):
             writer.add_key_value(key, value.item(), GGUFValueType[value.dtype.name.upper()])
-        elif isinstance(value, list):
+        elif isinstance(value, list | bytes):
             writer.add_array(key, value)
         elif key != "general.architecture":
             writer.add_key_value(

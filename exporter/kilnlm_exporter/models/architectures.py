@@ -1,16 +1,20 @@
 """How a GGUF file becomes a model of one of the families, or a refusal."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import Metadata, array_length, quoted
 from kilnlm_exporter.gguf.ollama import standard_metadata
 from kilnlm_exporter.gguf.scales import UNUSED_SCALES, ScaledWeights, matrix_scales
-from kilnlm_exporter.models.config import LayerConfig, ModelConfig, Pooling, RopeSummary, StateShape
+from kilnlm_exporter.models.config import POOLINGS, RANK, LayerConfig, ModelConfig, RopeSummary, StateShape
+from kilnlm_exporter.models.encoder import SCORER, Encoder
 from kilnlm_exporter.models.families import FAMILIES
+from kilnlm_exporter.models.families.qwen3_reranker import TEMPLATE_KEY, Qwen3Reranker
 from kilnlm_exporter.models.family import Family
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Run
@@ -21,7 +25,6 @@ from kilnlm_exporter.tokenizer.vocabulary import vocabulary_problems
 from kilnlm_toolchain.ir import step
 from kilnlm_toolchain.ir.tensors import WeightSource
 
-POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "cls", 3: "last"}
 # Keys that change the result, with the values at which they do not. A family may read one instead.
 _NEUTRAL_VALUES = {
     "attention.causal": (True,),
@@ -77,7 +80,12 @@ def family_of(config: ModelConfig) -> Family:
     """An older bundle may hold Ollama's keys."""
     keys = standard_metadata(Metadata(config.keys | {"general.architecture": config.architecture}), {})
     context = None if config.short_context else config.context
-    return FAMILIES[config.architecture](Hyperparameters(keys, config.architecture, []), context)
+    return _family(Hyperparameters(keys, config.architecture, []), context)
+
+
+def _family(keys: Hyperparameters, context: int | None) -> Family:
+    ranks = keys.architecture == "qwen3" and keys.metadata.get("qwen3.pooling_type") == RANK
+    return (Qwen3Reranker if ranks else FAMILIES[keys.architecture])(keys, context)
 
 
 def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | None, list[str]]:
@@ -99,6 +107,7 @@ def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | Non
             )
         }
         problems += shape_problems(used, blueprint.survey.required, blueprint.survey.optional)
+        problems += _reranker_problems(file, blueprint.family) if blueprint.config.task == "rerank" else ()
     return blueprint, [*problems, *type_problems(file), *vocabulary_problems(file.metadata)]
 
 
@@ -115,21 +124,24 @@ def read_blueprint(
         problems.append(f"the architecture {quoted(name)} is not one of {', '.join(FAMILIES)}")
         return None
     keys = Hyperparameters(metadata, name, problems)
-    family = FAMILIES[name](keys, context)
+    family = _family(keys, context)
     used = dict(keys.used)
     for key, neutral in _NEUTRAL_VALUES.items():
         if f"{name}.{key}" not in used:
             keys.expect(key, *neutral)
-    keys.expect("pooling_type", *POOLINGS)
+    if not isinstance(family, Encoder):
+        keys.expect("pooling_type", *POOLINGS)
     pooling = POOLINGS.get(keys.integer("pooling_type", 0, least=0))
     if not keys.complete:
         return None
     recorder, survey = Recorder(), Survey(names)
-    family.forward(Run(recorder, survey, vocab))
+    family.forward(run := Run(recorder, survey, vocab))
     if not any(isinstance(op, step.Attend) for op in recorder.ops):
         problems.append("none of its layers attends")
         return None
-    config = _summary(name, family, recorder.ops, pooling, used)
+    config = _summary(name, family, vocab, recorder.ops, pooling, used)
+    if isinstance(family, Encoder):
+        config = _as_encoder(config, family, run)
     turned = {op.out.width for op in recorder.ops if isinstance(op, step.Rotation)}
     sizes = {layer.head_size for layer in config.layers}
     for key, values in (
@@ -143,7 +155,12 @@ def read_blueprint(
 
 
 def _summary(
-    name: str, family: Family, ops: list[step.Op], pooling: Pooling | None, keys: dict[str, Any]
+    name: str,
+    family: Family,
+    vocab: int,
+    ops: list[step.Op],
+    pooling: step.Pooling | None,
+    keys: dict[str, Any],
 ) -> ModelConfig:
     ropes: dict[step.Activation | None, RopeSummary] = {
         op.out: RopeSummary(op.frequencies.name, op.magnitude) for op in ops if isinstance(op, step.Rotation)
@@ -153,7 +170,7 @@ def _summary(
     gated = mixture or next(op for op in ops if isinstance(op, step.Project) and op.gate)
     return ModelConfig(
         architecture=name,
-        vocab=step.linears(ops[-1])[0].matrix.rows,
+        vocab=vocab,
         context=family.context,
         width=family.width,
         ffn_width=mixture.matrices()[0].rows if mixture else step.outputs(gated)[0].width,
@@ -182,6 +199,26 @@ def _summary(
         keys=keys,
         short_context=max((rope.short_context for rope in family.ropes if rope), default=0),
     )
+
+
+def _as_encoder(config: ModelConfig, family: Encoder, run: Run) -> ModelConfig:
+    return msgspec.structs.replace(
+        config,
+        task="rerank" if family.ranks(run) else "embed",
+        pooling=next(op.pooling for op in run.recorder.ops if isinstance(op, step.Pool)),
+        states=(),
+        usual_context=family.usual_context,
+    )
+
+
+def _reranker_problems(file: GGUFFile, family: Family) -> Iterator[str]:
+    remedy = "export the model's safetensors checkpoint"
+    if isinstance(family, Qwen3Reranker):
+        template = file.metadata.get(TEMPLATE_KEY)
+        if not isinstance(template, str) or not 0 <= template.find("{query}") < template.find("{document}"):
+            yield f"it has no prompt with a query and then a document ({TEMPLATE_KEY}): {remedy}"
+    elif SCORER in file.shapes and "cls.weight" not in file.shapes:
+        yield f"its converter left out the pooler, without which its scores are wrong: {remedy}"
 
 
 def _other_kind(file: GGUFFile) -> str | None:

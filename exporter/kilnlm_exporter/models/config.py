@@ -1,12 +1,14 @@
 """A model as plain data: the keys that rebuild its family, and a summary of what its forward pass does."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from kilnlm_toolchain.ir.step import Gate, Pairing
+from kilnlm_runtime.bundle.manifest import Task
+from kilnlm_toolchain.ir.step import Gate, Pairing, Pooling
 
-Pooling = Literal["mean", "cls", "last"]
+POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "cls", 3: "last"}  # by GGUF's numbers
+RANK = 4  # the number that marks a reranker
 
 
 class RopeSummary(msgspec.Struct, frozen=True):
@@ -51,3 +53,5 @@ class ModelConfig(msgspec.Struct, frozen=True):
     pooling: Pooling | None  # how an embedding model makes one vector of a text
     keys: dict[str, Any]  # the metadata that the family reads
     short_context: int = 0  # as in `Step`
+    task: Task = "generate"
+    usual_context: int = 0  # unless 0, an encoder was trained on texts of at most so many tokens

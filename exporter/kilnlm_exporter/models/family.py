@@ -24,6 +24,7 @@ class Family(ABC):
     """
 
     checkpoints: Checkpoints = ()  # those that convert to this family
+    epsilon_key = "attention.layer_norm_rms_epsilon"
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         self.width = keys.integer("embedding_length")
@@ -32,7 +33,7 @@ class Family(ABC):
         self.drafting_layers = keys.integer("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.depth = max(blocks - self.drafting_layers, 1)
         self.context = keys.integer("context_length")
-        self.epsilon = keys.real("attention.layer_norm_rms_epsilon")
+        self.epsilon = keys.real(self.epsilon_key)
         self.embedding_scale, self.logit_cap = 1.0, 0.0
         self.ropes: list[Rope | None] = []  # of each layer
         # How the names of tensors start that a text never passes through.
@@ -47,13 +48,16 @@ class Family(ABC):
         return stream
 
     def stream(self, run: Run) -> Stream:
-        x = run.apply(Embed(table=self._embedding(run), scale=self.embedding_scale))
+        x = self.embed(run)
         yield "the embedding", x
         run.rotate(self.ropes)
         for index in range(self.depth):
             parts = self.layer(x, Block(run, index, self.epsilon))
             for part, x in parts:
                 yield f"layer {index} ({part})", x
+
+    def embed(self, run: Run) -> Activation:
+        return run.apply(Embed(table=self._embedding(run), scale=self.embedding_scale))
 
     @abstractmethod
     def layer(self, x: Activation, block: Block) -> Stream: ...

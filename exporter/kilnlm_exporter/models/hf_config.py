@@ -14,7 +14,6 @@ from kilnlm_exporter.models.layers import periodic
 Keys = dict[str, Any]  # GGUF's, without the architecture's prefix
 QKV = ("attn_q", "attn_k", "attn_v")
 ATTENTION, FEED_FORWARD = (*QKV, "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
-_TENSOR = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*)", re.DOTALL)
 
 
 def expert_keys(count: int | None, used: int | None, width: int | None) -> Keys:
@@ -57,6 +56,11 @@ class HFConfig(msgspec.Struct, kw_only=True):
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     quantisations: ClassVar[tuple[str, ...]] = ()  # the values of `quant_method` that convert
+    bidirectional: ClassVar[bool] = False
+    # It gives a tensor's layer, and the rest of its name.
+    tensor_pattern: ClassVar[re.Pattern[str]] = re.compile(
+        r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*)", re.DOTALL
+    )
     # GGUF's names for the modules that have a `.weight` or a `.bias`, and for tensors that are neither.
     modules: ClassVar[dict[str, str]] = {
         "embed_tokens": "token_embd",
@@ -101,6 +105,11 @@ class HFConfig(msgspec.Struct, kw_only=True):
     partial_rotary_factor: float | None = None
     sliding_window: int | None = None
     layer_types: list[str] | None = None
+
+    @classmethod
+    def standard(cls, config: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+        """config.json, under transformers' names."""
+        return config
 
     @property
     def head_size(self) -> int:
@@ -156,6 +165,10 @@ class HFConfig(msgspec.Struct, kw_only=True):
         }
         return keys | self.rope_keys(self.rope(), problems) | self.window_keys()
 
+    def metadata(self) -> Keys:
+        """The keys that lack the architecture's prefix."""
+        return {}
+
     def rope_keys(self, scaling: RopeParameters, problems: list[str]) -> Keys:
         if scaling.partial_rotary_factor != 1:
             problems.append("it rotates only part of each head (partial_rotary_factor)")
@@ -205,7 +218,7 @@ class HFConfig(msgspec.Struct, kw_only=True):
 
     def gguf_name(self, name: str) -> str:
         """A name that the family does not know is returned as it is."""
-        match = _TENSOR.fullmatch(name)
+        match = self.tensor_pattern.fullmatch(name)
         assert match
         module, _, kind = match[2].rpartition(".")
         known = (
@@ -215,6 +228,9 @@ class HFConfig(msgspec.Struct, kw_only=True):
         )
         own = self.parameters.get(match[2], known)
         return name if own is None else f"blk.{match[1]}.{own}" if match[1] else own
+
+    def is_unused(self, name: str) -> bool:
+        return False
 
     def holds_bytes(self, name: str) -> bool:
         """Whether a tensor is a part of quantised weights that `arrange` takes."""

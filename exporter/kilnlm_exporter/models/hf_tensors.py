@@ -31,6 +31,9 @@ class LazyTensor:
             raise ValueError(f"{self.shape} does not have {len(order)} rows")
         return self._taken(order, self.shape)
 
+    def taken(self, rows: np.ndarray) -> "LazyTensor":
+        return self._taken(rows, (len(rows), self.shape[-1]))
+
     def with_columns(self, order: np.ndarray) -> "LazyTensor":
         if self.shape[-1:] != order.shape:
             raise ValueError(f"{self.shape} does not have {len(order)} columns")

@@ -38,6 +38,12 @@ class Hyperparameters:
             )
         return [self._integer(key, value, least, _LARGEST) for value in each]
 
+    def outside(self, name: str, default: int) -> int:
+        """A number whose key lacks the architecture's prefix."""
+        if name in self.metadata:
+            self.used[name] = self.metadata[name]
+        return self._integer(name, self.used.get(name, default), 1, _LARGEST)
+
     def flags(self, key: str, depth: int) -> list[bool] | None:
         """A truth value for each layer, if the key holds an array of them."""
         given = self._whole(key, None)

@@ -12,7 +12,7 @@ from kilnlm_exporter.models.layers import Run
 from kilnlm_exporter.models.ops import Call
 from kilnlm_exporter.models.recorder import Recorder
 from kilnlm_exporter.models.weights import Weights
-from kilnlm_toolchain.ir.step import Activation, Op, inputs, outputs
+from kilnlm_toolchain.ir.step import Activation, Head, Op, inputs, outputs
 from kilnlm_toolchain.ir.tensors import Weight
 
 
@@ -35,15 +35,16 @@ class Transformer(torch.nn.Module):
         self.layers: Any = torch.nn.ModuleList(map(Fused, recorder.ops))
 
     def forward(self, call: Call, rows: Any) -> tuple[list[Tensor], Tensor]:
-        """Each value of the residual stream, and the logits, of the call's chosen `rows`."""
-        *layers, head = self.layers
+        """For the chosen `rows`, each value of the residual stream; and their logits, or an encoder's result."""
+        *layers, last = self.layers
         values: dict[Activation, Tensor] = {}
         stream = []
         for layer in layers:
             results = layer(call, *(values[each] for each in inputs(layer.op)))
             values |= {out: results[index] for index, out in enumerate(outputs(layer.op))}
             stream += [values[out][rows] for out in outputs(layer.op) if out in self.stream]
-        return stream, head(call, stream[-1])[0]
+        operands = [stream[-1]] if isinstance(last.op, Head) else [values[each] for each in inputs(last.op)]
+        return stream, last(call, *operands)[0]
 
     def traced(self) -> fx.GraphModule:
         """Unlike the module itself, its graph lets go of each value after the last use."""

@@ -15,10 +15,13 @@ from kilnlm_toolchain.ir import step
 from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, L2_EPSILON, Activation, Linear, Norm
 from kilnlm_toolchain.ir.tensors import Weight
 
+INDEX_LINES = {"token": 0, "position": 2, "segment": 3}  # in `Call.rows`
+
 
 class Call:
     """What ops read. `rows` is [token, slot, position][row], and `weight` gives a weight's values.
 
+    An encoder's `rows` have a fourth line, of segments, and each of its texts has a slot.
     `states` has each `layer`'s, as [slot][position, for attention][its state_shape]. Ops update them.
     """
 
@@ -74,12 +77,16 @@ def opened(gate: str, x: Tensor) -> Tensor:
     if gate == "clamped":
         x = x.clamp(max=CLAMPED_LIMIT)
         return x * (x * CLAMPED_SLOPE).sigmoid()
-    if gate == "gelu":
-        return F.gelu(x, approximate="tanh")
+    if gate in ("gelu", "exact_gelu"):
+        return F.gelu(x, approximate="tanh" if gate == "gelu" else "none")
+    if gate == "tanh":
+        return x.tanh()
     return x if gate == "identity" else x.sigmoid() if gate == "sigmoid" else F.silu(x)
 
 
-def gated(gate: str, x: Tensor, up: Tensor) -> Tensor:
+def gated(gate: str, x: Tensor, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        return opened(gate, x)
     return opened(gate, x) * (up.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT) + 1 if gate == "clamped" else up)
 
 
@@ -89,9 +96,10 @@ def capped(x: Tensor, cap: float) -> Tensor:
 
 @definition.register
 def embed(op: step.Embed, call: Call) -> list[Tensor]:
-    table, ids = call[op.table], call.rows[0]
+    table, ids = call[op.table], call.rows[INDEX_LINES[op.by]]
     tokens = ids.where(ids < op.table.rows, ids - op.table.rows)  # without LongRope's mark
-    return [F.embedding(tokens, table).to(torch.promote_types(table.dtype, torch.float32)) * op.scale]
+    x = F.embedding(tokens, table).to(torch.promote_types(table.dtype, torch.float32)) * op.scale
+    return [call[op.residual] + x if op.residual else x]
 
 
 @definition.register
@@ -155,7 +163,7 @@ def mix(op: step.Attend, call: Call, q: Tensor, entries: Tensor, seen: Tensor) -
 
 def store_and_mix(op: step.Attend, call: Call, q: Tensor, entries: Tensor) -> Tensor:
     """A layer that shares another's keys and values stores the same again."""
-    (_, slots, positions), cache = call.rows, call.states[op.layer]
+    (_, slots, positions, *_), cache = call.rows, call.states[op.layer]
     count, context = cache.shape[:2]
     call.states[op.layer] = cache = cache.index_put((slots, positions), entries.to(cache.dtype))
     seen = visible(slots * context + positions, positions, torch.arange(count * context), op.window)
@@ -164,11 +172,17 @@ def store_and_mix(op: step.Attend, call: Call, q: Tensor, entries: Tensor) -> Te
 
 @definition.register
 def attend(op: step.Attend, call: Call) -> list[Tensor]:
-    return [store_and_mix(op, call, *queries_and_entries(op, call))]
+    if op.causal:
+        return [store_and_mix(op, call, *queries_and_entries(op, call))]
+    slots, positions = call.rows[1:3]
+    near = (positions[:, None] - positions).abs() < (op.window or torch.inf)
+    return [mix(op, call, *queries_and_entries(op, call), near.logical_and(slots[:, None] == slots))]
 
 
 @definition.register
 def add_norm(op: step.AddNorm, call: Call) -> list[Tensor]:
+    if op.bias:
+        return [F.layer_norm(call[op.x], [op.x.width], call[op.norm.weight], call[op.bias], op.norm.epsilon)]
     x = call.normed(call[op.x].unflatten(1, (-1, op.norm.weight.columns)), op.norm).flatten(1)
     x = call[op.residual] + x if op.residual else x
     return [x * call[op.scale] if op.scale else x]
@@ -247,6 +261,13 @@ def delta_rule(op: step.DeltaRule, call: Call) -> list[Tensor]:
         state.baddbmm_(k[..., None], (v[:, None] - k[:, None] @ state) * strength[:, None, None])
         reads.append((q[:, None] @ state)[:, 0])
     return [delta_output(op, call, torch.stack(reads))]
+
+
+@definition.register
+def pool(op: step.Pool, call: Call) -> list[Tensor]:
+    texts = call[op.x].split(call.rows[1].unique_consecutive(return_counts=True)[1].tolist())
+    kept = {"mean": slice(None), "cls": slice(1), "last": slice(-1, None)}[op.pooling]
+    return [torch.stack([text[kept].mean(0) for text in texts])]
 
 
 @definition.register

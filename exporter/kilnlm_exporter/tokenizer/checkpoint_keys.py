@@ -13,3 +13,5 @@ class Extras(msgspec.Struct, frozen=True):
     appended: tuple[int, ...]
     more_end_tokens: tuple[int, ...]  # beyond GGUF's three
     named_tokens: dict[str, str]
+    prompts: dict[str, str] = {}  # that may go before a text to embed
+    default_prompt: str | None = None

@@ -77,12 +77,25 @@ def _marked_stages(
     }
 
 
-def tokenizer_json(stages: Stage, added: Iterable[AddedToken], bos: tuple[int, str] | None) -> str:
-    """`bos` is the id and the text of the token that starts every plain prompt, if one does."""
+def tokenizer_json(
+    stages: Stage,
+    added: Iterable[AddedToken],
+    bos: tuple[int, str] | None,
+    end: tuple[int, str] | None = None,
+) -> str:
+    """`bos` is the id and the text of the token that starts every plain prompt, if one does.
+
+    With an `end` too, texts are framed as BERT's or RoBERTa's.
+    """
+    processor = _prepend(*bos) if bos else None
+    if bos and end:
+        kind = "BertProcessing" if stages["model"]["type"] == "WordPiece" else "RobertaProcessing"
+        processor = {"type": kind, "cls": bos[::-1], "sep": end[::-1]}
+        processor |= {"trim_offsets": False, "add_prefix_space": False} if kind == "RobertaProcessing" else {}
     definition = {
         "version": "1.0",
         "added_tokens": list(added),
-        "post_processor": _prepend(*bos) if bos else None,
+        "post_processor": processor,
         **stages,
     }
     return msgspec.json.encode(definition).decode()

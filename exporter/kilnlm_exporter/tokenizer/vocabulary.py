@@ -13,6 +13,7 @@ from gguf import TokenType
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import array_length
 from kilnlm_exporter.tokenizer import token_roles
+from kilnlm_exporter.tokenizer.bert_stages import unigram_stages, wordpiece_stages
 from kilnlm_exporter.tokenizer.checkpoint_keys import DEFINITION_KEY, EXTRAS_KEY, Extras
 from kilnlm_exporter.tokenizer.pre_tokenizers import PRE_TOKENIZERS, recognised_name
 from kilnlm_exporter.tokenizer.sampling_defaults import sampling_defaults
@@ -35,6 +36,12 @@ _DEFAULT_IDS = {
     _BYTE_LEVEL: {"bos": 11, "eos": 11},
     _GEMMA4: {},
 }
+_WORDPIECE, _UNIGRAM = "bert", "t5"
+# Only encoders have these.
+_BERT_IDS = {
+    _WORDPIECE: {"unknown": 100, "bos": 101, "seperator": 102},
+    _UNIGRAM: {"unknown": 3, "bos": 0, "eos": 2},
+}
 _TEMPLATE_NAMES = {
     "unk_token": "unknown",
     "pad_token": "padding",
@@ -56,8 +63,9 @@ def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
     model = metadata.get(_PREFIX + "model")
     if model is None:
         return [f"it has no tokenizer ({_PREFIX}model is missing)"]
-    if not isinstance(model, str) or model not in _DEFAULT_IDS:
-        return [f"the tokenizer {model!r} is not supported (those of {', '.join(_DEFAULT_IDS)} are)"]
+    known = _BERT_IDS if "bert" in str(metadata.get("general.architecture")) else _DEFAULT_IDS
+    if not isinstance(model, str) or model not in known:
+        return [f"the tokenizer {model!r} is not supported (those of {', '.join(known)} are)"]
     problems = []
     count = _length(metadata, "tokens")
     if not count:
@@ -71,7 +79,7 @@ def vocabulary_problems(metadata: Mapping[str, Any]) -> list[str]:
             problems.append(_UNNAMED)
         elif not isinstance(name, str) or name not in PRE_TOKENIZERS:
             problems.append(f"the pre-tokenizer {name!r} is not supported")
-    if model != _SENTENCEPIECE and _length(metadata, "merges") is None:
+    if model in (_BYTE_LEVEL, _GEMMA4) and _length(metadata, "merges") is None:
         problems.append(f"the BPE merges are missing ({_PREFIX}merges)")
     return problems
 
@@ -84,7 +92,9 @@ def tokenizer_from_gguf(file: GGUFFile) -> Tokenizer:
         )
     try:
         vocabulary = _Vocabulary(file.metadata)
-        return vocabulary.checkpoints_own() if EXTRAS_KEY in file.metadata else vocabulary.rebuilt()
+        if EXTRAS_KEY in file.metadata:
+            return vocabulary.checkpoints_own()
+        return vocabulary.rebuilt_for_bert() if vocabulary.model in _BERT_IDS else vocabulary.rebuilt()
     except Exception as error:  # `tokenizers` raises no narrower type
         raise ModelFileError(
             f"The vocabulary of {file.paths[0]} is damaged: {error}. Download or convert the model again."
@@ -155,6 +165,38 @@ class _Vocabulary:
             named_tokens=named,
         )
 
+    def rebuilt_for_bert(self) -> Tokenizer:
+        first, unknown = self.declared_id("cls") or self.special_id("bos"), self.special_id("unknown")
+        last = self.special_id("seperator" if self.model == _WORDPIECE else "eos")
+        if first is None or last is None or unknown is None:
+            raise ValueError("it lacks the tokens for a text's start, its end and unknown words")
+        for token in (first, last, unknown):
+            self.types[token] = TokenType.CONTROL
+        added = self.added_tokens()
+        controls = {token.id for token in added if token.special}
+        if self.model == _WORDPIECE:
+            added = [token for token in added if token.special]
+            options = self.get("normalizer.lowercase"), self.get("normalizer.strip_accents")
+            stages = wordpiece_stages(self.pieces, controls, self.pieces[unknown], *options)
+        else:
+            scored, table = zip(self.pieces, self.scores(), strict=True), self.get("precompiled_charsmap", ())
+            stages = unigram_stages(scored, controls, unknown, bytes(byte & 255 for byte in table))
+        return self.tokenizer(
+            {
+                TOKENIZER_FILE: tokenizer_json(
+                    stages, added, (first, self.pieces[first]), (last, self.pieces[last])
+                )
+            },
+            [],
+            from_checkpoint=True,
+            sentencepiece=False,
+            add_bos=True,
+            space_prefix=True,
+            bos=first,
+            eos=last,
+            appended=(last,),
+        )
+
     def checkpoints_own(self) -> Tokenizer:
         extras = msgspec.json.decode(self.metadata[EXTRAS_KEY], type=Extras)
         return self.tokenizer(
@@ -168,6 +210,8 @@ class _Vocabulary:
             eos=self.declared_id("eos"),
             appended=extras.appended,
             named_tokens={"bos_token": "", "eos_token": ""} | extras.named_tokens,
+            prompts=extras.prompts,
+            default_prompt=extras.default_prompt,
         )
 
     def tokenizer(self, files: dict[str, str], end_tokens: list[int], **particulars: Any) -> Tokenizer:
@@ -177,6 +221,7 @@ class _Vocabulary:
             end_tokens=tuple(dict.fromkeys(end_tokens)),
             unused=self.unused_ranges(),
             tool_template=self.text("tokenizer.chat_template.tool_use"),
+            rerank_template=self.text("tokenizer.chat_template.rerank"),
             sampling_defaults=sampling_defaults(self.metadata),
             suppressed=tuple(token for token in suppressed if 0 <= token < len(self.pieces)),
             infill={
@@ -216,7 +261,7 @@ class _Vocabulary:
         return token if 0 <= token < len(self.pieces) else None
 
     def special_id(self, name: str) -> int | None:
-        candidates = self.declared_id(name), _DEFAULT_IDS[self.model].get(name)
+        candidates = self.declared_id(name), (_DEFAULT_IDS | _BERT_IDS)[self.model].get(name)
         return next((token for token in candidates if token is not None and token < len(self.pieces)), None)
 
     def declared_end_tokens(self) -> list[int]:

@@ -50,7 +50,12 @@ class Reference:
     def residuals(self, tokens: Sequence[int]) -> list[np.ndarray]:
         return self.trace(tokens).residuals
 
-    def trace(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> Trace:
+    def encode(self, tokens: Sequence[int], segments: Sequence[int]) -> np.ndarray:
+        return self.trace(tokens, (), segments).logits[0]
+
+    def trace(
+        self, tokens: Sequence[int], rows: Sequence[int] | None = None, segments: Sequence[int] = ()
+    ) -> Trace:
         """Of the positions `rows` alone, if they are given."""
         kept = slice(None) if rows is None else [int(row) for row in rows]
         fused, count = [layer.op for layer in self._model.layers], len(tokens)
@@ -59,7 +64,9 @@ class Reference:
         )
         mark = self._config.vocab if 0 < self._config.short_context < count else 0
         ids = [int(token) + mark for token in tokens]
-        call = _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
+        call = _Call(
+            self, torch.tensor([ids, [0] * count, range(count), *[segments] * bool(segments)]), states
+        )
         stream, logits = self._graph(call, kept)
         return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
 
@@ -74,9 +81,12 @@ class _Call(ops.Call):
     def compute(self, op: Op) -> list[Tensor]:
         match op:
             case Embed():
-                used, indices = (self.rows[0] % op.table.rows).unique(return_inverse=True)
+                used, indices = (self.rows[ops.INDEX_LINES[op.by]] % op.table.rows).unique(
+                    return_inverse=True
+                )
                 rows = [_read(self._reference, op.table, token, token + 1) for token in used.tolist()]
-                return [torch.cat(rows)[indices] * op.scale]
+                x = torch.cat(rows)[indices] * op.scale
+                return [self[op.residual] + x if op.residual else x]
             case Route():  # a few rows at a time, as it compares every two experts of each
                 plain = ops.Call(self.rows, self.weight, {})
                 return [

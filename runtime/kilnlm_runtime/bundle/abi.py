@@ -32,6 +32,14 @@ position, and every earlier position of that slot is in the cache or in the same
     hidden(rows, skip: i32, state) -> (tensor<?xWIDTHxf32>, state)   what the output matrix would multiply
     residual(rows, ops: i32, state) -> (tensor<?xWIDTHxf32>, state)  the stream after the first `ops` ops
     profile(rows, state) -> (tensor<OPSxi64>, state)             `prefill`, timed: clock ticks in each op
+
+An encoder's module has these instead. Its texts lie end to end in `tokens`, a tensor<2x?xi32> whose columns are
+(token, segment), and `lengths` is a tensor<?xi32> with the length of each.
+
+    encode(tokens, lengths) -> tensor<?xWIDTHxf32>               a vector or a score for each text
+    new_scratch(tokens: i32) -> scratch                          for calls of up to so many tokens
+    encode_ops(tokens, lengths, first: i32, end: i32, scratch) -> (tensor<?xWIDTHxf32>, scratch)
+        A range of `encode`'s ops. The scratch carries the work on, and the last op's call has the result.
 """
 
 from collections.abc import Iterable
@@ -47,6 +55,9 @@ NO_TOKEN = -1  # pads `stop`, and stands for the steps that `decode` did not tak
 NOT_FINITE = -2  # replaces a token whose logits were not all finite
 TIMED_OUT = -3  # replaces a token when a GPU kernel gave up a bounded wait
 BAD_ROW = -4  # fills the output of a call with a bad token, slot, position or record. Nothing is cached.
+
+ENCODER_ENTRY_POINTS = ("encode", "new_scratch", "encode_ops")
+ENCODER_ROWS = 512  # in a call, for the best speed
 
 PARAMETER_SCOPE = "model"
 END_TOKENS_PARAMETER = "end_tokens"  # the `stop` that `generate` uses

@@ -13,7 +13,9 @@ MANIFEST_FILE = "manifest.json"
 REMEDY = "Copy the bundle again, or export the model again."
 
 DECODER = "decoder"  # the step that predicts tokens
+ENCODER = "encoder"  # the step that makes a vector or a score of each whole text
 
+Task = Literal["generate", "embed", "rerank"]
 Graph = Literal["redecode", "kv"]
 Json = dict[str, Any]
 Bytes = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
@@ -53,10 +55,17 @@ class ModelSummary(Strict, frozen=True):
     fixed_context: bool  # whether the export chose `context`, which is then the default at load too
     pooling: Literal["mean", "cls", "last"] = "last"  # which positions make a text's embedding
     short_context: int = 0  # unless 0, all rows of a longer text have `vocab` added to their tokens
+    task: Task = "generate"  # an encoder has one of the others
 
     @property
     def default_context(self) -> int:
         return self.context if self.fixed_context else self.max_context
+
+
+class EncoderPlan(Strict, frozen=True):
+    ops: Positive
+    row_bytes: Positive  # of scratch
+    segments: Positive  # that it tells apart
 
 
 class Plan(Strict, frozen=True):
@@ -74,6 +83,7 @@ class Plan(Strict, frozen=True):
     state: SequenceState
     options: dict[str, int] = {}  # what only this backend's device reads
     answer_rows: Count = 0  # see `abi.Arithmetic`; 0 for a module that has no choice of those
+    encoder: EncoderPlan | None = None
 
     def scratch_with(self, threads: int) -> int:
         return self.scratch_bytes + (threads - 1) * self.options.get("scratch_bytes_per_thread", 0)
@@ -98,6 +108,24 @@ def decoder_signature(file: str, vocab: int, width: int) -> Signature:
     floats = {"logits": Values("floats", vocab), "hidden": Values("floats", width)}
     inputs = {"token": Values("tokens"), "position": Values("positions")}
     return Signature(file, inputs, {"token": Values("tokens"), **floats})
+
+
+def encoder_signature(file: str, width: int) -> Signature:
+    """It gives a row for each text."""
+    inputs = {"token": Values("tokens"), "segment": Values("tokens")}
+    return Signature(file, inputs, {"pooled": Values("floats", width)})
+
+
+def wrong_task(model: ModelSummary, asked: str) -> UsageError:
+    does, command, method, route = {
+        "generate": ("generates text", "chat", "chat", "chat/completions"),
+        "embed": ("is an embedder", "embed", "embed", "embeddings"),
+        "rerank": ("is a reranker", "rerank", "rerank", "rerank"),
+    }[model.task]
+    return UsageError(
+        f"{model.name} {does}, and cannot {asked}. "
+        f"Use it with `kilnlm {command}`, `model.{method}` or /v1/{route}, or choose another model."
+    )
 
 
 class Archive(Strict, frozen=True):

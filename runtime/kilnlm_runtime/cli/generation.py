@@ -1,4 +1,4 @@
-"""What `generate`, `chat` and `serve` have in common: their options, and loading the model."""
+"""What the commands that run a model have in common: their options, and loading the model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,7 +67,9 @@ def recipe(parameters: Mapping[str, Any]) -> Recipe:
     path, target = parameters.get("chat_template"), parameters["target"]
     template = read_document(path) if path else None
     bundle = _find_bundle(parameters["command"], parameters["source"], target)
-    return Recipe(bundle, target, parameters["threads"], parameters["context"], parameters["draft"], template)
+    return Recipe(
+        bundle, target, parameters["threads"], parameters["context"], parameters.get("draft"), template
+    )
 
 
 def _find_bundle(command: typer.Context, source: str, target: str | None) -> Path:

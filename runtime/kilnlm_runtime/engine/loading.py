@@ -6,9 +6,10 @@ from pathlib import Path
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.manifest import DECODER, ModelSummary, Plan
+from kilnlm_runtime.bundle.manifest import DECODER, ModelSummary, Module, Plan
 from kilnlm_runtime.devices import device_name, device_of
 from kilnlm_runtime.devices.module import LoadedModule, runtime_version
+from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
 
@@ -64,14 +65,26 @@ def open_engine(
     bundle = up_to_date(bundle, target)
     manifest, module = bundle.manifest, bundle.module(target)
     vocab, context = module.step(DECODER).outputs["logits"].width, _context(manifest.model, context)
-    bundle.check_hashes(module.vmfb, *module.archives)
     vmfb, plan = variant or (bundle.path / module.vmfb, module.plan)
-    archives = (bundle.path / name for name in module.archives)
-    loaded = LoadedModule(vmfb, *archives, device=device_name(module.architecture), threads=threads)
+    loaded = _load(bundle, module, vmfb, threads)
     engine = Engine(loaded, plan, vocab, context, manifest.seq, manifest.model.short_context)
     if loaded.device.is_gpu and "kv" in manifest.graphs:
         engine.reserve(1)  # before other programs can take the memory
     return engine
+
+
+def open_encoder(
+    bundle: Bundle, target: str | None = None, threads: int | None = None, context: int | None = None
+) -> Encoder:
+    """Of a bundle that is up to date."""
+    module, context = bundle.module(choose_target(bundle, target)), _context(bundle.manifest.model, context)
+    return Encoder(_load(bundle, module, bundle.path / module.vmfb, threads), module.plan, context)
+
+
+def _load(bundle: Bundle, module: Module, vmfb: Path, threads: int | None) -> LoadedModule:
+    bundle.check_hashes(module.vmfb, *module.archives)
+    archives = (bundle.path / name for name in module.archives)
+    return LoadedModule(vmfb, *archives, device=device_name(module.architecture), threads=threads)
 
 
 def _context(model: ModelSummary, wanted: int | None) -> int:

@@ -38,3 +38,16 @@ class Embedding:
         """Float32, of unit length."""
         kept = self._sum[:dimensions]
         return (kept / (np.linalg.norm(kept) or 1)).astype(np.float32)
+
+
+class Encoded(Embedding):
+    """An encoder's module does the pooling, and gives one row."""
+
+    def __init__(self, second: int) -> None:
+        """So many of the last tokens are of the second segment."""
+        super().__init__(1, "cls")
+        self.second = second
+
+    @property
+    def score(self) -> float:
+        return float(self._sum[0])

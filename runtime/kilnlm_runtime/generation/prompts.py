@@ -1,9 +1,10 @@
-"""Turns a prompt, a conversation or a text to embed into jobs, or says why the bundle cannot run them."""
+"""Turns a prompt, a conversation, or texts to embed or rerank into jobs, or says why the bundle cannot run them."""
 
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,12 +14,13 @@ from kilnlm_runtime.answers.form import Form, Forms
 from kilnlm_runtime.answers.reader import Reader
 from kilnlm_runtime.answers.reasoning import Reasoning
 from kilnlm_runtime.answers.tools import Tools, checked_tools
-from kilnlm_runtime.bundle.manifest import Graph, Manifest
+from kilnlm_runtime.bundle.manifest import Graph, Manifest, wrong_task
 from kilnlm_runtime.chat.conversation import Message, for_template
 from kilnlm_runtime.errors import ContextFullError, PromptError, UsageError
+from kilnlm_runtime.generation.framing import Framer
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options
-from kilnlm_runtime.generation.prompt_rows import Embedding, Scores
+from kilnlm_runtime.generation.prompt_rows import Embedding, Encoded, Scores
 from kilnlm_runtime.generation.results import Part
 from kilnlm_runtime.tokenizer.infill import Gap, gap_tokens
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
@@ -26,6 +28,7 @@ from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 Prompt = str | Iterable[int]
 Check = Callable[[], None]  # called every few milliseconds of slow work, which it cancels by raising
 
+_READING = Options(max_tokens=0, mode="kv")  # of a job that only reads its prompt
 _PROMPT_TAIL = 16  # tokens, in which a template may open the reasoning, or open and close it
 
 
@@ -94,6 +97,7 @@ class JobMaker:
         limit: int | None = None,
         check: Check = lambda: None,
     ) -> Turn:
+        self.require_decoder()
         tools = checked_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         dialect, variables = self._current_dialect(), chat.variables()
         adapt = None if "tools" in variables else dialect.adapt  # else the caller deals with the template
@@ -114,17 +118,48 @@ class JobMaker:
             reasoning = None
         return Turn(tokens, reasoning, tools)
 
-    def for_embeddings(self, texts: Iterable[Prompt], check: Check = lambda: None) -> list[Job]:
-        started, options, jobs = time.perf_counter(), Options(max_tokens=0, mode="kv"), []
-        new_reader = self._reader_maker(self._forms.form(options), at_start=False)
-        for text in texts:
-            suffix = self._tokenizer.suffix if isinstance(text, str) else ()
-            tokens = [*self._prompt_tokens(text, options, self.context - len(suffix), check), *suffix]
-            rows = Embedding(len(tokens), self._manifest.model.pooling)
-            jobs.append(Job(tokens, options, new_reader, (), 0, started, rows))
+    def for_embeddings(
+        self,
+        texts: Iterable[Prompt],
+        check: Check = lambda: None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+    ) -> list[Job]:
+        model = self._manifest.model
+        if model.task == "rerank":
+            raise wrong_task(model, "embed")
+        framer, prompt = (
+            Framer(self._tokenizer, self.context, truncate, check),
+            self._tokenizer.prompt(prompt_name),
+        )
+        jobs = []
+        for index, text in enumerate(texts):
+            with self._cuttable(f"Text {index}"):
+                tokens = self._tokens_to_embed(text, prompt, framer, truncate, check)
+            rows = Encoded(0) if model.task == "embed" else Embedding(len(tokens), model.pooling)
+            jobs.append(self._reading_job(tokens, rows))
+        return jobs
+
+    def for_reranking(
+        self, query: str, documents: Iterable[str], check: Check = lambda: None, truncate: bool = False
+    ) -> list[Job]:
+        if self._manifest.model.task != "rerank":
+            raise wrong_task(self._manifest.model, "rerank")
+        if not isinstance(query, str) or not query.strip():
+            raise PromptError("The query is empty, or not text. Give some text.")
+        plans = [module.plan.encoder for module in self._manifest.targets.values()]
+        has_segments = all(plan and plan.segments > 1 for plan in plans)
+        framer, jobs = Framer(self._tokenizer, self.context, truncate, check), []
+        for index, document in enumerate(documents):
+            if not isinstance(document, str):
+                raise PromptError(f"Document {index} is {type(document).__name__}, not text. Give a str.")
+            with self._cuttable(f"With the query, document {index}", truncate):
+                tokens, second = framer.pair(query, document)
+            jobs.append(self._reading_job(tokens, Encoded(second * has_segments)))
         return jobs
 
     def mode(self, options: Options) -> Graph:
+        self.require_decoder()
         graphs = self._manifest.graphs
         mode: Graph = options.mode or ("kv" if "kv" in graphs else "redecode")
         if mode not in graphs:
@@ -132,6 +167,10 @@ class JobMaker:
         if mode == "redecode" and options.needs_logits:
             raise _greedy_only()
         return mode
+
+    def require_decoder(self) -> None:
+        if self._manifest.model.task != "generate":
+            raise wrong_task(self._manifest.model, "generate text")
 
     def most_characters(self, options: Options, in_a_token: int | None = None) -> int:
         """No longer text can fit, however it is cut into tokens."""
@@ -169,6 +208,45 @@ class JobMaker:
             del tokens[0]
         return self._check_tokens(tokens, options, limit)
 
+    def _tokens_to_embed(
+        self, text: Prompt, prompt: str, framer: Framer, truncate: bool, check: Check
+    ) -> list[int]:
+        encodes = self._manifest.model.task == "embed"
+        if not isinstance(text, str):
+            tokens = token_ids(text)[: self.context + (not truncate)]
+            if len(tokens) > self.context:
+                raise ContextFullError
+            return self._check_tokens(tokens, _READING, self.context)
+        if not text:
+            raise PromptError("The prompt is empty. Give some text, or token ids.")
+        if encodes:
+            return framer.text(prompt + text)
+        suffix = self._tokenizer.suffix
+        try:
+            return [*self._prompt_tokens(prompt + text, _READING, self.context - len(suffix), check), *suffix]
+        except ContextFullError:
+            return framer.text(prompt + text, special=True)
+
+    def _reading_job(self, tokens: list[int], rows: Embedding) -> Job:
+        return Job(tokens, _READING, self._plain_reader, (), 0, time.perf_counter(), rows)
+
+    @cached_property
+    def _plain_reader(self) -> Callable[[list[Part]], Reader]:
+        return self._reader_maker(self._forms.form(_READING), at_start=False)
+
+    @contextmanager
+    def _cuttable(self, subject: str, was_cut: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except ContextFullError:
+            most = self._manifest.model.max_context
+            remedies = ["Shorten the query"] if was_cut else ["Split it", "ask to cut it with `truncate`"]
+            remedies += [f"load the model with a larger --context, up to {most}"] * (self.context < most)
+            raise ContextFullError(
+                f"{subject} is too long. This model's maximum context length is {self.context} tokens. "
+                f"{', or '.join(remedies)}."
+            ) from None
+
     def _jobs(
         self, tokens: list[int], options: Options, form: Form, at_start: bool, started: float, copies: int
     ) -> list[Job]:
@@ -192,6 +270,7 @@ class JobMaker:
         return self.context if self.mode(options) == "kv" else self._manifest.seq
 
     def _check_options(self, options: Options) -> None:
+        self.require_decoder()
         vocab = self._manifest.model.vocab
         for name in ("logit_bias", "stop_token_ids"):
             if max(getattr(options, name), default=0) >= vocab:

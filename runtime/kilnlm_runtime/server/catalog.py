@@ -39,6 +39,8 @@ class Card:
     @cached_property
     def traits(self) -> Traits:
         """Slow at first, as it reads the tokenizer."""
+        if (task := self.manifest.model.task) != "generate":
+            return Traits("", ["embedding" if task == "embed" else "reranking"], {})
         tokenizer = Tokenizer.load(self.recipe.bundle, self.manifest.tokenizer)
         if self.recipe.template:
             tokenizer.chat_template = self.recipe.template

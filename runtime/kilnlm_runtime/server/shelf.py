@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices import device_of, host
+from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.loading import choose_target, up_to_date
 from kilnlm_runtime.engine.pool import Pool
 from kilnlm_runtime.errors import UsageError
@@ -33,14 +34,14 @@ class Residence(NamedTuple):
 
 class _Loaded(NamedTuple):
     model: Model
-    pool: Pool
+    pool: Pool | Encoder  # whose memory grows
 
 
 class _Place:
     def __init__(self, card: Card) -> None:
         recipe = card.recipe
         bundle = up_to_date(Bundle(recipe.bundle), recipe.target)  # now, so that no request compiles
-        if "kv" not in bundle.manifest.graphs:
+        if bundle.manifest.model.task == "generate" and "kv" not in bundle.manifest.graphs:
             raise UsageError(f"The bundle of {card.name} has no kv graph. Export it again with --graph kv.")
         self.recipe, target = replace(recipe, bundle=bundle.path), choose_target(bundle, recipe.target)
         module = bundle.module(target)
@@ -136,12 +137,12 @@ class Shelf:
 
     def _load(self, place: _Place) -> None:
         model = place.recipe.load()
-        model.batcher.reserve(self.worker.slots)
+        model.runner.reserve(self.worker.slots)
         if self._budget is not None:
-            device = model.engine.module.device
+            device = model.module.device
             free = type(device).free_memory
             device.free_memory = lambda: min(free(device), int(self._unspent(place)))  # type: ignore[method-assign]
-        place.loaded = _Loaded(model, model.engine.slots.pool)
+        place.loaded = _Loaded(model, model.encoder or model.engine.slots.pool)
 
     def _before_step(self, model: Model) -> None:
         for place in self._places.values():
@@ -191,4 +192,4 @@ class Shelf:
         """The device's own count misses mapped weights, and ours misses other programs."""
         with self._lock:
             models = [other.loaded.model for other in self._neighbours(place) if other.loaded]
-            return min([self._unspent(place), *(m.engine.module.device.free_memory() for m in models[:1])])
+            return min([self._unspent(place), *(m.module.device.free_memory() for m in models[:1])])

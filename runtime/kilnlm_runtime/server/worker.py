@@ -38,7 +38,7 @@ class Ticket:
 
     def advance(self, most: int) -> bool:
         """Keeps up to `most` jobs in the batcher. Returns whether any is left."""
-        batcher = self.model.batcher
+        batcher = self.model.runner
         for index, reported in list(self._reported.items()):
             job = self.jobs[index]
             if done := job.done:
@@ -116,7 +116,7 @@ class Worker:
         failure = None
         try:
             self._before_step(model)
-            model.batcher.step()
+            model.runner.step()
         except Exception:  # a defect: it must not leave every later request hanging
             _log.exception("A step failed.")
             failure = Refusal(500, None, "The model failed. The server's log has the cause.")

@@ -8,6 +8,7 @@ import msgspec
 import tokenizers
 
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+INNER_MARK = "##"  # WordPiece puts it before each piece of a word but the first
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 Stage = dict[str, Any]
@@ -33,6 +34,17 @@ def byte_level_spelling(piece: str) -> bytes:
 def sentencepiece_spelling(piece: str) -> bytes:
     byte = BYTE_TOKEN.fullmatch(piece)
     return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE_MARK, " ").encode()
+
+
+def wordpiece_spelling(piece: str) -> bytes:
+    return (piece.removeprefix(INNER_MARK) if piece.startswith(INNER_MARK) else f" {piece}").encode()
+
+
+def piece_ids(vocabulary: dict[str, int] | list[tuple[str, float]]) -> dict[str, int]:
+    """Unigram's is a list, with a score for each piece."""
+    if isinstance(vocabulary, dict):
+        return vocabulary
+    return {piece: token for token, (piece, _) in enumerate(vocabulary)}
 
 
 def split_stage(pattern: str, behavior: str = "Isolated") -> Stage:

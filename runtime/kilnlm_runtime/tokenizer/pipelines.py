@@ -6,7 +6,7 @@ import msgspec
 
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.tokenizer.added_tokens import TokenFinder
-from kilnlm_runtime.tokenizer.hf_tokenizers import LibraryEncoder, plain_encoder
+from kilnlm_runtime.tokenizer.hf_tokenizers import LibraryEncoder, piece_ids, plain_encoder
 from kilnlm_runtime.tokenizer.sentencepiece_bpe import SentencePieceEncoder
 from kilnlm_runtime.tokenizer.stored import SCORES_FILE, TOKENIZER_FILE, Definition, TokenizerSettings
 
@@ -24,7 +24,8 @@ class GGUFPipeline:
             library = plain_encoder(files[TOKENIZER_FILE], definition.pre_tokenizer)
             self._plain = lambda text, check: library.encode(text)
             return
-        scores, vocabulary = msgspec.json.decode(files[SCORES_FILE], type=list[float]), definition.model.vocab
+        scores = msgspec.json.decode(files[SCORES_FILE], type=list[float])
+        vocabulary = piece_ids(definition.model.vocab)
         if len(scores) != len(vocabulary):
             raise ValueError(f"{len(scores)} scores for {len(vocabulary)} tokens")
         skipped = {token.content for token in definition.added_tokens if token.special}

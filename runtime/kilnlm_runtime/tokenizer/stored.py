@@ -32,10 +32,14 @@ class TokenizerSettings(msgspec.Struct, frozen=True):
     sampling_defaults: dict[str, int | float] = {}
     suppressed: tuple[Id, ...] = ()
     infill: dict[str, Id] = {}  # the marks that the file declares, by their roles
+    prompts: dict[str, str] = {}  # that may go before a text to embed, by name
+    default_prompt: str | None = None
+    rerank_template: str | None = None  # with `{query}`, and later `{document}`
 
 
 class _Model(msgspec.Struct):
-    vocab: dict[str, Id]
+    vocab: dict[str, Id] | list[tuple[str, float]]
+    type: str = "BPE"
     byte_fallback: bool = False
 
 

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from kilnlm_runtime.chat.conversation import Message, check_strings, for_template, in_call_order
-from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError
+from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError, UsageError
 from kilnlm_runtime.tokenizer.hf_tokenizers import (
     byte_level_spelling,
+    piece_ids,
     sentencepiece_spelling,
+    wordpiece_spelling,
 )
 from kilnlm_runtime.tokenizer.infill import SPELLINGS
 from kilnlm_runtime.tokenizer.pipelines import Check, CheckpointPipeline, GGUFPipeline
@@ -43,12 +45,13 @@ class Tokenizer:
         self._files, self._settings = dict(files), settings
         definition = msgspec.json.decode(files[TOKENIZER_FILE], type=Definition)
         self._added = {token.id: token for token in definition.added_tokens}
-        self._pieces = {token: piece for piece, token in definition.model.vocab.items()}
+        self._pieces = {token: piece for piece, token in piece_ids(definition.model.vocab).items()}
         self._pieces |= {token.id: token.content for token in definition.added_tokens}
         self._size = max(max(self._pieces) + 1, *(stop for _, stop in settings.unused), 0)
         if max([*settings.end_tokens, *settings.appended, settings.bos or 0, settings.eos or 0]) >= len(self):
             raise ValueError("a special token is outside the vocabulary")
-        self._is_byte_level, self._prepended = not definition.model.byte_fallback, definition.prepended
+        self.kind, self._prepended = definition.model.type, definition.prepended  # BPE, WordPiece or Unigram
+        self._is_byte_level = self.kind == "BPE" and not definition.model.byte_fallback
         self._spellings: dict[int, bytes] = {}
         self._templates: dict[str, Fitter] = {}
         self._pipeline: CheckpointPipeline | GGUFPipeline
@@ -108,6 +111,27 @@ class Tokenizer:
         return () if self._settings.from_checkpoint else self._settings.appended
 
     @property
+    def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that go before a text to embed, and those that go after it."""
+        return () if self.bos is None else (self.bos,) * self.adds_bos, self._settings.appended
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """What may go before a text to embed, by name."""
+        return dict(self._settings.prompts)
+
+    def prompt(self, name: str | None) -> str:
+        """With no name, the model's default one, or nothing."""
+        if (name := name or self._settings.default_prompt) and name not in self.prompts:
+            known = f"Choose from: {', '.join(self.prompts)}" if self.prompts else "Put it before each text"
+            raise UsageError(f"This model has no prompt named {name!r:.100}. {known}.")
+        return self.prompts[name] if name else ""
+
+    @property
+    def rerank_template(self) -> str | None:
+        return self._settings.rerank_template
+
+    @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The options that the model's makers recommend, such as `temperature`. Often there are none."""
         bias = dict.fromkeys(self._settings.suppressed, -100.0)
@@ -154,6 +178,15 @@ class Tokenizer:
             tokens += self._settings.appended
         _refuse_above(limit, len(tokens))
         return tokens
+
+    def encode_start(self, text: str, most: int, special: bool, check: Check = lambda: None) -> list[int]:
+        """A text's own ids, up to `most` and one more. Little of a long text is read."""
+        size = 8 * (most + _TOKENS_PER_CUT)
+        while True:
+            tokens = self.encode(text[:size], False, special, check=check)
+            if size >= len(text) or len(tokens) > most + _TOKENS_PER_CUT:
+                return tokens[: most + 1]
+            size *= 2
 
     def encode_chat(
         self,
@@ -217,6 +250,8 @@ class Tokenizer:
             return b""
         piece, added = self._pieces.get(token, ""), self._added.get(token)
         spell = byte_level_spelling if self._is_byte_level else sentencepiece_spelling
+        if self.kind == "WordPiece":
+            return wordpiece_spelling(piece)
         if added is None:
             return spell(piece)
         if not self._settings.from_checkpoint:

@@ -3,7 +3,7 @@
 import msgspec
 
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.manifest import DECODER, REMEDY
+from kilnlm_runtime.bundle.manifest import DECODER, ENCODER, REMEDY
 from kilnlm_runtime.devices import device_name
 from kilnlm_runtime.errors import BundleError, UsageError
 from kilnlm_toolchain.backends.interface import ModuleSpec
@@ -25,7 +25,7 @@ def spec_of(bundle: Bundle, target: str, schedule: Schedule | None = None) -> Mo
     if schedule is not None and manifest.kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels, and this bundle has none. Export it again.")
     module, where = bundle.module(target), f"The bundle {bundle.path}"
-    bundle.check_hashes(file := module.step(DECODER).file)
+    bundle.check_hashes(file := module.step(ENCODER if module.plan.encoder else DECODER).file)
     try:
         step = decode_step((bundle.path / file).read_bytes(), where)
         schedule = decode_schedule(manifest.schedule, where) if schedule is None else schedule

@@ -4,10 +4,13 @@
 known only at run time, and each row has a token, a cache slot and a position. Vectors (norm weights,
 biases, RoPE frequencies) are always F32. A step is plain data, so it can be stored as JSON.
 
+A decoder's step ends in a `Head`. Any other is an encoder's: a call holds whole texts, nothing is kept between
+calls, and the last op gives the result. Its rows have a segment too.
+
 An op states the `widths` of its outputs and, if it keeps a part of a sequence's state, its `state_shape`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -16,12 +19,14 @@ from kilnlm_runtime.bundle.manifest import Json, Strict
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_toolchain.ir.tensors import Weight
 
-# gelu is the tanh approximation.
+# gelu is the tanh approximation. Only encoders have the last two.
 # "clamped" is `g * sigmoid(1.702 g) * (up + 1)`, with g below 7 and up within 7.
-Gate = Literal["silu", "gelu", "sigmoid", "identity", "clamped"]
+Gate = Literal["silu", "gelu", "sigmoid", "identity", "clamped", "exact_gelu", "tanh"]
 CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
+Pooling = Literal["mean", "cls", "last"]
+Index = Literal["token", "position", "segment"]
 CacheType = Literal["f16", "f32", "q8_0"]
 # Versions 2 and 3 only add ops, and fields with defaults.
 STEP_FORMAT = Versioned[Json]("step", (lambda step: step,) * 2)
@@ -71,11 +76,13 @@ class Growth(Strict, frozen=True):
 
 
 class Embed(Strict, frozen=True, tag=True, kw_only=True):
-    """`table[token] * scale`. The first starts the residual stream."""
+    """`table[token] * scale`. The first starts the residual stream, and an encoder may add others to it."""
 
     out: Activation = unnumbered()
     table: Weight
     scale: float
+    by: Index = "token"
+    residual: Activation | None = None
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -99,6 +106,7 @@ class Project(Strict, frozen=True, tag=True, kw_only=True):
     """Up to three matrices, of any mix of types, applied to `norm(x)`.
 
     Plainly, each gives one output. With `gate` there are two, and one output: `gate(first) * second`.
+    An encoder may leave out the second.
     With `residual` there is one, and its output is the next value of the residual stream.
     """
 
@@ -134,6 +142,7 @@ class Attend(Strict, frozen=True, tag=True, kw_only=True):
     v_epsilon: float | None = None  # of a norm without weights on each head of V
     shared: bool = False  # an earlier op has stored these keys and values, under the same `layer`
     growth: Growth | None = None  # of the queries
+    causal: bool = True  # in an encoder, a row may also see the rest of its text, or its window that way too
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -161,6 +170,7 @@ class AddNorm(Strict, frozen=True, tag=True, kw_only=True):
     norm: Norm
     residual: Activation | None
     scale: Weight | None = None  # one number
+    bias: Weight | None = None  # makes it an encoder's LayerNorm, which has no `residual` and no `scale`
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -284,6 +294,18 @@ class DeltaRule(Strict, frozen=True, tag=True, kw_only=True):
         return (self.qkv.width - self.out.width) // (2 * self.norm.weight.columns)
 
 
+class Pool(Strict, frozen=True, tag=True, kw_only=True):
+    """One row for each of an encoder's texts. The ops after it work on those."""
+
+    out: Activation = unnumbered()
+    x: Activation
+    pooling: Pooling
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (self.x.width,)
+
+
 class Head(Strict, frozen=True, tag=True, kw_only=True):
     """The last op: logits from `norm(x)`, or their argmax, where the lowest index wins a tie."""
 
@@ -298,7 +320,7 @@ class Head(Strict, frozen=True, tag=True, kw_only=True):
 
 
 Recurrent = Convolve | DeltaRule
-Op = Embed | Rotation | Project | Attend | AddNorm | Multiply | Route | Experts | Convolve | DeltaRule | Head
+Op = Embed | Rotation | Project | Attend | AddNorm | Multiply | Route | Experts | Recurrent | Pool | Head
 
 
 class Step(Strict, frozen=True):
@@ -316,12 +338,21 @@ class Step(Strict, frozen=True):
         return head
 
     @property
+    def encodes(self) -> bool:
+        return is_encoder(self.ops)
+
+    @property
     def vocab(self) -> int:
-        return self.head.linear.matrix.rows
+        return self.table_rows("token") if self.encodes else self.head.linear.matrix.rows
 
     @property
     def width(self) -> int:
-        return self.head.x.width
+        """Of an encoder's result, or of what a decoder's head takes."""
+        return self.ops[-1].widths[0] if self.encodes else self.head.x.width
+
+    def table_rows(self, by: Index) -> int:
+        """0 if there is no such table."""
+        return next((op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == by), 0)
 
     @property
     def short_context(self) -> int:
@@ -359,6 +390,10 @@ def decode_step(data: bytes, where: object) -> Step:
     return msgspec.convert(STEP_FORMAT.upgrade(document, version, where), Step)
 
 
+def is_encoder(ops: Sequence[Op]) -> bool:
+    return not isinstance(ops[-1], Head)
+
+
 def parts(value: object, kind: type | tuple[type, ...]) -> Iterator:
     """Everything of type `kind` inside an op, in the order of its fields."""
     if isinstance(value, kind):
@@ -380,7 +415,7 @@ def inputs(op: Op) -> list[Activation]:
 
 def residual_of(op: Op) -> Activation | None:
     """The value that the op updates in place."""
-    return op.residual if isinstance(op, Project | AddNorm | Experts) else None
+    return op.residual if isinstance(op, Embed | Project | AddNorm | Experts) else None
 
 
 def linears(op: Op) -> tuple[Linear, ...]:

@@ -1,14 +1,17 @@
 """One file for each family: its forward pass, GGUF keys, tensor names and checkpoints."""
 
 from kilnlm_exporter.models.families import (
+    bert,
     gemma2,
     gemma3,
     gemma4,
+    gemma_embedding,
     gpt_oss,
     granite,
     lfm2,
     llama,
     mistral3,
+    nomic_bert,
     phi3,
     qwen2,
     qwen3,
@@ -36,4 +39,7 @@ FAMILIES: dict[str, type[Family]] = {
     "phi3": phi3.Phi3,
     "mistral3": mistral3.Mistral3,
     "gpt-oss": gpt_oss.GptOss,
+    "bert": bert.Bert,
+    "nomic-bert": nomic_bert.NomicBert,
+    "gemma-embedding": gemma_embedding.GemmaEmbedding,
 }

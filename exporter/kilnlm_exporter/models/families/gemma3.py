@@ -1,10 +1,11 @@
 """Gemma 3's text model: as Gemma 2, with norms on Q and K, and in the sliding layers a RoPE of their own."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from kilnlm_exporter.models.families.gemma2 import Gemma2, GemmaConfig, score_scale
+from kilnlm_exporter.models.family import Checkpoints
 from kilnlm_exporter.models.hf_config import Keys, RopeParameters
 from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
@@ -17,7 +18,7 @@ _PERIOD, _GLOBAL_BASE, _DEPTH_27B = 6, 1e6, 62
 
 class Gemma3Config(GemmaConfig, kw_only=True):
     model_type = "gemma3_text"
-    classes = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
 
     vocab_size: int = 262208
     rope_theta: float = _GLOBAL_BASE
@@ -53,7 +54,7 @@ class Gemma3Config(GemmaConfig, kw_only=True):
 
 
 class Gemma3(Gemma2):
-    checkpoints = (Gemma3Config,)
+    checkpoints: Checkpoints = (Gemma3Config,)
 
     def read_scales(self, keys: Hyperparameters) -> None:
         self.score_scale = score_scale(
@@ -71,9 +72,9 @@ class Gemma3(Gemma2):
         local = Rope(frequencies, keys.real("rope.scaling.attn_factor", 1.0), LOCAL)
         return [local if window else whole for window in self.windows]
 
-    def attention(self, x: Activation, block: Block, at: int) -> Activation:
-        heads, norms = self.heads[at], ("attn_q_norm", "attn_k_norm")
+    def attention(self, x: Activation, block: Block, at: int, causal: bool = True) -> Activation:
+        heads, rope, norms = self.heads[at], self.ropes[at], ("attn_q_norm", "attn_k_norm")
         mixed = block.attention(
-            x, heads, self.ropes[at], "halves", self.windows[at], scale=self.score_scale, norms=norms
+            x, heads, rope, "halves", self.windows[at], scale=self.score_scale, norms=norms, causal=causal
         )
         return block.add(x, mixed, "attn_output", norm="post_attention_norm")

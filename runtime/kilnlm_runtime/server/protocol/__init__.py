@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kilnlm_runtime.server.protocol import anthropic, llama
+from kilnlm_runtime.server.protocol import anthropic, llama, rerank
 from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.ollama import answers as ollama
 from kilnlm_runtime.server.protocol.openai import chat, completions, embeddings, responses
@@ -14,6 +14,8 @@ ROUTES: dict[str, Callable[[Json, Served], Reply]] = {
     "/completions": completions.read,
     "/responses": responses.read,
     "/embeddings": embeddings.read,
+    "/rerank": rerank.read,
+    "/v2/rerank": rerank.read,
     "/messages": anthropic.read,
     "/messages/count_tokens": anthropic.count_tokens,
     "/api/chat": ollama.chat,

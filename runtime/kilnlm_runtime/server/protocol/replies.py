@@ -70,12 +70,14 @@ class Embeddings(Reply):
         texts: Sequence[Prompt],
         dimensions: int | None,
         written: Callable[[list[np.ndarray], int], Json],
+        truncate: bool = False,
+        prompt_name: str | None = None,
     ) -> None:
         """`written` gets the vectors, and how many tokens the texts have."""
         width = served.model.width
         if dimensions is not None and not 1 <= dimensions <= width:
             raise OptionError(f"`dimensions` can be from 1 to {width} with this model.", "dimensions")
-        super().__init__(served, served.model.jobs.for_embeddings(texts, served.check))
+        super().__init__(served, served.model.jobs.for_embeddings(texts, served.check, truncate, prompt_name))
         self._dimensions, self._written = dimensions, written
 
     def whole(self) -> Json:

@@ -5,15 +5,17 @@ from pathlib import Path
 import msgspec
 
 from kilnlm_runtime.bundle import abi
-from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.bundle.manifest import EncoderPlan, Plan
+from kilnlm_runtime.bundle.state import SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_toolchain.backends.cpu.executable import executable
 from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.backends.cpu.isa import isa_of
+from kilnlm_toolchain.backends.cpu.kernels import encode
 from kilnlm_toolchain.backends.cpu.kernels.forward import BINDINGS, CONSTANTS, Forward, projection_of
 from kilnlm_toolchain.backends.cpu.kernels.tasks import COUNTER_BYTES
 from kilnlm_toolchain.backends.cpu.language import Library
-from kilnlm_toolchain.backends.cpu.machine import BATCH, Machine
+from kilnlm_toolchain.backends.cpu.machine import BATCH, SPARE_ROWS, Machine
 from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
@@ -41,20 +43,13 @@ def emit(spec: ModuleSpec) -> Emitted:
     step, rules = spec.step, spec.schedule.get("cpu", ())
     weights = WeightLayout(step)
     machine = Machine(step, isa_of(spec.target), spec.seq)
+    if step.encodes:
+        return _emit_encoder(spec, weights, machine)
     run = Forward(step, weights.offsets, rules).run
     kernels = executable(Library(machine), run, BINDINGS, _WRITTEN, CONSTANTS)
     public, entry_points = entry_functions(spec, machine.state, machine.chunk, BATCH)
-    module = fill(
-        Path(__file__).with_name("module.mlir"),
-        scope=abi.PARAMETER_SCOPE,
-        parameter=PARAMETER,
-        weights=f"tensor<{weights.size}xi8>",
-        counters=f"tensor<{COUNTER_BYTES // 4}xi32>",
-        stop=STOP,
-        shared_end=machine.scratch_start + machine.shared_bytes,
-        private_bytes=machine.private_bytes,
-    )
-    shapes = dict.fromkeys(shape_of(op, rows) for op in step.ops if linears(op) for rows in ROWS)
+    shared_end = machine.scratch_start + machine.shared_bytes
+    module = _filled("module.mlir", weights, machine, stop=STOP, shared_end=shared_end)
     plan = Plan(
         entry_points,
         machine.chunk,
@@ -62,15 +57,55 @@ def emit(spec: ModuleSpec) -> Emitted:
         slot_bytes=machine.state.bytes(spec.slot_context, rows=spec.slot_context),
         dispatches_per_step=1,
         tasks_per_step=1 + sum(_decoding_tasks(op, spec) for op in step.ops),
-        choices={
-            str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes
-        },
+        choices=_choices(spec, machine),
         options={"scratch_bytes_per_thread": machine.private_bytes},
         convention=abi.CONVENTION,
         batch=BATCH,
         state=machine.state,
     )
     return Emitted("\n".join([kernels, module, public]), (*spec.target.flags, _NO_HOISTING), plan)
+
+
+def _emit_encoder(spec: ModuleSpec, weights: WeightLayout, machine: Machine) -> Emitted:
+    step, row_bytes = spec.step, machine.shared_bytes
+    run = encode.Encode(step, weights.offsets, spec.schedule.get("cpu", ())).run
+    kernels = executable(Library(machine), run, encode.BINDINGS, _WRITTEN, encode.CONSTANTS)
+    sizes = {"chunk": machine.chunk, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes}
+    module = _filled("encoder.mlir", weights, machine, width=step.width, ops=len(step.ops), **sizes)
+    plan = Plan(
+        abi.ENCODER_ENTRY_POINTS,
+        machine.chunk,
+        scratch_bytes=machine.private_bytes + (abi.ENCODER_ROWS + SPARE_ROWS) * row_bytes,
+        slot_bytes=0,
+        dispatches_per_step=1,
+        tasks_per_step=0,
+        choices=_choices(spec, machine),
+        options={"scratch_bytes_per_thread": machine.private_bytes},
+        convention=abi.CONVENTION,
+        batch=machine.chunk,
+        state=SequenceState(1, ()),
+        encoder=EncoderPlan(len(step.ops), row_bytes, max(step.table_rows("segment"), 1)),
+    )
+    text = "\n".join([kernels, module, spec.target.guard()])
+    return Emitted(text, (*spec.target.flags, _NO_HOISTING), plan)
+
+
+def _filled(template: str, weights: WeightLayout, machine: Machine, **values: object) -> str:
+    return fill(
+        Path(__file__).with_name(template),
+        scope=abi.PARAMETER_SCOPE,
+        parameter=PARAMETER,
+        weights=f"tensor<{weights.size}xi8>",
+        counters=f"tensor<{COUNTER_BYTES // 4}xi32>",
+        private_bytes=machine.private_bytes,
+        **values,
+    )
+
+
+def _choices(spec: ModuleSpec, machine: Machine) -> dict[str, dict[str, int | str]]:
+    shapes = dict.fromkeys(shape_of(op, rows) for op in spec.step.ops if linears(op) for rows in ROWS)
+    rules = spec.schedule.get("cpu", ())
+    return {str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes}
 
 
 def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:

@@ -3,6 +3,8 @@
     scratch: [shared][private scratch of each worker]
     page:    [layer][KV head][keys, values]
 
+An encoder has no pages, and its scratch has the private parts first.
+
 `kernels/cached_keys.py` and `cached_values.py` give their layouts.
 
 An activation is float32 [row][width, padded to 32]. What the padding holds is undefined.
@@ -28,6 +30,9 @@ MAX_ROW_TILE = 128  # rows that a projection multiplies at a time
 EXPERT_TILE = 64  # and an expert
 DELTA_ROWS = 64  # and a head of the delta rule
 QUERY_BLOCK = 48  # queries that go through a page while it is in the CPU's caches
+ENCODER_CHUNK = 8192  # rows in an encoder's call, unless one text may have more
+KEY_BLOCK = 192  # keys that an encoder weighs at a time: whole tiles, whose scores fit the first-level cache
+SPARE_ROWS = 12  # after each of an encoder's activations, as a tile of keys may run past the last row
 
 # The forms of activations that weights multiply, with the bytes of a slice or block. See operands.py.
 Form = Literal["floats", "pairs", "bytes", "short_sums", "nibbles", "blocks"]
@@ -88,11 +93,30 @@ class _Arena:
 class Machine:
     def __init__(self, step: Step, isa: Isa, seq: int) -> None:
         self.isa, self.vocab, self.context = isa, step.vocab, max(step.context, seq)
-        self.chunk = max(CHUNK, seq)
         self.cache_type, self.token_ids = step.cache_type, step.token_ids
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
-        self.attends_in_pairs = isinstance(isa, X86) and step.cache_type != "f32"
+        if step.encodes:
+            self._place_encoder(step)
+        else:
+            self._place_decoder(step, seq)
+
+    def _place_encoder(self, step: Step) -> None:
+        """The places of activations count bytes for each row, as a call's scratch fits its own rows."""
+        self.context, self.chunk = step.context, max(step.context, ENCODER_CHUNK)
+        self.activations, self.spare = place_activations(step, lambda value: row_bytes(value.width))
+        self.shared_bytes = self.spare + row_bytes(step.ops[0].widths[0])
+        private = _Arena()
+        self._place_projections(step, private)
+        self.queries, self.running, self.mixed = (private.take(SLICE * self.head_bytes) for _ in range(3))
+        self.scores = private.take(KEY_BLOCK * 4 * SLICE)
+        self.positions, self.spans = private.take(4 * self.chunk), private.take(12 * self.chunk)
+        self.stalls = private.take(8)
+        self.private_bytes = private.size
+
+    def _place_decoder(self, step: Step, seq: int) -> None:
+        self.chunk = max(CHUNK, seq)
+        self.attends_in_pairs = isinstance(self.isa, X86) and step.cache_type != "f32"
         self.paging = PAGING if self.attends_in_pairs else replace(PAGING, f16_scale_bytes=0)
         self.state = self.paging.state(step.ops, step.cache_type)
         self.scratch_start = scratch_start(self.state, step.context)
@@ -111,12 +135,7 @@ class Machine:
         self.shared_bytes = shared.size
 
         private = _Arena()
-        matrices = [matrix for op in step.ops for matrix in matrices_read(op)]
-        widest = max(matrix.columns for matrix in matrices)
-        rows = MAX_ROW_TILE + 1  # rows go in pairs
-        forms = {self.form(matrix.type) for matrix in matrices}
-        self.operands = {form: private.take(rows * _prepared(form, widest)) for form in sorted(forms)}
-        self.sums = [private.take(rows * PANEL * 4) for _ in range(2)]
+        self._place_projections(step, private)
         self.queries = private.take((QUERY_BLOCK + 1) * self.head_bytes)
         self.running = private.take(QUERY_BLOCK * self.partial_bytes)
         self.mixed = private.take(self.query_tile * self.partial_bytes)
@@ -130,6 +149,14 @@ class Machine:
         self.delta_rows = private.take(DELTA_ROWS * delta_row_bytes(max(sizes, default=0)))
         self.stalls = private.take(8)  # see kernels/tasks.py
         self.private_bytes = private.size
+
+    def _place_projections(self, step: Step, private: _Arena) -> None:
+        matrices = [matrix for op in step.ops for matrix in matrices_read(op)]
+        widest = max(matrix.columns for matrix in matrices)
+        rows = MAX_ROW_TILE + 1  # rows go in pairs
+        forms = {self.form(matrix.type) for matrix in matrices}
+        self.operands = {form: private.take(rows * _prepared(form, widest)) for form in sorted(forms)}
+        self.sums = [private.take(rows * PANEL * 4) for _ in range(2)]
 
     def _place_experts(self, ops: list[Experts], shared: _Arena) -> None:
         """See kernels/experts.py."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from kilnlm_toolchain.backends.cuda.formats import FORMATS, packed_size
 from kilnlm_toolchain.backends.interface import FLOAT_TYPES, SUMMED_BITS, Rounding, Traits
 from kilnlm_toolchain.ir.paging import Paging
-from kilnlm_toolchain.ir.step import Attend, DeltaRule, Experts, Op
+from kilnlm_toolchain.ir.step import Attend, DeltaRule, Experts, Op, is_encoder
 
 PAGING = Paging(64, head_multiple=16)
 # As for many rows, which is the coarser.
@@ -16,6 +16,8 @@ _MAX_DELTA_SIZE = 256
 
 
 def _missing(ops: Sequence[Op]) -> Iterator[str]:
+    if is_encoder(ops):
+        yield "encoder step"
     for op in ops:
         if isinstance(op, Attend) and op.head_size > MAX_HEAD_SIZE:
             yield f"heads of {op.head_size} elements (at most {MAX_HEAD_SIZE})"

@@ -55,7 +55,7 @@ class _Message(Struct):
 
 class _Common(Body):
     options: Json = msgspec.field(default_factory=dict)
-    truncate: bool = True  # ignored, as a text is never cut to fit
+    truncate: bool = False  # of a text to embed. A conversation is never cut to fit
     shift: bool = True
 
 
@@ -149,7 +149,7 @@ def embed(fields: Json, served: Served) -> Reply:
             "prompt_eval_count": tokens,
         }
 
-    return Embeddings(served, texts, body.dimensions, written)
+    return Embeddings(served, texts, body.dimensions, written, body.truncate)
 
 
 def embed_one(fields: Json, served: Served) -> Reply:

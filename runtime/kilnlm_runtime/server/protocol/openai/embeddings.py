@@ -16,6 +16,8 @@ class _Body(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     model_token_ids: bool = False
+    truncate: bool = False
+    prompt_name: str | None = None
 
 
 def read(fields: Json, served: Served) -> Reply:
@@ -38,4 +40,4 @@ def read(fields: Json, served: Served) -> Reply:
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": served.name, "data": data, "usage": usage}
 
-    return Embeddings(served, texts, body.dimensions, written)
+    return Embeddings(served, texts, body.dimensions, written, body.truncate, body.prompt_name)

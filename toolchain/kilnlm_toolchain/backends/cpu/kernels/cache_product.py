@@ -24,6 +24,7 @@ class Product(NamedTuple):
     a_stride: int
     out_stride: int
     scaled: Literal["rows", "columns"] | None = None
+    k_stride: int = 4  # in `a`
 
 
 def _load(entry: Entry, place: Value) -> Value:
@@ -66,7 +67,7 @@ def multiply(
             for k in together:
                 entries = [_load(product.entry, cached + (k * SLICE + column) * size) for column in columns]
                 for row, own in enumerate(sums):
-                    factor = (a + 4 * k + row * product.a_stride).load(type).splat(isa.lanes)
+                    factor = (a + product.k_stride * k + row * product.a_stride).load(type).splat(isa.lanes)
                     for entry, sum in zip(entries, own, strict=True):
                         sum.value = add(entry, factor, sum.value)
         for row, own in enumerate(sums):

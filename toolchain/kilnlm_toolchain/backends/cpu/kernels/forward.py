@@ -65,6 +65,13 @@ def projection_of(op: Project | Head, isa: Isa, rules: tuple[Rule, ...]) -> Proj
     )
 
 
+def heads_of(op: Attend) -> Heads:
+    pairs = op.rotation.width // 2 if op.rotation else 0
+    epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm), op.v_epsilon
+    extras = *epsilons, op.cap, op.sinks is not None, op.shared, op.growth
+    return Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *extras)
+
+
 def _matrix(weight: Weight, linear: Linear, isa: Isa, by_slice: bool = False) -> Matrix:
     return Matrix(weight.type, weight.rows, linear.bias is not None, form_for(isa, weight.type, by_slice))
 
@@ -193,10 +200,7 @@ class Forward:
                 self._attend(place, op, first)
 
     def _attend(self, place: Value, op: Attend, first: Value) -> None:
-        pairs = op.rotation.width // 2 if op.rotation else 0
-        epsilons = _epsilon(op.q_norm), _epsilon(op.k_norm), op.v_epsilon
-        extras = *epsilons, op.cap, op.sinks is not None, op.shared, op.growth
-        heads = Heads(op.heads, op.kv_heads, op.head_size, op.scale, pairs, op.pairing, *extras)
+        heads = heads_of(op)
         offsets = map(self._offset, (op.q, op.k, op.v, op.out, op.q_norm, op.k_norm, op.sinks, op.rotation))
         cache, before = machine().state.locate(op.layer)
         attend(place, heads, *offsets, *map(constant, (cache, before * PAGE, op.window or _NO_WINDOW)), first)

@@ -21,6 +21,8 @@ from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 NO_SCORE = -3e38
 FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
+# A fit of the logarithm of the normal distribution's tail, from 0 to 6.
+_LOG_TAIL = (-0.693173261, -0.797665342, -0.318842479, -0.0359239991, 0.00491064219, -0.000328073638)
 
 
 def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -67,7 +69,11 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def exp(x: Value) -> Value:
     """Good to about 2e-7. The argument is held within 87 of zero."""
-    x = minimum(maximum(x, -87), 87)
+    return bounded_exp(minimum(maximum(x, -87), 87))
+
+
+def bounded_exp(x: Value) -> Value:
+    """For an `x` that is known to be within that."""
     shifted = multiply_add(x, 1 / math.log(2), ROUNDER + 127)
     power = shifted - (ROUNDER + 127)
     log_2_high = 0.693359375  # few enough bits that its product with `power` is exact
@@ -106,9 +112,19 @@ def capped(x: Value, cap: float) -> Value:
     return cap - 2 * cap / (1 + exp(x * (2 / cap))) + x * 0 if cap else x
 
 
+def exact_gelu(x: Value) -> Value:
+    """Good to about 6e-7, with no division: it falls short of `max(x, 0)` by |x| times the normal tail."""
+    size = minimum((x.bits_as(I32) & 0x7FFFFFFF).bits_as(F32), 6)
+    return maximum(x, 0) - size * bounded_exp(polynomial(size, _LOG_TAIL))
+
+
 def open_gate(gate: Gate, x: Value) -> Value:
     if gate == "identity":
         return x
+    if gate == "exact_gelu":
+        return exact_gelu(x)
+    if gate == "tanh":
+        return capped(x, 1.0)
     if gate == "gelu":
         scale = -2 * math.sqrt(2 / math.pi)
         return x / (1 + exp(x * multiply_add(x * x, 0.044715 * scale, scale)))
@@ -135,3 +151,19 @@ def inverse_rms(row: Value, width: int, epsilon: float) -> Value:
         values = load_slice(row, column, width)
         squares.value = multiply_add(values, values, squares.value)
     return 1 / intrinsic("sqrt", F32, total(squares.value) * (1 / width) + epsilon)
+
+
+def mean(row: Value, width: int) -> Value:
+    sums = Variable(constant(0, F32[SLICE]))
+    for column in loop(0, width, SLICE):
+        sums.value += load_slice(row, column, width)
+    return total(sums.value) * (1 / width)
+
+
+def transposed(vectors: Sequence[Value]) -> Sequence[Value]:
+    """Of as many vectors as each has lanes. Zipping the two halves together, time after time, does that."""
+    count, half = len(vectors), len(vectors) // 2
+    zips = [[start + lane // 2 + lane % 2 * count for lane in range(count)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        vectors = [vectors[at].shuffle(lanes, vectors[half + at]) for at in range(half) for lanes in zips]
+    return vectors

@@ -11,7 +11,7 @@ from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.backends.cpu.kernels.argmax import offer_logits
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.matmul import multiply
-from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, gated
+from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, gated, open_gate
 from kilnlm_toolchain.backends.cpu.kernels.operands import prepare
 from kilnlm_toolchain.backends.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
@@ -149,12 +149,15 @@ def project(
 
 def _gated(tile: _Tile, panel: Value, linears: Sequence[Sequence[Value]], gate: Gate) -> None:
     frame, matrices = tile.frame, tile.projection.matrices
-    (_, gate_bias, out), (_, up_bias, _) = linears
-    gates, ups = (tile.multiply(matrices[i], linears[i][0], panel, buffer=i) for i in range(2))
+    (_, gate_bias, out), *second = linears
+    gates, *ups = (tile.multiply(matrix, linears[i][0], panel, buffer=i) for i, matrix in enumerate(matrices))
     for row in loop(0, tile.rows):
         opening = _result(frame, matrices[0], gates, row, gate_bias, panel)
         target = frame.shared + out + (tile.start + row) * row_bytes(matrices[0].rows) + panel * SUM_BYTES
-        target.store(gated(gate, opening, _result(frame, matrices[1], ups, row, up_bias, panel)))
+        if ups:
+            target.store(gated(gate, opening, _result(frame, matrices[1], ups[0], row, second[0][1], panel)))
+        else:
+            target.store(open_gate(gate, opening))
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The small ops, which give each row a task of its own."""
+"""The small ops, which work on each row alone."""
 
 import math
 
@@ -13,13 +13,14 @@ from kilnlm_toolchain.backends.cpu.formats import (
 )
 from kilnlm_toolchain.backends.cpu.kernels.argmax import forget_best
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
-from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER, inverse_rms, open_gate, polynomial
-from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER, inverse_rms, mean, open_gate, polynomial
+from kilnlm_toolchain.backends.cpu.kernels.tasks import rows_in_runs, tasks
 from kilnlm_toolchain.backends.cpu.language import kernel, loop
 from kilnlm_toolchain.backends.cpu.machine import machine, row_bytes
-from kilnlm_toolchain.backends.cpu.values import F32, I8, I32, Value, constant, multiply_add, select
+from kilnlm_toolchain.backends.cpu.values import F32, I8, I32, I64, Value, constant, multiply_add, select
 from kilnlm_toolchain.backends.cpu.weights import locate_panel
 from kilnlm_toolchain.ir.step import Gate
+from kilnlm_toolchain.ir.tensors import Weight
 
 # They sum to 2 pi. The first two have so few bits that whole turns come off a large angle exactly.
 _TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
@@ -27,23 +28,44 @@ _TURN_PIECES = (201 / 2**5, 127 / 2**16, 2 * math.pi - 201 / 2**5 - 127 / 2**16)
 
 @kernel
 def embed(place: Value, table: Value, out: Value, type: str, width: int, scale: float) -> None:
-    frame, format = Frame(place), FORMATS[type]
-    blocks = format.blocks(width)
+    frame = Frame(place)
     for row in tasks(frame, frame.rows):
         forget_best(frame, row)
         token, factor = frame.token(row), constant(scale, F32)
         if machine().token_ids > machine().vocab:
             token %= machine().vocab
-        panels = -(-machine().vocab // PANEL)
-        panel = locate_panel(frame.weights + table, token // PANEL, panels, blocks * format.block_bytes)
-        for index in loop(0, blocks):
-            at = panel + index * format.block_bytes
-            block = Block(format, machine().isa, at, token % PANEL)  # the token's row is in lane 0
-            target = frame.shared + out + row * row_bytes(width) + index * (4 * format.columns)
-            if isinstance(format, QuantFormat):
-                _expand_quantized(format, block, target, factor)
-            else:
-                _expand_floats(format, block, target, factor)
+        _look_up(frame, table, Weight("", machine().vocab, width, type), token, out, row, factor)
+
+
+@kernel
+def embed_rows(
+    place: Value, table: Value, indices: Value, out: Value, spare: Value | None, shape: Weight, scale: float
+) -> None:
+    """An encoder's, by an i32 for each row. With a `spare` activation to work in, it adds to `out`."""
+    frame, stride = Frame(place), row_bytes(shape.columns)
+    for row in rows_in_runs(frame):
+        index = (indices + 4 * row).load(I32).to(I64)
+        _look_up(frame, table, shape, index, out if spare is None else spare, row, constant(scale, F32))
+        if spare is not None:
+            for at in loop(0, 4 * shape.columns, 4 * SLICE):
+                sum, term = (frame.shared + each + row * stride + at for each in (out, spare))
+                sum.store(sum.load(F32[SLICE]) + term.load(F32[SLICE]))
+
+
+def _look_up(
+    frame: Frame, table: Value, shape: Weight, token: Value, out: Value, row: Value, factor: Value
+) -> None:
+    format = FORMATS[shape.type]
+    blocks, panels = format.blocks(shape.columns), -(-shape.rows // PANEL)
+    panel = locate_panel(frame.weights + table, token // PANEL, panels, blocks * format.block_bytes)
+    for index in loop(0, blocks):
+        at = panel + index * format.block_bytes
+        block = Block(format, machine().isa, at, token % PANEL)  # the token's row is in lane 0
+        target = frame.shared + out + row * row_bytes(shape.columns) + index * (4 * format.columns)
+        if isinstance(format, QuantFormat):
+            _expand_quantized(format, block, target, factor)
+        else:
+            _expand_floats(format, block, target, factor)
 
 
 def _expand_floats(format: FloatFormat, block: Block, target: Value, factor: Value) -> None:
@@ -121,6 +143,22 @@ def add_norm(
                 values, weights = ((p + at).load(vector) for p in (source, frame.weights + norm))
                 sum = multiply_add(values * factor, weights, (target + at).load(vector) if adding else 0)
                 (target + at).store(sum if scale is None else sum * (frame.weights + scale).load(F32))
+
+
+@kernel
+def layer_norm(
+    place: Value, x: Value, norm: Value, bias: Value, out: Value, width: int, epsilon: float
+) -> None:
+    frame, vector = Frame(place), F32[SLICE]
+    for row in rows_in_runs(frame):
+        source, target = (frame.shared + at + row * row_bytes(width) for at in (x, out))
+        centre = mean(source, width)
+        for at in loop(0, 4 * width, vector.size):
+            (target + at).store((source + at).load(vector) - centre)
+        factor = inverse_rms(target, width, epsilon)
+        for at in loop(0, 4 * width, vector.size):
+            weights, biases = ((frame.weights + each + at).load(vector) for each in (norm, bias))
+            (target + at).store(multiply_add((target + at).load(vector) * factor, weights, biases))
 
 
 @kernel

@@ -25,16 +25,18 @@ from kilnlm_toolchain.backends.cpu.language import (
     atomic_update,
     compare_and_swap,
     kernel,
+    loop,
     prefetch_range,
     when,
     while_,
 )
 from kilnlm_toolchain.backends.cpu.machine import machine
-from kilnlm_toolchain.backends.cpu.values import I64, Value, as_value, maximum, minimum, select
+from kilnlm_toolchain.backends.cpu.values import I64, Value, as_value, ceil_div, maximum, minimum, select
 from kilnlm_toolchain.backends.cpu.weights import locate_panel
 from kilnlm_toolchain.module.entry_points import Output
 
 _COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
+_RUN = 8  # rows
 _IDLE_STEP_BYTES = 256
 _IDLE_BYTES = 64 << 10  # of each strip: well within a second-level cache
 _STALLED_SHARE = 8  # stalls fade by this part of the time at work
@@ -61,6 +63,12 @@ def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
 
     with while_(claimed):
         yield task.value
+
+
+def rows_in_runs(frame: Frame) -> Iterator[Value]:
+    """A phase over an encoder's rows, which are so many that claiming each would show."""
+    for task in tasks(frame, ceil_div(frame.rows, _RUN)):
+        yield from loop(task * _RUN, minimum(task * _RUN + _RUN, frame.rows))
 
 
 @kernel

@@ -1,0 +1,162 @@
+"""Attention within each of an encoder's texts. Keys and values are read where their projection left them.
+
+A task is one head of a block of 32 queries. Each query has a lane, so no sum or maximum crosses lanes:
+
+    queries, mixed, running:  [element of the head][query]
+    scores:                   [key][query]
+
+Blocks of queries and of keys count from their text's start, so its bits do not depend on its neighbours.
+"""
+
+from dataclasses import dataclass
+
+from kilnlm_toolchain.backends.cpu.formats import SLICE
+from kilnlm_toolchain.backends.cpu.kernels.cache_product import Product, multiply
+from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
+from kilnlm_toolchain.backends.cpu.kernels.kv_cache import Heads, position_head
+from kilnlm_toolchain.backends.cpu.kernels.numerics import (
+    FADED,
+    NO_SCORE,
+    bounded_exp,
+    lane_indices,
+    transposed,
+)
+from kilnlm_toolchain.backends.cpu.kernels.tasks import rows_in_runs, tasks
+from kilnlm_toolchain.backends.cpu.kernels.texts import span_of
+from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory, when
+from kilnlm_toolchain.backends.cpu.machine import KEY_BLOCK, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.values import (
+    F32,
+    Value,
+    ceil_div,
+    constant,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+
+_LINE = 4 * SLICE  # the bytes of one number for each query
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How many positions a row sees on each side of its own. None is all."""
+
+    before: int | None
+    after: int | None
+
+    def keys(self, first: Value, start: Value, end: Value) -> tuple[Value, Value]:
+        """The rows that the block from `first` on sees, of the text from `start` to `end`."""
+        return (
+            start if self.before is None else maximum(start, first - self.before),
+            end if self.after is None else minimum(end, first + SLICE + self.after),
+        )
+
+    def if_seen(self, ages: Value, values: Value, otherwise: float) -> Value:
+        if self.before is not None:
+            values = select(ages <= self.before, values, otherwise)
+        return values if self.after is None else select(ages >= -self.after, values, otherwise)
+
+
+@kernel
+def attend_texts(place: Value, heads: Heads, reach: Reach, blocks: Value, *offsets: Value) -> None:
+    q, k, v, out, q_norm, k_norm, rotation = offsets
+    frame, size = Frame(place), 4 * heads.size
+    q_stride, kv_stride = row_bytes(heads.width), row_bytes(heads.kv_count * heads.size)
+    positioned = heads.pairs or heads.q_epsilon is not None or heads.k_epsilon is not None
+    if positioned:  # in place, as nothing else reads them
+        for row in rows_in_runs(frame):
+            for head in loop(0, heads.count):
+                query = frame.shared + q + row * q_stride + head * size
+                position_head(place, heads, query, query, q_norm, rotation, row, True)
+            for head in loop(0, heads.kv_count):
+                key = frame.shared + k + row * kv_stride + head * size
+                position_head(place, heads, key, key, k_norm, rotation, row, False)
+
+    for task in tasks(frame, blocks * heads.count):
+        start, end, first_block = span_of(frame, task // heads.count)
+        own, count = task - first_block * heads.count, ceil_div(end - start, SLICE)
+        head, first = own // count, start + own % count * SLICE
+        queries, target = (frame.shared + at + first * q_stride + head * size for at in (q, out))
+        keys, values = (frame.shared + at + head // heads.group * size for at in (k, v))
+        rows = minimum(end - first, SLICE)
+        _take_queries(frame, queries, q_stride, rows, heads.size, 1.0 if positioned else heads.scale)
+        softmax, (lowest, highest) = _Softmax(frame, heads.size, reach), reach.keys(first, start, end)
+        for key in loop(lowest, highest, KEY_BLOCK):
+            seen = minimum(highest - key, KEY_BLOCK)
+            softmax.add(keys + key * kv_stride, values + key * kv_stride, kv_stride, seen, first - key)
+        softmax.write(target, q_stride, rows)
+
+
+def _take_queries(frame: Frame, source: Value, stride: int, rows: Value, size: int, scale: float) -> None:
+    """The last is repeated to fill the block."""
+    lanes = machine().isa.lanes
+    for first in loop(0, SLICE, lanes):
+        places = [source + minimum(first + at, rows - 1) * stride for at in range(lanes)]
+        for element in loop(0, size, lanes):
+            lines = transposed([(place + 4 * element).load(F32[lanes]) for place in places])
+            for at, line in enumerate(lines):
+                (frame.private + machine().queries + (element + at) * _LINE + 4 * first).store(line * scale)
+
+
+class _Softmax:
+    """The weighted sums of a block of queries, over the keys so far."""
+
+    def __init__(self, frame: Frame, size: int, reach: Reach) -> None:
+        m, self._size, self._reach = machine(), size, reach
+        self._queries, self._scores = frame.private + m.queries, frame.private + m.scores
+        self._mixed, self._running = frame.private + m.mixed, frame.private + m.running
+        self._top, self._sum = Variable(constant(NO_SCORE, F32[SLICE])), Variable(constant(0, F32[SLICE]))
+        for element in loop(0, size):
+            (self._running + element * _LINE).store(constant(0, F32[SLICE]))
+
+    def add(self, keys: Value, values: Value, stride: int, count: Value, age: Value) -> None:
+        """`age` is how far the first query lies past the first key."""
+        tile, scores, depth = machine().query_tile, self._scores, constant(self._size)
+        for key in loop(0, count, tile):
+            product, out = Product("f32", tile, stride, _LINE), scores + key * _LINE
+            multiply(product, keys + key * stride, self._queries, depth, None, out, None, None)
+        fade, tile = self._weigh(count, age), machine().isa.registers // 4
+        for element in loop(0, self._size, tile):
+            product, out = Product("f32", tile, 4, _LINE, k_stride=stride), self._mixed + element * _LINE
+            multiply(product, values + 4 * element, scores, count, None, out, None, None)
+        for at in loop(0, self._size * _LINE, _LINE):
+            before, added = ((each + at).load(F32[SLICE]) for each in (self._running, self._mixed))
+            (self._running + at).store(multiply_add(before, fade, added))
+
+    def _weigh(self, count: Value, age: Value) -> Value:
+        """Turn the scores into weights. Returns what the earlier ones are to be multiplied by."""
+        before, reach = self._top.value, self._reach
+        for key in loop(0, count):
+            scores = (self._scores + key * _LINE).load(F32[SLICE])
+            self._top.value = maximum(
+                self._top.value, reach.if_seen(lane_indices(age - key), scores, NO_SCORE)
+            )
+        top = self._top.value
+        fade = select(before - top > -FADED, bounded_exp(maximum(before - top, -FADED)), 0)
+        self._sum.value *= fade
+        for key in loop(0, count):
+            line = self._scores + key * _LINE
+            weights = bounded_exp(maximum(line.load(F32[SLICE]) - top, -FADED))
+            line.store(weights := reach.if_seen(lane_indices(age - key), weights, 0))
+            self._sum.value += weights
+        return fade
+
+    def write(self, target: Value, stride: int, rows: Value) -> None:
+        lanes, factors = machine().isa.lanes, stack_memory(_LINE)
+        factors.store(1 / self._sum.value)
+
+        def square(first: Value, element: Value, kept: int) -> None:
+            places = (self._running + (element + at) * _LINE + 4 * first for at in range(lanes))
+            factor = (factors + 4 * first).load(F32[lanes])
+            for at, line in enumerate(transposed([place.load(F32[lanes]) * factor for place in places])):
+                with when(first + at < rows):
+                    (target + (first + at) * stride + 4 * element).store(line.shuffle(range(kept)))
+
+        whole, rest = divmod(self._size, lanes)
+        for first in loop(0, rows, lanes):
+            for element in loop(0, whole * lanes, lanes):
+                square(first, element, lanes)
+            if rest:
+                square(first, constant(whole * lanes), rest)
