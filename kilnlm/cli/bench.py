@@ -22,6 +22,7 @@ def bench(
     prompt: Annotated[int, typer.Option(help="Tokens to prefill.")] = 256,
     tokens: Annotated[int, typer.Option(help="Tokens to decode.")] = 128,
     depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = 0,
+    texts: Annotated[int, typer.Option(min=1, help="Texts for an encoder, in place of those three.")] = 64,
     rounds: Annotated[int, typer.Option(help="Repeats, of which the median counts.")] = 5,
     target: Annotated[str | None, typer.Option(help="The module to time. By default, the best here.")] = None,
     threads: Annotated[int | None, typer.Option(help="CPU threads. By default, one a core.")] = None,
@@ -29,12 +30,12 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw the rates into this PNG, SVG or PDF file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Check a bundle's results, then time its decoding and prefill."""
+    """Check a bundle's results, then time its decoding and prefill, or its encoding."""
     import msgspec
 
     from kilnlm_exporter.verify.checks import LONG_CONTEXT, PEER, verify
     from kilnlm_runtime.bundle.folder import Bundle
-    from kilnlm_toolchain.benchmark import report
+    from kilnlm_toolchain.benchmark import encoding, report
     from kilnlm_toolchain.benchmark.measure import Workload, check_workload, measure
 
     if against not in (None, PEER):
@@ -42,7 +43,10 @@ def bench(
     if plot:
         report.check_plot(plot)
     opened, workload = Bundle(bundle), Workload(prompt, tokens, depth, rounds)
-    check_workload(opened, workload)
+    if not (encodes := opened.manifest.model.task != "generate"):
+        check_workload(opened, workload)
+    elif plot or rounds < 1:
+        raise UsageError("An encoder's benchmark draws no --plot, and needs --rounds of at least 1.")
     with console.status("Checking"):
         long = min(LONG_CONTEXT, workload.positions)  # the reference takes minutes for more than is timed
         checked = verify(bundle, source, target=target, tokens=_CHECKED_TOKENS, threads=threads, long=long)
@@ -57,11 +61,12 @@ def bench(
         notice(note, "yellow")
     with console.status("Timing"):
         peer = Path(checked.source) if against and checked.source else None
-        found = measure(opened, checked.target, threads, workload, peer, profile)
-    print(
-        msgspec.json.format(msgspec.json.encode(found).decode())
-        if as_json
-        else printable(report.describe(found))
-    )
+        if encodes:
+            rates = encoding.measure_encoder(opened, checked.target, threads, texts, rounds, peer, profile)
+            figures, text = msgspec.json.encode(rates), encoding.describe(rates)
+        else:
+            found = measure(opened, checked.target, threads, workload, peer, profile)
+            figures, text = msgspec.json.encode(found), report.describe(found)
+    print(msgspec.json.format(figures.decode()) if as_json else printable(text))
     if plot:
         report.plot({found.model: found}, plot)

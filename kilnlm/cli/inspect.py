@@ -55,7 +55,7 @@ def _gguf(report: "GGUFReport") -> Lines:
     for problem in report.problems:
         yield "", f"- {problem}"
     for device, missing in report.missing_kernels.items():
-        yield "", f"not for {device}, which has no kernel for {', '.join(missing)}"
+        yield "", f"not for {device}, which has no kernel for {', '.join(missing)}: use --target cpu"
 
 
 def _bundle(report: "BundleReport") -> Lines:
@@ -64,7 +64,8 @@ def _bundle(report: "BundleReport") -> Lines:
     graphs = (
         f"redecode ({report.seq} positions)" if graph == "redecode" else graph for graph in report.graphs
     )
-    yield "Graphs", ", ".join(graphs)
+    if report.graphs:
+        yield "Graphs", ", ".join(graphs)
     yield "Built with", f"IREE {report.iree_version}, {report.kernels} kernels, {report.weights} weights"
     for name, target in report.targets.items():
         plan = target.plan
@@ -72,10 +73,11 @@ def _bundle(report: "BundleReport") -> Lines:
         yield "Target", f"{name} ({' '.join(target.features)})"
         yield "Runs here", f"no. {target.obstacle}" if target.obstacle else "yes"
         yield from _types(target.types)
-        yield "Memory", f"{_memory(target.memory)}; the cache is {target.cache_type}"
+        yield "Memory", _memory(target.memory) + ("" if plan.encoder else f"; the cache is {target.cache_type}")
         yield "Entry points", ", ".join(plan.entry_points)
-        yield "Decode step", f"dispatches {plan.dispatches_per_step}, tasks {plan.tasks_per_step}"
-        yield "Prefill", f"up to {plan.chunk} tokens in a call"
+        if not plan.encoder:
+            yield "Decode step", f"dispatches {plan.dispatches_per_step}, tasks {plan.tasks_per_step}"
+        yield "Encoding" if plan.encoder else "Prefill", f"up to {plan.chunk} tokens in a call"
         if plan.options:
             yield "Options", _settings(plan.options)
         width = max(map(len, plan.choices), default=0)
@@ -101,6 +103,8 @@ def _model(report: "GGUFReport | BundleReport") -> Lines:
         )
         depth = {"layers": config.get("depth", len(layers))} if isinstance(layers, list | tuple) else {}
         yield "Shape", _settings(depth | {key: config[key] for key in shown if config.get(key)})
+        if (task := config.get("task", "generate")) != "generate":
+            yield "Task", f"{task}, with {config['pooling']} pooling, of up to {config['usual_context']:,} tokens"
 
 
 def _types(types: "dict[str, TypeUse]") -> Lines:
@@ -116,7 +120,9 @@ def _types(types: "dict[str, TypeUse]") -> Lines:
 
 
 def _memory(memory: "Memory") -> str:
-    parts = [f"weights {_size(memory.weights)}", f"cache {_size(memory.cache)} for {memory.context:,} tokens"]
+    parts = [f"weights {_size(memory.weights)}"]
+    if memory.cache:
+        parts.append(f"cache {_size(memory.cache)} for {memory.context:,} tokens")
     if memory.scratch:
         parts.append(f"scratch {_size(memory.scratch)}")
     return f"{_size(memory.weights + memory.cache + memory.scratch)} ({', '.join(parts)})"

@@ -15,14 +15,15 @@ def list() -> None:
 
     if not (models := pulled()):
         return notice("No model has been pulled. Run `kilnlm pull MODEL`.")
-    rows = [("NAME", "SIZE", "PULLED", "TARGETS")]
+    rows = [("NAME", "SIZE", "PULLED", "TASK", "TARGETS")]
     for name, folder in models.items():
         try:
             bundle = Bundle(folder)
-            size, targets = decimal(bundle.size), ", ".join(bundle.manifest.targets)
+            size, task = decimal(bundle.size), str(bundle.manifest.model.task)
+            targets = ", ".join(bundle.manifest.targets)
         except BundleError as error:
-            size, targets = "", str(error)
-        rows.append((name, size, time.strftime("%Y-%m-%d", time.localtime(folder.stat().st_mtime)), targets))
+            size, task, targets = "", "", str(error)
+        rows.append((name, size, time.strftime("%Y-%m-%d", time.localtime(folder.stat().st_mtime)), task, targets))
     width = max(len(row[0]) for row in rows)
-    for name, size, day, targets in rows:
-        print(printable(f"{name:{width}}  {size:>9}  {day:10}  {targets}"))
+    for name, size, day, task, targets in rows:
+        print(printable(f"{name:{width}}  {size:>9}  {day:10}  {task:8}  {targets}"))

@@ -87,7 +87,7 @@ def _bert_metadata(folder: Path, definition: Json, vocab: int, problems: list[st
         problems.append(f"its tokenizer has {needed} tokens, but vocab_size is {vocab}")
         return {}
     tokenizer = load_tokenizer(folder, definition, vocab)
-    opening, closing = stages.surrounding_tokens(tokenizer.definition, problems)
+    opening, closing = stages.surrounding_tokens(tokenizer.definition, problems, is_bert=True)
     if len(opening) != 1 or len(closing) != 1 or max(opening + closing) >= vocab:
         problems.append("its tokenizer does not put one of its tokens before a text, and one after")
         return {}

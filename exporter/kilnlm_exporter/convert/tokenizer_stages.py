@@ -85,7 +85,7 @@ def strips_space(definition: Json, problems: list[str]) -> bool:
     return strips
 
 
-def surrounding_tokens(definition: Json, problems: list[str]) -> tuple[list[int], list[int]]:
+def surrounding_tokens(definition: Json, problems: list[str], is_bert: bool = False) -> tuple[list[int], list[int]]:
     """The ids that go before and after a plain prompt."""
     sides: tuple[list[int], list[int]] = [], []
     for step in steps_of(definition, "post_processor"):
@@ -96,7 +96,7 @@ def surrounding_tokens(definition: Json, problems: list[str]) -> tuple[list[int]
                     side = 1
                 else:
                     sides[side].extend(step["special_tokens"][item["SpecialToken"]["id"]]["ids"])
-        elif step["type"] in ("BertProcessing", "RobertaProcessing"):
+        elif is_bert and step["type"] in ("BertProcessing", "RobertaProcessing"):
             sides[0].append(step["cls"][1])
             sides[1].append(step["sep"][1])
         elif step["type"] != "ByteLevel":

@@ -35,7 +35,7 @@ class Transformer(torch.nn.Module):
         self.layers: Any = torch.nn.ModuleList(map(Fused, recorder.ops))
 
     def forward(self, call: Call, rows: Any) -> tuple[list[Tensor], Tensor]:
-        """For the chosen `rows`, each value of the residual stream; and their logits, or an encoder's result."""
+        """The chosen `rows` of each value of the residual stream; and logits, or an encoder's result."""
         *layers, last = self.layers
         values: dict[Activation, Tensor] = {}
         stream = []

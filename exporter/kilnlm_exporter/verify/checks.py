@@ -13,6 +13,7 @@ from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_exporter.verify import repeatable, runs, sampling
+from kilnlm_exporter.verify.encoder import EncoderVerifier
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
@@ -73,7 +74,8 @@ def verify(
             f"{PEER} needs the bundle's GGUF file, {bundle.manifest.source.name}. Give --source."
         )
     bundle = up_to_date(bundle, report.target)
-    verifier = _Verifier(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
+    kind = _Verifier if bundle.manifest.model.task == "generate" else EncoderVerifier
+    verifier = kind(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
     if gguf is None:
         verifier.run_alone(bundle.manifest.source.name, "--source")
         return report

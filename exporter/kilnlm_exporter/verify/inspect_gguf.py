@@ -92,7 +92,7 @@ def _memory(file: GGUFFile, blueprint: Blueprint, traits: Traits) -> Memory:
     tensors = stored_source(blueprint.survey.source(file), traits.native_types).tensors
     state = traits.paging.state(blueprint.ops, default_cache_type(tensors))
     sizes = (each.size if is_vector(each) else traits.packed_bytes(each) for each in tensors.values())
-    return Memory(context, sum(sizes), state.bytes(context))
+    return Memory(context, sum(sizes), state.bytes(context) if blueprint.config.task == "generate" else 0)
 
 
 def type_uses(tensors: Iterable[Weight]) -> dict[str, TypeUse]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.model import Transformer
+from kilnlm_runtime.engine.encoder import Text, encoder_arguments
 from kilnlm_toolchain.ir.step import Attend, CacheType, Embed, Experts, Linear, Op, Route
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize, row_blocks
 
@@ -50,12 +51,16 @@ class Reference:
     def residuals(self, tokens: Sequence[int]) -> list[np.ndarray]:
         return self.trace(tokens).residuals
 
-    def encode(self, tokens: Sequence[int], segments: Sequence[int]) -> np.ndarray:
-        return self.trace(tokens, (), segments).logits[0]
+    def encode(self, texts: Sequence[Text]) -> np.ndarray:
+        """An encoder's result for each text."""
+        (tokens, segments), lengths = encoder_arguments(texts)
+        slots, positions = np.repeat(range(len(texts)), lengths), np.concatenate(list(map(np.arange, lengths)))
+        fused = [layer.op for layer in self._model.layers]
+        states = ops.new_states(fused, len(texts), int(lengths.max()), self.dtype, self.dtype)
+        call = _Call(self, torch.tensor(np.stack([tokens, slots, positions, segments])), states)
+        return self._graph(call, [])[1].numpy()
 
-    def trace(
-        self, tokens: Sequence[int], rows: Sequence[int] | None = None, segments: Sequence[int] = ()
-    ) -> Trace:
+    def trace(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> Trace:
         """Of the positions `rows` alone, if they are given."""
         kept = slice(None) if rows is None else [int(row) for row in rows]
         fused, count = [layer.op for layer in self._model.layers], len(tokens)
@@ -65,7 +70,7 @@ class Reference:
         mark = self._config.vocab if 0 < self._config.short_context < count else 0
         ids = [int(token) + mark for token in tokens]
         call = _Call(
-            self, torch.tensor([ids, [0] * count, range(count), *[segments] * bool(segments)]), states
+            self, torch.tensor([ids, [0] * count, range(count)]), states
         )
         stream, logits = self._graph(call, kept)
         return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))

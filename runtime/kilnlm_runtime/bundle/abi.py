@@ -33,7 +33,7 @@ position, and every earlier position of that slot is in the cache or in the same
     residual(rows, ops: i32, state) -> (tensor<?xWIDTHxf32>, state)  the stream after the first `ops` ops
     profile(rows, state) -> (tensor<OPSxi64>, state)             `prefill`, timed: clock ticks in each op
 
-An encoder's module has these instead. Its texts lie end to end in `tokens`, a tensor<2x?xi32> whose columns are
+An encoder's module has these instead. Its texts lie end to end in `tokens`, a tensor<2x?xi32> of columns
 (token, segment), and `lengths` is a tensor<?xi32> with the length of each.
 
     encode(tokens, lengths) -> tensor<?xWIDTHxf32>               a vector or a score for each text

@@ -23,10 +23,6 @@ class Text(NamedTuple):
     tokens: Sequence[int]
     second: int = 0  # how many of the last tokens are of the second segment
 
-    @property
-    def segments(self) -> list[int]:
-        return [0] * (len(self.tokens) - self.second) + [1] * self.second
-
 
 def encoder_arguments(texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray]:
     """The `tokens` and `lengths` of the module's entry points."""
@@ -72,6 +68,12 @@ class Encoder:
     def backed_bytes(self) -> int:
         """Of a long text's scratch, which is its own."""
         return self._long.rows * self.plan.row_bytes if self._long.scratch else 0
+
+    def encode(self, texts: Sequence[Text]) -> np.ndarray:
+        """In one call of the entry point that other programs use. Nothing is checked."""
+        with self._lock:
+            arguments = map(self.module.upload, encoder_arguments(texts))
+            return self.module.download(self.module.call("encode", *arguments))
 
     def reserve(self, count: int) -> None:
         """It has no slots."""
@@ -131,7 +133,7 @@ class Encoder:
             and (size := rows * self.plan.row_bytes) > self.module.device.free_memory()
         ):
             raise DeviceMemoryError(
-                f"A text of {rows} tokens needs {size >> 20}MiB, and less is free. Shorten it, or free some memory."
+                f"A text of {rows} tokens needs {size >> 20}MiB more. Shorten it, or free some memory."
             )
         return self.module.call("new_scratch", rows)
 
@@ -147,5 +149,5 @@ def _finish(job: Job, values: np.ndarray) -> None:
         job.finish_reason = "length"
     else:
         job.error = NumericalError(
-            "The model's result is not finite: a weight is NaN or infinite. Run `kilnlm verify` on the bundle."
+            "The model's result is not finite: a weight is NaN or infinite. Run `kilnlm verify` on it."
         )

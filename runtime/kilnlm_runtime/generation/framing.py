@@ -30,7 +30,7 @@ class Framer:
             shorter = min(len(first), len(second), room // 2)  # the longer gives way first
             kept = shorter if len(first) <= len(second) else room - shorter
             first, second = first[:kept], second[: room - kept]
-        return [*opening, *first, *middle, *second, *closing], len(second + [*closing]) * has_segments
+        return [*opening, *first, *middle, *second, *closing], (len(second) + len(closing)) * has_segments
 
     def _asked(self, template: str, query: str, document: str) -> list[int]:
         """The text between the template's nearest control tokens is encoded as one, as in training."""

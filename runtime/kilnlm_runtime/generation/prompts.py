@@ -1,4 +1,4 @@
-"""Turns a prompt, a conversation, or texts to embed or rerank into jobs, or says why the bundle cannot run them."""
+"""Turns prompts, conversations and texts to embed or rerank into jobs, or says why they cannot run."""
 
 import operator
 import time
@@ -137,7 +137,7 @@ class JobMaker:
             with self._cuttable(f"Text {index}"):
                 tokens = self._tokens_to_embed(text, prompt, framer, truncate, check)
             rows = Encoded(0) if model.task == "embed" else Embedding(len(tokens), model.pooling)
-            jobs.append(self._reading_job(tokens, rows))
+            jobs.append(self.reading_job(tokens, rows))
         return jobs
 
     def for_reranking(
@@ -155,7 +155,7 @@ class JobMaker:
                 raise PromptError(f"Document {index} is {type(document).__name__}, not text. Give a str.")
             with self._cuttable(f"With the query, document {index}", truncate):
                 tokens, second = framer.pair(query, document)
-            jobs.append(self._reading_job(tokens, Encoded(second * has_segments)))
+            jobs.append(self.reading_job(tokens, Encoded(second * has_segments)))
         return jobs
 
     def mode(self, options: Options) -> Graph:
@@ -227,7 +227,7 @@ class JobMaker:
         except ContextFullError:
             return framer.text(prompt + text, special=True)
 
-    def _reading_job(self, tokens: list[int], rows: Embedding) -> Job:
+    def reading_job(self, tokens: list[int], rows: Embedding) -> Job:
         return Job(tokens, _READING, self._plain_reader, (), 0, time.perf_counter(), rows)
 
     @cached_property

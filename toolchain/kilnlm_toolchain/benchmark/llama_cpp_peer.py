@@ -7,12 +7,29 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kilnlm_runtime.errors import ModelFileError, UsageError
 
 PROGRAM = "llama-results"
+
+
+def binding() -> Any:
+    try:
+        import llama_cpp
+    except ImportError:
+        raise UsageError(
+            'llama-cpp-python is not installed. Build it for this CPU: pip install ".[bench]"'
+        ) from None
+    return llama_cpp
+
+
+def build() -> str:
+    """The binding's version and CPU features."""
+    features = binding().llama_print_system_info().decode().strip(" |").replace(" = 1", "")
+    return f"llama-cpp-python {binding().__version__}; {features}"
 
 
 class LlamaCpp:
@@ -27,12 +44,7 @@ class LlamaCpp:
         flash_attention: bool = False,
         all_logits: bool = False,
     ) -> None:
-        try:
-            import llama_cpp
-        except ImportError:
-            raise UsageError(
-                'llama-cpp-python is not installed. Build it for this CPU: pip install ".[bench]"'
-            ) from None
+        llama_cpp = binding()
         if on_gpu and not llama_cpp.llama_supports_gpu_offload():
             raise UsageError("This llama-cpp-python has no GPU support. Rebuild it, or use --target cpu.")
         self._library = llama_cpp
@@ -51,9 +63,7 @@ class LlamaCpp:
             raise ModelFileError(f"llama.cpp cannot run {gguf}: {error}. Update llama-cpp-python.") from None
 
     def build(self) -> str:
-        """Its version and CPU features."""
-        features = self._library.llama_print_system_info().decode().strip(" |").replace(" = 1", "")
-        return f"llama-cpp-python {self._library.__version__}; {features}"
+        return build()
 
     def prefill(self, tokens: Sequence[int], start: int) -> int:
         self._model.n_tokens = start  # `eval` drops what the cache holds from there on

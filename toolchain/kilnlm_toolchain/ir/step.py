@@ -4,8 +4,8 @@
 known only at run time, and each row has a token, a cache slot and a position. Vectors (norm weights,
 biases, RoPE frequencies) are always F32. A step is plain data, so it can be stored as JSON.
 
-A decoder's step ends in a `Head`. Any other is an encoder's: a call holds whole texts, nothing is kept between
-calls, and the last op gives the result. Its rows have a segment too.
+A decoder's step ends in a `Head`. Any other is an encoder's: a call holds whole texts, nothing is kept
+between calls, and the last op gives the result. Its rows have a segment too.
 
 An op states the `widths` of its outputs and, if it keeps a part of a sequence's state, its `state_shape`.
 """

@@ -59,6 +59,8 @@ def build_candidates(
 ) -> None:
     """`trials`, if there are any, take the place of the backend's own suggestions."""
     manifest = bundle.manifest
+    if manifest.model.task != "generate":
+        raise UsageError("Tuning times decoders only. For an encoder, compare schedules with `kilnlm bench`.")
     if manifest.kernels != "custom" or "kv" not in manifest.graphs:
         raise UsageError("Tuning times the custom kernels' KV graphs. Export with the default options.")
     if compiler_version() != manifest.iree_version:

@@ -30,7 +30,7 @@ _TEMPLATE = (
 
 
 class Qwen3RerankerConfig(Qwen3Config, kw_only=True):
-    answers: list[int | None] = []  # the ids of `ANSWERS`, which are not in config.json
+    answers: tuple[int | None, ...] = ()  # the ids of `ANSWERS`, which are not in config.json
 
     def keys(self, problems: list[str]) -> Keys:
         if None in self.answers:
