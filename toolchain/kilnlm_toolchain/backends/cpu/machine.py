@@ -18,6 +18,7 @@ from kilnlm_toolchain.backends.cpu.isa import X86, Isa
 from kilnlm_toolchain.backends.cpu.language import LIBRARY, LINE
 from kilnlm_toolchain.backends.cpu.traits import PAGING
 from kilnlm_toolchain.backends.cpu.weights import padded
+from kilnlm_toolchain.backends.interface import FLOAT_TYPES
 from kilnlm_toolchain.ir.activations import place_activations
 from kilnlm_toolchain.ir.paging import scratch_start
 from kilnlm_toolchain.ir.step import DeltaRule, Experts, Step, matrices_read
@@ -96,6 +97,10 @@ class Machine:
         self.cache_type, self.token_ids = step.cache_type, step.token_ids
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
+        self.encodes = step.encodes
+        # See kernels/operands.py. It saves one of the eleven instructions for each slice's product.
+        quantised = {matrix.type for op in step.ops for matrix in matrices_read(op)} - set(FLOAT_TYPES)
+        self.lifts = step.encodes and isa.vnni and quantised == {"Q8_0"}
         if step.encodes:
             self._place_encoder(step)
         else:

@@ -32,6 +32,15 @@ def reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return combine(vector.lane(0), vector.lane(1))
 
 
+def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """`reduce` of as many vectors as each has lanes, with one's result in each lane."""
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(*(a.shuffle(range(odd, 2 * lanes, 2), b) for odd in (0, 1))) for a, b in pairs]
+    return vectors[0]
+
+
 def in_halves(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     if (half := len(vectors) // 2) == 0:
         return vectors[0]

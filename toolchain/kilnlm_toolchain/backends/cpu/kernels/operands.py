@@ -11,21 +11,26 @@ A slice's scale maps its largest magnitude to 127. `sum` is of the values that t
 A correction is -128 times the bytes' sum: what a dot product starts from, for weights whose zero is 128.
 A short one is 2 x i16, for each pair of bytes in a word. It is for a zero of 16, and a half's for one of 32.
 A block's starts are such corrections for each half of a slice and a zero of 32: short ones without VNNI.
+Where the machine `lifts`, a correction also has ROUNDER's bits, so that a dot product reads as a float.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from kilnlm_toolchain.backends.cpu.formats import SLICE, WIDE_BLOCK, WORDS
 from kilnlm_toolchain.backends.cpu.isa import SHORT_ZEROS, X86, Bytes
 from kilnlm_toolchain.backends.cpu.kernels.numerics import (
+    ROUNDER,
+    in_halves,
     inverse_rms,
     largest_magnitude,
     load_slice,
     nearest,
+    reduce_each,
     total,
 )
-from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory
+from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, opaque, stack_memory
 from kilnlm_toolchain.backends.cpu.machine import OPERAND_BYTES, Form, machine, operand_columns, row_bytes
 from kilnlm_toolchain.backends.cpu.values import (
     F32,
@@ -35,6 +40,7 @@ from kilnlm_toolchain.backends.cpu.values import (
     Value,
     constant,
     maximum,
+    minimum,
     select,
 )
 
@@ -48,6 +54,10 @@ def quantize(values: Value) -> tuple[Value, Value]:
     """A slice as integers up to 127, and their scale."""
     largest = largest_magnitude(values)
     return nearest(values, 127 / maximum(largest, 1e-30)), largest * (1 / 127)
+
+
+def _correction(sums: Value) -> Value:
+    return sums * -128 + constant(ROUNDER, F32).bits_as(I32) if machine().lifts else sums * -128
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class QuantizedSlice:
         self.place.store(narrow)
         (self.place + _SCALE).store(scale)
         (self.place + _SUM).store((first + second).to(F32) * scale)
-        (self.place + _CORRECTION).store((first + second) * -128)
+        (self.place + _CORRECTION).store(_correction(first + second))
         (self.place + _FIRST_CORRECTION).store(first * -128)
 
 
@@ -146,6 +156,8 @@ def _add_neighbours(values: Value, step: int) -> Value:
 def prepare(
     x: Value, rows: Value, norm: Value | None, out: Value, width: int, epsilon: float, form: Form
 ) -> None:
+    if machine().encodes and form == "bytes" and norm is None:
+        return _prepare_together(x, rows, out, width)
     for row in loop(0, rows):
         source = x + row * row_bytes(width)
         factor = None if norm is None else inverse_rms(source, width, epsilon)
@@ -162,6 +174,39 @@ def prepare(
                 QuantizedBlock(place).write(lambda at, column=column: normed(column + at))  # type: ignore[misc]
             else:
                 write_slice(place, normed(column), form)
+
+
+def _prepare_together(x: Value, rows: Value, out: Value, width: int) -> None:
+    """The same bytes, from a slice of as many rows as a vector has lanes, whose reductions share their steps."""
+    lanes, size = machine().isa.lanes, OPERAND_BYTES["bytes"]
+    factors, tails = stack_memory(4 * lanes), stack_memory(16 * lanes)
+
+    def cut(values: Value, start: int = 0, stop: int = SLICE) -> list[Value]:
+        return [values.shuffle(range(at, at + lanes)) for at in range(start, stop, lanes)]
+
+    for first in loop(0, rows, lanes):
+        own = [minimum(first + at, rows - 1) for at in range(lanes)]
+        for index in loop(0, width // SLICE):
+            sources = [x + row * row_bytes(width) + index * (4 * SLICE) for row in own]
+            places = [out + (index * rows + row) * size for row in own]
+            magnitudes = [in_halves(cut(each.load(I32[SLICE]) & 0x7FFFFFFF), maximum) for each in sources]
+            largest = reduce_each(magnitudes, maximum).bits_as(F32)
+            opaque(factors).store(127 / maximum(largest, 1e-30))
+            halves: list[list[Value]] = [[], []]
+            for at, (source, place) in enumerate(zip(sources, places, strict=True)):
+                quants = nearest(source.load(F32[SLICE]), (factors + 4 * at).load(F32))
+                place.store(quants.to(I8))
+                for half, start in zip(halves, (0, SLICE // 2), strict=True):
+                    half.append(in_halves(cut(quants, start, start + SLICE // 2), operator.add))
+            early, late = (reduce_each(half, operator.add) for half in halves)
+            scale = largest * (1 / 127)
+            floats = scale, (early + late).to(F32) * scale
+            words = [*(each.bits_as(I32) for each in floats), _correction(early + late), early * -128]
+            pairs = [a.shuffle(range(2 * lanes), b) for a, b in (words[:2], words[2:])]
+            order = [word * lanes + at for at in range(lanes) for word in range(4)]
+            opaque(tails).store(pairs[0].shuffle(order, pairs[1]))
+            for at, place in enumerate(places):
+                (place + _SCALE).store((tails + 16 * at).load(I32[4]))
 
 
 def write_slice(place: Value, values: Value, form: Form) -> None:

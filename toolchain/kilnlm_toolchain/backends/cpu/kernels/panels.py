@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from kilnlm_toolchain.backends.cpu.formats import PANEL, STRIP, Block, Factors, QuantFormat, Strips
+from kilnlm_toolchain.backends.cpu.kernels.numerics import ROUNDER
 from kilnlm_toolchain.backends.cpu.kernels.operands import QuantizedSlice
 from kilnlm_toolchain.backends.cpu.kernels.streams import read_ahead
 from kilnlm_toolchain.backends.cpu.language import loop, stack_memory
@@ -50,7 +51,10 @@ def factors_of(format: QuantFormat, place: Strips) -> FactorsOf:
 
 def add_scaled(dots: Sequence[Value], factors: Factors, row: QuantizedSlice, sum: Value) -> Value:
     """`sum` plus a slice's product, given the integer dot product under each of its scales."""
-    scaled = dots[0].to(F32) * factors.scales[0]
+    if machine().lifts:  # with the same bits, as an f16 scale times ROUNDER is exact
+        scaled = multiply_add(dots[0].bits_as(F32), factors.scales[0], factors.scales[0] * -ROUNDER)
+    else:
+        scaled = dots[0].to(F32) * factors.scales[0]
     for dot, scale in zip(dots[1:], factors.scales[1:], strict=True):
         scaled = multiply_add(dot.to(F32), scale, scaled)
     sum = multiply_add(scaled, row.scale, sum)
