@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -5,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import kilnlm
-from tests.support.needs import shared_folder
+from tests.support.needs import exact_cpu, shared_folder
 from tests.support.tiny_models import write_tiny, write_tiny_hybrid
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -73,3 +74,19 @@ def windowed_bundle(windowed_gguf):
 def recurrent_bundle(tmp_path_factory):
     gguf = write_tiny_hybrid(tmp_path_factory.mktemp("recurrent") / "recurrent.gguf", "f16")
     return kilnlm.export(gguf, gguf.with_name("bundle"))
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """Gives the checkpoint of a case in `support/encoders.py`. It holds a `model.gguf` and its `bundle`."""
+    from tests.support.encoders import save_encoder
+
+    parent = tmp_path_factory.mktemp("encoders")
+
+    @functools.cache
+    def exported(name):
+        folder = save_encoder(parent, name)
+        kilnlm.export(kilnlm.convert(folder, folder / "model.gguf"), folder / "bundle", [exact_cpu()])
+        return folder
+
+    return exported

@@ -77,7 +77,7 @@ def transformers_logits(folder, tokens=TOKENS, loader="AutoModelForCausalLM"):
 
 def convert_with_llama_cpp(folders):
     """Writes theirs.gguf into each folder."""
-    vocabulary = folders[0] / "vocabulary.txt"
+    vocabulary = folders[0] / "usual_vocabulary.txt"
     vocabulary.write_text(json.dumps(synthetic_vocabulary(VOCAB)))
     script = Path(__file__).with_name("their_converter.py")
     command = [sys.executable, script, llama_cpp_source.folder(), vocabulary, *folders]

@@ -15,7 +15,7 @@ from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, gated, open_g
 from kilnlm_toolchain.backends.cpu.kernels.operands import prepare
 from kilnlm_toolchain.backends.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
-from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory, when
+from kilnlm_toolchain.backends.cpu.language import LINE, Variable, kernel, loop, prefetch, stack_memory, when
 from kilnlm_toolchain.backends.cpu.machine import Form, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.settings import Knobs
 from kilnlm_toolchain.backends.cpu.values import F32, Value, ceil_div, constant, minimum, select
@@ -72,6 +72,14 @@ class _Tile:
 
     def operands(self, form: Form) -> Value:
         return self.frame.private + machine().operands[form]
+
+    def ready_output(self, out: Value, matrix: Matrix, panel: Value) -> None:
+        """An encoder's rows outgrow the CPU's caches, and stores that miss would be served one by one."""
+        if machine().encodes:
+            for row in loop(0, self.rows):
+                target = self.frame.shared + out + (self.start + row) * row_bytes(matrix.rows)
+                for at in range(0, SUM_BYTES, LINE):
+                    prefetch(target + panel * SUM_BYTES + at)
 
     def multiply(self, matrix: Matrix, weights: Value, panel: Value, buffer: int = 0) -> Value:
         """`weights` is the matrix's offset. Returns the place of the sums."""
@@ -137,6 +145,7 @@ def project(
         for matrix, (weights, bias, out) in zip(projection.matrices, linears, strict=True):
             own = panel - start
             with when((own >= 0) & (own < matrix.panels)):
+                tile.ready_output(out, matrix, own)
                 sums = tile.multiply(matrix, weights, own)
                 for row in loop(0, tile.rows):
                     target = (
@@ -150,6 +159,7 @@ def project(
 def _gated(tile: _Tile, panel: Value, linears: Sequence[Sequence[Value]], gate: Gate) -> None:
     frame, matrices = tile.frame, tile.projection.matrices
     (_, gate_bias, out), *second = linears
+    tile.ready_output(out, matrices[0], panel)
     gates, *ups = (tile.multiply(matrix, linears[i][0], panel, buffer=i) for i, matrix in enumerate(matrices))
     for row in loop(0, tile.rows):
         opening = _result(frame, matrices[0], gates, row, gate_bias, panel)
