@@ -73,7 +73,10 @@ def _bundle(report: "BundleReport") -> Lines:
         yield "Target", f"{name} ({' '.join(target.features)})"
         yield "Runs here", f"no. {target.obstacle}" if target.obstacle else "yes"
         yield from _types(target.types)
-        yield "Memory", _memory(target.memory) + ("" if plan.encoder else f"; the cache is {target.cache_type}")
+        yield (
+            "Memory",
+            _memory(target.memory) + ("" if plan.encoder else f"; the cache is {target.cache_type}"),
+        )
         yield "Entry points", ", ".join(plan.entry_points)
         if not plan.encoder:
             yield "Decode step", f"dispatches {plan.dispatches_per_step}, tasks {plan.tasks_per_step}"
@@ -104,7 +107,10 @@ def _model(report: "GGUFReport | BundleReport") -> Lines:
         depth = {"layers": config.get("depth", len(layers))} if isinstance(layers, list | tuple) else {}
         yield "Shape", _settings(depth | {key: config[key] for key in shown if config.get(key)})
         if (task := config.get("task", "generate")) != "generate":
-            yield "Task", f"{task}, with {config['pooling']} pooling, of up to {config['usual_context']:,} tokens"
+            yield (
+                "Task",
+                f"{task}, with {config['pooling']} pooling, of up to {config['usual_context']:,} tokens",
+            )
 
 
 def _types(types: "dict[str, TypeUse]") -> Lines:

@@ -23,7 +23,9 @@ def list() -> None:
             targets = ", ".join(bundle.manifest.targets)
         except BundleError as error:
             size, task, targets = "", "", str(error)
-        rows.append((name, size, time.strftime("%Y-%m-%d", time.localtime(folder.stat().st_mtime)), task, targets))
+        rows.append(
+            (name, size, time.strftime("%Y-%m-%d", time.localtime(folder.stat().st_mtime)), task, targets)
+        )
     width = max(len(row[0]) for row in rows)
     for name, size, day, task, targets in rows:
         print(printable(f"{name:{width}}  {size:>9}  {day:10}  {task:8}  {targets}"))

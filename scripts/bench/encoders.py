@@ -39,7 +39,9 @@ NOMIC_KEYS = {
 
 def write_nomic(path: Path, minilm: Path) -> None:
     """nomic-embed-text's shapes in Q8_0, with seeded weights. MiniLM has the same vocabulary."""
-    words = {key: value for key, value in GGUFFile(minilm).metadata.items() if key.startswith("tokenizer.ggml")}
+    words = {
+        key: value for key, value in GGUFFile(minilm).metadata.items() if key.startswith("tokenizer.ggml")
+    }
     metadata = {"general.architecture": "nomic-bert", "general.name": "nomic-embed-text (seeded weights)"}
     metadata |= {f"nomic-bert.{key}": value for key, value in NOMIC_KEYS.items()} | words
     names = ["token_types.weight", *(f"blk.{index}.attn_qkv.weight" for index in range(12))]
@@ -86,7 +88,9 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    minilm, nomic = (arguments.folder / f"{name}-Q8_0.gguf" for name in ("all-MiniLM-L6-v2", "nomic-embed-text"))
+    minilm, nomic = (
+        arguments.folder / f"{name}-Q8_0.gguf" for name in ("all-MiniLM-L6-v2", "nomic-embed-text")
+    )
     kilnlm.convert(MINILM, minilm, "q8_0")
     write_nomic(nomic, minilm)
 

@@ -16,7 +16,10 @@ CONTEXT = 420  # past two blocks of keys
 QUERY = "Where is the kiln?"
 _WORDS = "The kiln at Zürich fires 12 bowls, and 京都 wants 30 more. "
 # About a token for each character: within a block of queries, around its end, and of several blocks of keys.
-TEXTS = ["a", *((_WORDS * 8)[start : start + size] for start, size in enumerate((9, 31, 38, 39, 40, 75, 230)))]
+TEXTS = [
+    "a",
+    *((_WORDS * 8)[start : start + size] for start, size in enumerate((9, 31, 38, 39, 40, 75, 230))),
+]
 _LETTERS = [*string.ascii_lowercase, *string.digits, *"?,.<>/[]京"]
 _SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 2, "max_position_embeddings": CONTEXT}
@@ -32,35 +35,41 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "bert": Case("BertModel", {"hidden_size": 40, "intermediate_size": 70}, "WordPiece", "mean", ((24, True),)),
+    "bert": Case(
+        "BertModel", {"hidden_size": 40, "intermediate_size": 70}, "WordPiece", "mean", ((24, True),)
+    ),
     "xlm-roberta": Case("XLMRobertaModel", {"type_vocab_size": 1}, "Unigram", "cls"),
     "nomic-bert": Case("NomicBertModel", {}, "WordPiece", "mean"),
     "gemma-embedding": Case(
         "Gemma3TextModel",
         _GROUPED
         | {"use_bidirectional_attention": True, "sliding_window": 14, "query_pre_attn_scalar": 16}
-        | {"layer_types": ["sliding_attention", "full_attention"]},
+        | {"num_hidden_layers": 6},
         "BPE",
         "mean",
         ((96, False), (64, False)),
     ),
     "bert-reranker": Case("BertForSequenceClassification", {"num_labels": 1}, "WordPiece"),
-    "xlm-reranker": Case("XLMRobertaForSequenceClassification", {"num_labels": 1, "type_vocab_size": 1}, "Unigram"),
+    "xlm-reranker": Case(
+        "XLMRobertaForSequenceClassification", {"num_labels": 1, "type_vocab_size": 1}, "Unigram"
+    ),
     "Qwen3-Reranker": Case("Qwen3ForCausalLM", _GROUPED | {"max_position_embeddings": 800}, "BPE"),
 }
 
 
-def save_encoder(parent, name, **changes):
+def save_encoder(parent, name):
     import transformers
 
     case, folder = CASES[name], parent / name
     kind = getattr(transformers, case.model_class)
     torch.manual_seed(0)
-    save_model(folder, kind(kind.config_class(**_SIZES | case.config | changes)))
-    tokenizer = {"WordPiece": _wordpiece, "Unigram": _unigram, "BPE": _byte_level}[case.tokenizer](folder, case)
+    save_model(folder, kind(kind.config_class(**_SIZES | case.config)))
+    tokenizer = {"WordPiece": _wordpiece, "Unigram": _unigram, "BPE": _byte_level}[case.tokenizer](
+        folder, case
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     if case.pooling:
-        _save_modules(folder, case, (_SIZES | case.config | changes)["hidden_size"])
+        _save_modules(folder, case, (_SIZES | case.config)["hidden_size"])
     return folder
 
 
@@ -99,6 +108,7 @@ def _byte_level(folder, case):
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
     tokenizer.add_special_tokens(ends := ["<|im_start|>", "<|im_end|>"])
     if case.pooling:
+        edit_json(folder / "tokenizer_config.json", {"eos_token": ends[1]})
         marks = [(each, tokenizer.token_to_id(each)) for each in ends]
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(" $A ".join(ends), None, marks)
     return tokenizer

@@ -2,8 +2,6 @@
 
 import json
 
-import numpy as np
-
 from kilnlm_toolchain.benchmark import llama_cpp_peer
 from tests.support.needs import require_program
 
@@ -22,12 +20,6 @@ def tokenize(gguf, text, add_bos=True, special=True):
         "llama-tokenize", "-m", gguf, "--stdin", "--ids", "--no-escape", *options, stdin=text.encode()
     )
     return json.loads(output)
-
-
-def embed(gguf, texts):
-    """Vectors of unit length."""
-    options = ["--embd-separator", "<|>", "--embd-output-format", "array", "--no-escape", "-t", "1", "-fa", "off"]
-    return np.array(json.loads(_run("llama-embedding", "-m", gguf, "-p", "<|>".join(texts), *options)))
 
 
 def quantize(gguf, output, type):

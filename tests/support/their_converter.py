@@ -24,7 +24,13 @@ def main(root, vocabulary, *folders):
     for folder in map(Path, folders):
         (name,) = json.loads((folder / "config.json").read_text())["architectures"]
         kind = conversion.get_model_class(name)
-        model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", eager=True, sentence_transformers_dense_modules=True)
+        model = kind(
+            folder,
+            gguf.LlamaFileType.ALL_F32,
+            folder / "theirs.gguf",
+            eager=True,
+            sentence_transformers_dense_modules=True,
+        )
         type(getattr(model, "impl", model)).set_vocab = set_vocab
         model.write()
 

@@ -85,7 +85,9 @@ def strips_space(definition: Json, problems: list[str]) -> bool:
     return strips
 
 
-def surrounding_tokens(definition: Json, problems: list[str], is_bert: bool = False) -> tuple[list[int], list[int]]:
+def surrounding_tokens(
+    definition: Json, problems: list[str], is_bert: bool = False
+) -> tuple[list[int], list[int]]:
     """The ids that go before and after a plain prompt."""
     sides: tuple[list[int], list[int]] = [], []
     for step in steps_of(definition, "post_processor"):

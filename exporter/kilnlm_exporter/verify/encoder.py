@@ -84,17 +84,25 @@ class EncoderVerifier:
     def check_repeatable(self) -> None:
         alone = np.concatenate([self._encoder.encode([text]) for text in self._texts])
         same = alone.tobytes() == self._results.tobytes()
-        self._report.add("repeatable", same, f"a text {'keeps every bit' if same else 'differs'} beside others")
+        self._report.add(
+            "repeatable", same, f"a text {'keeps every bit' if same else 'differs'} beside others"
+        )
 
     def _check_ids(self, name: str, expected: Sequence[int]) -> None:
         same = self._ids == list(expected)
-        self._report.add(name, same, f"the {len(self._ids)} ids of the test text {'agree' if same else 'differ'}")
+        self._report.add(
+            name, same, f"the {len(self._ids)} ids of the test text {'agree' if same else 'differ'}"
+        )
 
     def _text_of(self, length: int, start: int) -> Text:
         """A reranker's second half is of the second segment, if it has one."""
         opening, closing = self._model.tokenizer.frame
         count = max(length - len(opening + closing), 0)
-        tokens = [*opening, *itertools.islice(itertools.cycle(self._ids or [0]), start, start + count), *closing]
+        tokens = [
+            *opening,
+            *itertools.islice(itertools.cycle(self._ids or [0]), start, start + count),
+            *closing,
+        ]
         is_pair = self._manifest.model.task == "rerank" and self._encoder.plan.segments > 1
         return Text(tokens, len(tokens) // 2 * is_pair)
 

@@ -54,7 +54,10 @@ class Reference:
     def encode(self, texts: Sequence[Text]) -> np.ndarray:
         """An encoder's result for each text."""
         (tokens, segments), lengths = encoder_arguments(texts)
-        slots, positions = np.repeat(range(len(texts)), lengths), np.concatenate(list(map(np.arange, lengths)))
+        slots, positions = (
+            np.repeat(range(len(texts)), lengths),
+            np.concatenate(list(map(np.arange, lengths))),
+        )
         fused = [layer.op for layer in self._model.layers]
         states = ops.new_states(fused, len(texts), int(lengths.max()), self.dtype, self.dtype)
         call = _Call(self, torch.tensor(np.stack([tokens, slots, positions, segments])), states)
@@ -69,9 +72,7 @@ class Reference:
         )
         mark = self._config.vocab if 0 < self._config.short_context < count else 0
         ids = [int(token) + mark for token in tokens]
-        call = _Call(
-            self, torch.tensor([ids, [0] * count, range(count)]), states
-        )
+        call = _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
         stream, logits = self._graph(call, kept)
         return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
 

@@ -53,6 +53,7 @@ def chat(
 
     options = shared.generation_options(locals())
     model = shared.recipe(locals()).load()
+    model.jobs.require_decoder()
     opening = [] if system is None else [{"role": "system", "content": system}]
     model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # fail before any typing
     defaults = {

@@ -43,7 +43,7 @@ class _Lane:
         self.arguments: list[Held] = []
         self.scratch: Held | None = None
         self.rows = self.next_op = 0
-        self.op_seconds = 1.0  # for one row, as last measured
+        self.op_seconds = 1e-4  # for one row, as last measured
 
     def take_texts(self) -> list[Text]:
         self.jobs, self.rows, self.next_op = [], 0, 0
@@ -119,11 +119,14 @@ class Encoder:
         lane.scratch = lane.scratch or self._new_scratch(max(lane.rows, abi.ENCODER_ROWS))
         first, started = lane.next_op, time.perf_counter()
         end = min(first + max(int(seconds / (lane.op_seconds * lane.rows)), 1), self.plan.ops)
+        lane.next_op = 0  # ops work in place, so after Ctrl-C the call must start again
         result, lane.scratch = self.module.call("encode_ops", *lane.arguments, first, end, lane.scratch)
         measured = (time.perf_counter() - started) / ((end - first) * lane.rows)
         # Ops differ, so a quick one must not let many slow ones follow it.
-        lane.next_op, lane.op_seconds = end, max(measured, min(lane.op_seconds, 1e-4) / 2)
-        if end == self.plan.ops:
+        lane.op_seconds = max(measured, lane.op_seconds / 2)
+        if end < self.plan.ops:
+            lane.next_op = end
+        else:
             for job, values in zip(lane.jobs, self.module.download(result), strict=True):
                 _finish(job, values)
 

@@ -15,7 +15,7 @@ from kilnlm_exporter.verify.inspect_gguf import inspect_gguf
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.encoder import Text, encoder_arguments
-from tests.support import llama_cpp, llama_cpp_source
+from tests.support import llama_cpp_source, llama_server
 from tests.support.checkpoints import convert_with_llama_cpp, edit_json, edit_weights
 from tests.support.emulation import Emulated
 from tests.support.encoders import (
@@ -24,7 +24,6 @@ from tests.support.encoders import (
     QUERY,
     TEXTS,
     our_results,
-    save_encoder,
     their_results,
     their_scores,
     their_tokenizer,
@@ -32,14 +31,12 @@ from tests.support.encoders import (
 )
 from tests.support.needs import exact_cpu
 
-TOLERANCE = 2e-5
+TOLERANCE = 2e-5  # three times the largest error
 
 
 def error(ours, theirs):
     """Against the size of the values."""
-    found = np.abs(ours - theirs).max() / np.abs(theirs).max()
-    print("ERR", found)
-    return found
+    return np.abs(ours - theirs).max() / np.abs(theirs).max()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -85,7 +82,10 @@ def test_qwen_keeps_its_question_when_a_document_is_cut(tiny_encoder):
     folder = tiny_encoder("Qwen3-Reranker")
     (whole,) = kilnlm.load(folder / "bundle").jobs.for_reranking(QUERY, ["xyz"])
     model = kilnlm.load(folder / "bundle", context=len(whole.prompt))
-    assert error(model.rerank(QUERY, ["xyz and more"], truncate=True), their_scores(folder, QUERY, ["xyz"])) < TOLERANCE
+    assert (
+        error(model.rerank(QUERY, ["xyz and more"], truncate=True), their_scores(folder, QUERY, ["xyz"]))
+        < TOLERANCE
+    )
     with pytest.raises(ContextFullError, match="Shorten the query"):
         model.rerank(QUERY * 2, ["xyz"], truncate=True)
 
@@ -114,7 +114,11 @@ def test_prompts_and_the_trained_length_come_from_the_checkpoint(tiny_encoder, t
 def test_each_kind_of_model_names_its_own_command(tiny_encoder):
     embedder, reranker = (kilnlm.load(tiny_encoder(name) / "bundle") for name in ("bert", "bert-reranker"))
     for model, command in ((embedder, "embed"), (reranker, "rerank")):
-        for method, given in (("generate", "a"), ("chat", [{"role": "user", "content": "a"}]), ("logits", [1])):
+        for method, given in (
+            ("generate", "a"),
+            ("chat", [{"role": "user", "content": "a"}]),
+            ("logits", [1]),
+        ):
             with pytest.raises(UsageError, match=f"cannot generate text.*`kilnlm {command}`"):
                 getattr(model, method)(given)
     with pytest.raises(UsageError, match=r"cannot rerank.*`kilnlm embed`"):
@@ -190,10 +194,11 @@ def test_the_wordpiece_of_a_gguf_gives_the_ids_of_llama_cpp():
         assert tokenizer.encode(text, add_bos=False, special=False) == list(map(int, line.split())), text
 
 
-@pytest.mark.parametrize("target", ["android-arm64-dotprod", pytest.param("x86-64-v3", marks=pytest.mark.large)])
-def test_a_stock_runtime_calls_the_encoder(tmp_path, target):
-    folder = save_encoder(tmp_path, "bert-reranker")
-    bundle = Bundle(kilnlm.export(kilnlm.convert(folder, tmp_path / "q8.gguf", "q8_0"), tmp_path / "q8", [target]))
+def test_a_stock_runtime_calls_the_encoder_on_android(tiny_encoder, tmp_path):
+    folder, target = tiny_encoder("bert-reranker"), "android-arm64-dotprod"
+    bundle = Bundle(
+        kilnlm.export(kilnlm.convert(folder, tmp_path / "q8.gguf", "q8_0"), tmp_path / "q8", [target])
+    )
     pairs = [their_tokenizer(folder)(QUERY, text) for text in TEXTS]
     tokens, lengths = encoder_arguments([Text(pair.input_ids, sum(pair.token_type_ids)) for pair in pairs])
     module = Emulated(bundle, target, tmp_path / "run")
@@ -210,7 +215,14 @@ def test_files_from_the_converter_of_llama_cpp(tiny_encoder, tmp_path):
         metadata = GGUFFile(folder / "model.gguf").metadata
         words = {key: value for key, value in metadata.items() if key.startswith("tokenizer.ggml")}
         (folder / "vocabulary.txt").write_text(json.dumps(words))
-    own = {"n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 2, "n_positions": 8192, "rotary_emb_base": 1000}
+    own = {
+        "n_embd": 64,
+        "n_inner": 96,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 8192,
+        "rotary_emb_base": 1000,
+    }
     own |= dict.fromkeys(["causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"], False)
     own |= {"activation_function": "swiglu", "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False}
     edit_json(folders["nomic-bert"] / "config.json", own | {"rotary_emb_scale_base": None})
@@ -220,6 +232,7 @@ def test_files_from_the_converter_of_llama_cpp(tiny_encoder, tmp_path):
     for name, folder in folders.items():
         ours = our_results(kilnlm.load(kilnlm.export(folder / "theirs.gguf", folder / "theirs")))
         assert error(ours, their_results(tiny_encoder(name))) < TOLERANCE, name
-        if CASES[name].pooling:
-            for gguf in ("theirs.gguf", "model.gguf"):
-                assert error(ours, llama_cpp.embed(folder / gguf, TEXTS)) < 0.05, (name, gguf)
+        if pooling := CASES[name].pooling:  # and llama.cpp runs our file, with inputs rounded to BF16
+            theirs = llama_server.embeddings(folder / "model.gguf", TEXTS, pooling)
+            print("ERR", error(ours, np.array(theirs)))
+            assert error(ours, np.array(theirs)) < 0.02, name

@@ -63,7 +63,9 @@ def measure_encoder(
         device, texts = model.module.device, sample_texts(model, count)
         contenders: dict[str, Ways] = {OURS: [partial(_encode, model)], **(peers or {})}
         if gguf:
-            builds = [LlamaCppEncoder(gguf, abi.ENCODER_ROWS, device.threads, flash) for flash in (False, True)]
+            builds = [
+                LlamaCppEncoder(gguf, abi.ENCODER_ROWS, device.threads, flash) for flash in (False, True)
+            ]
             contenders["llama.cpp"] = [
                 partial(opened.enter_context(closing(build)).encode, width=model.width, together=together)
                 for build in builds
@@ -73,7 +75,10 @@ def measure_encoder(
         times = [{name: _timed(way, texts) for name, way in chosen.items()} for _ in range(rounds)]
         tokens, rates = sum(map(len, texts)), {}
         for name in chosen:
-            taken, ratio = median(each[name] for each in times), median(each[name] / each[OURS] for each in times)
+            taken, ratio = (
+                median(each[name] for each in times),
+                median(each[name] / each[OURS] for each in times),
+            )
             rates[name] = Rate(count / taken, tokens / taken, ratio)
         profile = _profile(model.encoder, spec_of(bundle, target).step, texts) if profiled else None
         setting = bundle.manifest.model.name, device.describe(), target, device.threads

@@ -13,7 +13,9 @@ _MOST_TEXTS = 64  # in a call
 
 
 class LlamaCppEncoder:
-    def __init__(self, gguf: Path, rows: int, threads: int | None = None, flash_attention: bool = False) -> None:
+    def __init__(
+        self, gguf: Path, rows: int, threads: int | None = None, flash_attention: bool = False
+    ) -> None:
         """A call takes up to `rows` tokens."""
         self._library = library = binding()
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
@@ -33,7 +35,10 @@ class LlamaCppEncoder:
     def tokenize(self, text: str) -> list[int]:
         """With no marks around it."""
         library, data = self._library, text.encode()
-        ids, vocabulary = (library.llama_token * (len(data) + 8))(), library.llama_model_get_vocab(self._model)
+        ids, vocabulary = (
+            (library.llama_token * (len(data) + 8))(),
+            library.llama_model_get_vocab(self._model),
+        )
         return ids[: library.llama_tokenize(vocabulary, data, len(data), ids, len(ids), False, False)]
 
     def encode(self, texts: Sequence[Sequence[int]], width: int, together: bool = True) -> np.ndarray:
@@ -49,7 +54,9 @@ class LlamaCppEncoder:
             failed = library.llama_decode(self._context, batch)
             for index in range(len(group)):
                 if failed or not (values := library.llama_get_embeddings_seq(self._context, index)):
-                    raise ModelFileError("llama.cpp gives no pooled result. Use a file that names its pooling.")
+                    raise ModelFileError(
+                        "llama.cpp gives no pooled result. Use a file that names its pooling."
+                    )
                 results.append(values[:width])
         return np.array(results, np.float32)
 
