@@ -42,8 +42,9 @@ def write_nomic(path: Path, minilm: Path) -> None:
     words = {
         key: value for key, value in GGUFFile(minilm).metadata.items() if key.startswith("tokenizer.ggml")
     }
-    metadata = {"general.architecture": "nomic-bert", "general.name": "nomic-embed-text (seeded weights)"}
-    metadata |= {f"nomic-bert.{key}": value for key, value in NOMIC_KEYS.items()} | words
+    named = {"general.architecture": "nomic-bert", "general.name": "nomic-embed-text (seeded weights)"}
+    metadata: dict[str, Any] = named | words
+    metadata |= {f"nomic-bert.{key}": value for key, value in NOMIC_KEYS.items()}
     names = ["token_types.weight", *(f"blk.{index}.attn_qkv.weight" for index in range(12))]
     blueprint = read_blueprint(metadata, len(words["tokenizer.ggml.tokens"]), [], names)
     assert blueprint

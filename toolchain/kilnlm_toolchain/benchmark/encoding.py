@@ -13,6 +13,7 @@ import numpy as np
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
+from kilnlm_runtime.engine.batcher import LONG_RUN
 from kilnlm_runtime.engine.encoder import Encoder, Text, encoder_arguments
 from kilnlm_runtime.generation.prompt_rows import Encoded
 from kilnlm_runtime.model import Model
@@ -107,7 +108,13 @@ def describe(found: Encoding) -> str:
 
 def _encode(model: Model, texts: Texts) -> None:
     """As `embed` and `rerank` do, once they have the ids."""
-    model._run([model.jobs.reading_job(list(text), Encoded(0)) for text in texts])
+    jobs = [model.jobs.reading_job(list(text), Encoded(0)) for text in texts]
+    for job in jobs:
+        model.runner.add(job)
+    for job in jobs:
+        while not job.done:
+            model.runner.step(LONG_RUN)
+        job.result()
 
 
 def _timed(way: Callable[[Texts], object], texts: Texts) -> float:
@@ -123,7 +130,7 @@ def _fastest_way(ways: Ways, texts: Texts) -> Callable[[Texts], object]:
 def _profile(encoder: Encoder, step: Step, texts: Texts) -> dict[str, float]:
     """Each op is timed in a call of its own, less a call of none."""
     module, lengths = encoder.module, np.cumsum([len(text) for text in texts])
-    fitting = [Text(text) for text in texts[: max(np.count_nonzero(lengths <= abi.ENCODER_ROWS), 1)]]
+    fitting = [Text(text) for text in texts[: max(int((lengths <= abi.ENCODER_ROWS).sum()), 1)]]
     arguments = list(map(module.upload, encoder_arguments(fitting)))
     scratch = module.call("new_scratch", abi.ENCODER_ROWS)
 

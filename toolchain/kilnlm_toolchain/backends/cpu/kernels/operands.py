@@ -177,7 +177,7 @@ def prepare(
 
 
 def _prepare_together(x: Value, rows: Value, out: Value, width: int) -> None:
-    """The same bytes, from a slice of as many rows as a vector has lanes, whose reductions share their steps."""
+    """The same bytes. It takes a slice of a row for each lane, and their reductions share their steps."""
     lanes, size = machine().isa.lanes, OPERAND_BYTES["bytes"]
     factors, tails = stack_memory(4 * lanes), stack_memory(16 * lanes)
 
