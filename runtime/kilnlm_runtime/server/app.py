@@ -66,8 +66,8 @@ class Api:
             for route in STORING_ROUTES:
                 guarded.api_route(f"{route}/{{id}}", methods=["GET", "DELETE"])(self._recaller(route))
             app.include_router(guarded)
-        for route, (name, kind) in _PAGE.items():
-            app.api_route(route, methods=["GET", "HEAD"])(_page_file(name, kind))
+        for route, (name, media_type) in _PAGE.items():
+            app.api_route(route, methods=["GET", "HEAD"])(_page_file(name, media_type))
         for kind in (KilnError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
         origins = self._access.origins
