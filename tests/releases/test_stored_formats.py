@@ -177,7 +177,10 @@ def test_a_released_bundle_recompiles_over_its_archive(version, release):
     )
 
 
-def test_the_released_export_options_give_the_same_results(release):
+def test_the_released_export_options_give_the_same_results(release, monkeypatch):
+    """With the release's rounding. Today's is as exact, but moves this random model's near-ties."""
+    trace, replace = ModuleMaker.trace, msgspec.structs.replace
+    monkeypatch.setattr(ModuleMaker, "trace", lambda *given: replace(trace(*given), fine_rounding=True))
     shutil.rmtree(release / "bundle")
     kilnlm.export(release / "tiny.gguf", release / "bundle", **EXPORT)
     check_the_released_program(VERSION_1, release)

@@ -23,8 +23,8 @@ CLAMPED_SLOPE, CLAMPED_LIMIT = 1.702, 7.0
 L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE rotates together
 CacheType = Literal["f16", "f32", "q8_0"]
-# Versions 2 and 3 only add ops, and fields with defaults.
-STEP_FORMAT = Versioned[Json]("step", (lambda step: step,) * 2)
+# A bundle of version 1 is compiled again unasked, so it keeps its rounding, and with that its tokens.
+STEP_FORMAT = Versioned[Json]("step", (lambda step: step | {"fine_rounding": True}, lambda step: step))
 
 
 class Activation(Strict, frozen=True):
@@ -308,6 +308,7 @@ class Step(Strict, frozen=True):
     context: int  # the most positions of a sequence
     cache_type: CacheType
     version: int = STEP_FORMAT.version
+    fine_rounding: bool = False  # an f16 cache holds floats, and at most 32 activations share a scale
 
     @property
     def head(self) -> Head:

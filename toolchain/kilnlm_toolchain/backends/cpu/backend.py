@@ -17,7 +17,7 @@ from kilnlm_toolchain.backends.cpu.machine import BATCH, Machine
 from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
-from kilnlm_toolchain.ir.schedule import ROWS, shape_of
+from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
 from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Step, linears
 from kilnlm_toolchain.ir.tensors import WeightSource
 from kilnlm_toolchain.module.entry_points import STOP, entry_functions
@@ -61,7 +61,7 @@ def emit(spec: ModuleSpec) -> Emitted:
         scratch_bytes=machine.scratch_start + machine.shared_bytes + machine.private_bytes,
         slot_bytes=machine.state.bytes(spec.slot_context, rows=spec.slot_context),
         dispatches_per_step=1,
-        tasks_per_step=1 + sum(_decoding_tasks(op, spec) for op in step.ops),
+        tasks_per_step=1 + sum(_decoding_tasks(op, machine, rules) for op in step.ops),
         choices={
             str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes
         },
@@ -73,9 +73,9 @@ def emit(spec: ModuleSpec) -> Emitted:
     return Emitted("\n".join([kernels, module, public]), (*spec.target.flags, _NO_HOISTING), plan)
 
 
-def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
+def _decoding_tasks(op: Op, machine: Machine, rules: tuple[Rule, ...]) -> int:
     if isinstance(op, Project | Head):
-        projection = projection_of(op, isa_of(spec.target), spec.schedule.get("cpu", ()))
+        projection = projection_of(op, machine, rules)
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
     if isinstance(op, DeltaRule):
         return op.decays.width

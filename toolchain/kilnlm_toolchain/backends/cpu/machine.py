@@ -92,7 +92,8 @@ class Machine:
         self.cache_type, self.token_ids = step.cache_type, step.token_ids
         self.query_tile = 12 if isa.registers == 32 else 6  # queries that attend together, two registers each
         self.head_bytes = max(row_bytes(op.head_size) for op in step.attentions)
-        self.attends_in_pairs = isinstance(isa, X86) and step.cache_type != "f32"
+        self._fine = step.fine_rounding
+        self.attends_in_pairs = isinstance(isa, X86) and step.cache_type != "f32" and not self._fine
         self.paging = PAGING if self.attends_in_pairs else replace(PAGING, f16_scale_bytes=0)
         self.state = self.paging.state(step.ops, step.cache_type)
         self.scratch_start = scratch_start(self.state, step.context)
@@ -146,7 +147,7 @@ class Machine:
         self.expert_hidden = shared.take((pairs + 1) * max(prepared(op.matrices()[2], True) for op in ops))
 
     def form(self, type: str, by_slice: bool = False) -> Form:
-        return form_for(self.isa, type, by_slice)
+        return form_for(self.isa, type, by_slice or self._fine)
 
 
 def machine() -> Machine:

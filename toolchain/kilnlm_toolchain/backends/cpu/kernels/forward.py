@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from kilnlm_runtime.bundle.abi import BAD_ROW, NO_TOKEN, STOP_TOKENS
 from kilnlm_toolchain.backends.cpu.formats import panel_count
-from kilnlm_toolchain.backends.cpu.isa import Isa
 from kilnlm_toolchain.backends.cpu.kernels.argmax import best_token
 from kilnlm_toolchain.backends.cpu.kernels.attend import attend
 from kilnlm_toolchain.backends.cpu.kernels.experts import Mixture, experts
@@ -19,7 +18,7 @@ from kilnlm_toolchain.backends.cpu.kernels.rowwise import add_norm, embed, multi
 from kilnlm_toolchain.backends.cpu.kernels.sample import Request, records_are_valid, sample
 from kilnlm_toolchain.backends.cpu.kernels.tasks import join_call, prefetch_when_idle, tasks
 from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory, when, while_
-from kilnlm_toolchain.backends.cpu.machine import PAGE, form_for, machine, row_bytes
+from kilnlm_toolchain.backends.cpu.machine import PAGE, Machine, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.settings import knobs_for
 from kilnlm_toolchain.backends.cpu.values import F32, I32, Value, constant, pointer_to, select
 from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
@@ -53,20 +52,20 @@ CONSTANTS = ("output", "count", "first", "steps", "ops", "record_words", "mask_w
 _NO_WINDOW = 1 << 40
 
 
-def projection_of(op: Project | Head, isa: Isa, rules: tuple[Rule, ...]) -> Projection:
+def projection_of(op: Project | Head, m: Machine, rules: tuple[Rule, ...]) -> Projection:
     return Projection(
         op.x.width,
         _epsilon(op.norm),
-        tuple(_matrix(linear.matrix, linear, isa) for linear in linears(op)),
-        tuple(knobs_for(shape_of(op, rows), isa, rules) for rows in ROWS),
+        tuple(_matrix(linear.matrix, linear, m) for linear in linears(op)),
+        tuple(knobs_for(shape_of(op, rows), m.isa, rules) for rows in ROWS),
         op.gate if isinstance(op, Project) else None,
         isinstance(op, Project) and op.residual is not None,
         op.cap if isinstance(op, Head) else 0.0,
     )
 
 
-def _matrix(weight: Weight, linear: Linear, isa: Isa, by_slice: bool = False) -> Matrix:
-    return Matrix(weight.type, weight.rows, linear.bias is not None, form_for(isa, weight.type, by_slice))
+def _matrix(weight: Weight, linear: Linear, m: Machine, by_slice: bool = False) -> Matrix:
+    return Matrix(weight.type, weight.rows, linear.bias is not None, m.form(weight.type, by_slice))
 
 
 def _epsilon(norm: Norm | None) -> float | None:
@@ -143,7 +142,7 @@ class Forward:
         prefetch_when_idle(frame.place, self._offset(first), *map(constant, sizes))
 
     def _projection(self, op: Project | Head) -> Projection:
-        return projection_of(op, machine().isa, self._rules)
+        return projection_of(op, machine(), self._rules)
 
     def _offset(self, value: Activation | Weight | Norm | None) -> Value:
         if isinstance(value, Activation):
@@ -171,7 +170,7 @@ class Forward:
                 route(place, first, at(scores), scales, at(op.out), scores.width, op.used, op.normalise)
             case Experts(norm=norm):
                 each = zip(op.matrices(), op.linears, (False, False, True), strict=True)
-                matrices = tuple(_matrix(one, linear, machine().isa, last) for one, linear, last in each)
+                matrices = tuple(_matrix(one, linear, machine(), last) for one, linear, last in each)
                 mixture = Mixture(op.count, op.used, norm.epsilon, matrices, op.gate, op.residual is not None)
                 offsets = [at(part) for linear in op.linears for part in (linear.matrix, linear.bias)]
                 experts(place, mixture, first, at(op.x), at(norm), at(op.routes), at(op.out), *offsets)
