@@ -73,7 +73,8 @@ def test_any_change_to_a_schedule_gives_valid_knobs_or_is_refused(tmp_path_facto
 
 
 @pytest.mark.parametrize("rows", ROWS)
-def test_every_suggested_candidate_is_valid_and_differs_from_the_default(rows):
-    shape = Shape(rows, 576, 1536, "Q8_0")
+@pytest.mark.parametrize("matrix", [(576, 1536, "Q8_0"), (8192, 2048, "Q4_K")], ids=str)
+def test_every_suggested_candidate_is_valid_and_differs_from_the_default(rows, matrix):
+    shape = Shape(rows, *matrix)
     knobs = [knobs_for(shape, ISA, (Rule(use=settings),)) for settings in candidates(shape)]
     assert len({knobs_for(shape, ISA), *knobs}) == len(knobs) + 1 > 3

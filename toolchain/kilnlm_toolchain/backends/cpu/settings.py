@@ -22,8 +22,12 @@ class Knobs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def knobs_for(shape: Shape, isa: Isa, rules: tuple[Rule, ...] = ()) -> Knobs:
     variant, tile = _default_variant_and_tile(shape)
     # Wide blocks are unpacked once for a tile, but each worker rounds it, and it must stay in the cache.
-    tall = form_for(isa, shape.format) == "blocks" and shape.k <= 2048 and shape.n >= 4096
+    tall = form_for(isa, shape.format) == "blocks" and _suits_tall_tiles(shape)
     return resolve(rules, shape, Knobs(variant, tile, 128 if tall else 64, isa.prefetch_bytes))
+
+
+def _suits_tall_tiles(shape: Shape) -> bool:
+    return shape.k <= 2048 and shape.n >= 4096
 
 
 def _default_variant_and_tile(shape: Shape) -> tuple[Variant, int]:
@@ -34,7 +38,7 @@ def _default_variant_and_tile(shape: Shape) -> tuple[Variant, int]:
 def candidates(shape: Shape) -> list[Overrides]:
     options: dict[str, tuple[int | str, ...]] = {"tile": (32, 128)}
     if shape.m == "9+":
-        options["row_tile"] = (32, 64, 128)
+        options["row_tile"] = (32, 96 if _suits_tall_tiles(shape) else 128)  # no default of any CPU
     else:
         options |= {"variant": ("gemv", "gemm"), "prefetch": (768, 2048, 6144)}
     default = dict(zip(("variant", "tile"), _default_variant_and_tile(shape), strict=True))
