@@ -83,7 +83,7 @@ def _failure(purpose: str, status: int, said: str) -> DeviceError:
         return DeviceMemoryError(
             "The phone ran out of memory. Close other apps, or use a smaller model or quantisation."
         )
-    if status == _ILLEGAL_INSTRUCTION or "Illegal instruction" in said:
+    if status == _ILLEGAL_INSTRUCTION or "Illegal instruction" in said or "this CPU lacks" in said:
         return DeviceError(
             "The phone's CPU lacks an instruction that the module uses. Try --target android-arm64."
         )
