@@ -246,9 +246,11 @@ def test_the_cached_bundle_follows_its_file(tiny_bundle, tmp_path):
     assert (cached_bundle(gguf) / "manifest.json").read_text() != first[1]
 
 
-def test_recompiling_migrates_a_bundle_from_another_iree(tiny_bundle, bundle):
+def test_recompiling_migrates_a_bundle_from_another_iree(tiny_bundle, bundle, monkeypatch):
     manifest = json.loads((bundle / "manifest.json").read_text())
     (bundle / "manifest.json").write_bytes(encode_manifest(manifest | {"iree_version": "3.1.0"}))
+    assert kilnlm.load(bundle).logits([1, 2]).tolist() == kilnlm.load(tiny_bundle).logits([1, 2]).tolist()
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda **_: [])  # as with the runtime alone
     with pytest.raises(kilnlm.BundleError, match=r"IREE 3\.1\.0.*kilnlm recompile"):
         kilnlm.load(bundle)
     subprocess.run(command("recompile", bundle), check=True)

@@ -129,7 +129,7 @@ def test_an_export_runs_as_peft_does_and_verifies(llama, tmp_path):
     )
 
     alone = verify(bundle, tokens=16, threads=1, long=0)
-    assert alone.reference is None and "adapter was not found. Give it with --lora" in alone.notes[0]
+    assert not alone.passed and "adapter was not found. Give it with --lora" in alone.checks[-1].detail
     report = verify(bundle, tokens=16, threads=1, long=0, lora=[folder / "adapter"])
     assert report.passed and report.reference
     with pytest.raises(UsageError, match="No --lora is adapter"):

@@ -46,7 +46,7 @@ QUIRKS = {
     "lfm2": ({"feed_forward_length": 96}, {"token_embd_norm": "output_norm"}, []),
     "mistral3": (
         {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 0.5}
-        | {"rope.scaling.beta_fast": 8.0, "rope.scaling_beta": 0.1, "attention.temperature_scale": None}
+        | {"rope.scaling.beta_fast": 2.0, "rope.scaling_beta": 0.3, "attention.temperature_scale": None}
         | dict.fromkeys(["rope.scaling.yarn_beta_fast", "rope.scaling.attn_factor"]),
         {},
         ["v.patch_conv.weight", "mm.norm.weight"],

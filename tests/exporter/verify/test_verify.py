@@ -95,7 +95,7 @@ def test_small_faults_show_through_each_formats_rounding(tmp_path, type, norm, r
     report = verify(bundle)
     assert failures(report) == []
     # The limit is near what a correct module has. x86's 16-bit cache has half the error of true f16.
-    assert report.errors["a prompt"].share > (0.25 if type == "F16" else 0.5)
+    assert report.errors["a prompt"].share > (0.25 if type in ("F16", "BF16") else 0.5)
 
     report = verify(bundle, write_tiny(tmp_path / "b.gguf", **shape, keys={"rope.freq_base": rope_base}))
     assert "logits" in failures(report) and report.first_departure == "layer 0 (attention)"

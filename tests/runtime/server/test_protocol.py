@@ -370,7 +370,7 @@ def test_metrics_and_the_log_count_a_request_without_its_text(server):
     server.http.get("/v1/models/SECRET"), server.http.get("/SECRET")
     list(server.client.completions.create(prompt="SECRET" * 3, max_tokens=13, stream=True, **GREEDY))
     deadline = time.monotonic() + 10
-    while "prompt_tokens=18 " not in (log := server.log.read_text()):
+    while "prompt_tokens=18 cached_tokens=0 completion_tokens=13 " not in (log := server.log.read_text()):
         assert time.monotonic() < deadline
     grown = {key: value - before.get(key, 0) for key, value in metrics().items()}
     assert grown["kilnlm_requests_total", "/v1/completions", "200"] == 1

@@ -17,20 +17,21 @@ from tests.support.tiny_models import write_tiny
 TOKENS = np.random.default_rng(0).integers(0, 256, 270).tolist()  # more than one chunk
 
 
-def assert_agrees_with_the_host(bundle, emulated, near_tie):
-    host = open_engine(bundle, "cpu")
-    expected = host.logits(sequence_rows(TOKENS[:24]))
+def assert_agrees_with_the_reference(bundle, emulated, near_tie):
+    model = open_model(bundle.path.with_name("a.gguf"))
+    reference = Reference(model.config, model.source)
+    expected = reference.logits(TOKENS[:24])
     assert shortfalls(expected, emulated.redecode(TOKENS[:24])).max() <= near_tie
     for prompt in (TOKENS[:1], TOKENS):
         answer = emulated.generate(prompt, 12)
         assert len(answer) == 12 or answer[-1] == 257
-        expected = host.logits(sequence_rows(prompt + answer[:-1]), last=len(answer))
+        expected = reference.logits(prompt + answer[:-1])[-len(answer) :]
         assert shortfalls(expected, answer).max() <= near_tie
 
 
 @pytest.mark.parametrize("target", ANDROID_TARGETS)
-def test_redecode_and_generate_agree_with_the_host_on_every_format(every_format, tmp_path, target):
-    assert_agrees_with_the_host(every_format, Emulated(every_format, target, tmp_path), near_tie=0.15)
+def test_redecode_and_generate_agree_with_the_reference_on_every_format(every_format, tmp_path, target):
+    assert_agrees_with_the_reference(every_format, Emulated(every_format, target, tmp_path), near_tie=0.15)
 
 
 @pytest.mark.parametrize("target", ANDROID_TARGETS)
@@ -55,8 +56,8 @@ def test_the_files_that_llama_quantize_makes(tmp_path, quantization, target):
     """`every_format` has each type on each target."""
     floats = write_tiny(tmp_path / "f32.gguf", context=300, width=256, ffn_width=256, tied=True)
     gguf = llama_cpp.quantize(floats, tmp_path / "a.gguf", quantization)
-    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", ["cpu", target], seq=24))
-    assert_agrees_with_the_host(bundle, Emulated(bundle, target, tmp_path / target), near_tie=0.15)
+    bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", [target], seq=24))
+    assert_agrees_with_the_reference(bundle, Emulated(bundle, target, tmp_path / target), near_tie=0.15)
 
 
 def test_the_targets_share_one_archive_and_state_their_features(every_format):
