@@ -28,8 +28,8 @@ Pairing = Literal["neighbours", "halves"]  # which two elements of a head RoPE r
 Pooling = Literal["mean", "cls", "last"]
 Index = Literal["token", "position", "segment"]
 CacheType = Literal["f16", "f32", "q8_0"]
-# Versions 2 and 3 only add ops, and fields with defaults.
-STEP_FORMAT = Versioned[Json]("step", (lambda step: step,) * 2)
+# A bundle of version 1 is compiled again unasked, so it keeps its rounding, and with that its tokens.
+STEP_FORMAT = Versioned[Json]("step", (lambda step: step | {"fine_rounding": True}, lambda step: step))
 
 
 class Activation(Strict, frozen=True):
@@ -330,6 +330,7 @@ class Step(Strict, frozen=True):
     context: int  # the most positions of a sequence
     cache_type: CacheType
     version: int = STEP_FORMAT.version
+    fine_rounding: bool = False  # an f16 cache holds floats, and at most 32 activations share a scale
 
     @property
     def head(self) -> Head:

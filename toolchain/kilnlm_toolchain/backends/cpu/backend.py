@@ -19,7 +19,7 @@ from kilnlm_toolchain.backends.cpu.machine import BATCH, SPARE_ROWS, Machine
 from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
-from kilnlm_toolchain.ir.schedule import ROWS, shape_of
+from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
 from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Step, linears
 from kilnlm_toolchain.ir.tensors import WeightSource
 from kilnlm_toolchain.module.entry_points import STOP, entry_functions
@@ -56,7 +56,7 @@ def emit(spec: ModuleSpec) -> Emitted:
         scratch_bytes=machine.scratch_start + machine.shared_bytes + machine.private_bytes,
         slot_bytes=machine.state.bytes(spec.slot_context, rows=spec.slot_context),
         dispatches_per_step=1,
-        tasks_per_step=1 + sum(_decoding_tasks(op, spec) for op in step.ops),
+        tasks_per_step=1 + sum(_decoding_tasks(op, machine, spec.schedule.get("cpu", ())) for op in step.ops),
         choices=_choices(spec, machine),
         options={"scratch_bytes_per_thread": machine.private_bytes},
         convention=abi.CONVENTION,
@@ -108,9 +108,9 @@ def _choices(spec: ModuleSpec, machine: Machine) -> dict[str, dict[str, int | st
     return {str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes}
 
 
-def _decoding_tasks(op: Op, spec: ModuleSpec) -> int:
+def _decoding_tasks(op: Op, machine: Machine, rules: tuple[Rule, ...]) -> int:
     if isinstance(op, Project | Head):
-        projection = projection_of(op, isa_of(spec.target), spec.schedule.get("cpu", ()))
+        projection = projection_of(op, machine, rules)
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
     if isinstance(op, DeltaRule):
         return op.decays.width

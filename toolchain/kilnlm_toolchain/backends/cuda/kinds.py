@@ -14,6 +14,7 @@ from kilnlm_toolchain.ir.step import (
     Head,
     Multiply,
     Op,
+    Pool,
     Project,
     Recurrent,
     Rotation,
@@ -38,6 +39,7 @@ def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> di
             return few | {"9+": _many_rows_attention(op, step, gpu)}
         case Convolve() | DeltaRule():
             return {m: _recurrent(op, GEMV_ROWS.get(m, chunk)) for m in ROWS}
+    assert not isinstance(op, Pool)  # the traits refuse encoders
     return dict.fromkeys(ROWS, Kind((type(op).__name__,), _row_constants(op)))
 
 
