@@ -19,7 +19,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "large: downloads or exports a larger model; runs only with --large")
+    config.addinivalue_line(
+        "markers", "large: slow, as it installs, emulates or exports much; runs only with --large"
+    )
 
 
 def pytest_runtest_setup(item):

@@ -58,7 +58,8 @@ def expected(tiny_bundle):
     return kilnlm.load(tiny_bundle).generate("kiln", 8).tokens
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.large)])
+@pytest.mark.large
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_exports_and_generates(tiny_gguf, expected, tmp_path, origin):
     new, program = Environment(tmp_path), tmp_path / "venv/bin/kilnlm"
     new.install(".", origin, "--no-deps")

@@ -81,6 +81,7 @@ def assert_agrees_within_rounding(gguf):
     assert report.passed, report
 
 
+@pytest.mark.large
 @pytest.mark.filterwarnings("ignore:.*widen")
 def test_every_type_that_gguf_dequantises_in_one_model(tmp_path):
     depth = -(-len(EVERY_TYPE) // len(PROJECTIONS))
@@ -91,6 +92,7 @@ def test_every_type_that_gguf_dequantises_in_one_model(tmp_path):
     assert_agrees_within_rounding(gguf)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("width", "types"), [(256, {"Q4_K", "Q6_K"}), (288, {"Q5_0", "Q8_0"})])
 def test_the_mixes_that_llama_quantize_makes(tmp_path, width, types):
     floats = write_tiny(tmp_path / "f32.gguf", width=width, ffn_width=width, tied=True)

@@ -89,13 +89,8 @@ def test_the_bits_follow_the_position_alone(bundle_of, name):
     assert_any_cut_gives_the_same_bits(engine, min(engine(1).context, 200), rounds=3)
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        pytest.param(*case, marks=tier(case[0]))
-        for case in zip(JUDGED_BY_BOTH, itertools.cycle(ANDROID_TARGETS))
-    ],
-)
+@pytest.mark.large
+@pytest.mark.parametrize(("name", "target"), list(zip(JUDGED_BY_BOTH, itertools.cycle(ANDROID_TARGETS))))
 def test_the_module_agrees_with_both_judges_under_qemu(folders, tmp_path, name, target):
     bundle = Bundle(
         kilnlm.export(folders[name] / "theirs.gguf", tmp_path / "bundle", [target], graphs=["kv"])

@@ -1,6 +1,7 @@
 """Trained weights, from the checkpoint's name to the compiled module's logits, against transformers."""
 
 import numpy as np
+import pytest
 import torch
 
 import kilnlm
@@ -11,6 +12,7 @@ from kilnlm_toolchain.benchmark.agreement import compare_logits, shortfalls
 from tests.support.needs import exact_cpu, require
 
 
+@pytest.mark.large
 def test_logits_and_greedy_tokens_agree_with_transformers(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

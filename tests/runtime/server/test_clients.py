@@ -143,6 +143,7 @@ def chat_model(server, **options):
     )
 
 
+@pytest.mark.large
 def test_litellm_streams_a_call_and_knows_a_full_context(server, monkeypatch):
     import litellm
 
@@ -159,6 +160,7 @@ def test_litellm_streams_a_call_and_knows_a_full_context(server, monkeypatch):
         litellm.completion(messages=[{"role": "user", "content": "word " * 2000}], **where)
 
 
+@pytest.mark.large
 def test_lm_eval_gets_the_log_likelihoods_of_transformers(server, checkpoint, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -49,6 +49,7 @@ def old_python(tmp_path_factory):
     return run
 
 
+@pytest.mark.large
 def test_a_bundle_moves_to_3_11_and_back_and_gives_the_same_tokens(old_python, tmp_path):
     gguf = write_tiny(tmp_path / "a.gguf", context=300, type="Q8_0")
     path, tokens = kilnlm.export(gguf, tmp_path / "bundle", [TARGET], seq=SEQ), list(TEXT.encode() * 4)
@@ -68,6 +69,7 @@ def test_a_bundle_moves_to_3_11_and_back_and_gives_the_same_tokens(old_python, t
     assert Bundle(path).manifest == exported
 
 
+@pytest.mark.large
 def test_results_are_freed(old_python, tiny_gguf, tmp_path):
     old_python("-m", "kilnlm", "export", tiny_gguf, "-o", tmp_path, "--graph", "kv")
     script = """

@@ -38,6 +38,7 @@ def test_only_amd_gets_bf16_products_unasked(monkeypatch, makers_own, last):
     assert resolve_target("cpu").features[-1] == last
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("tier", CPU_TIERS, ids=lambda tier: tier.name)
 def test_a_tier_gives_the_references_logits(gguf, tmp_path, tier):
     bundle = Bundle(kilnlm.export(gguf, tmp_path / "bundle", [tier.name], graphs=["kv"]))

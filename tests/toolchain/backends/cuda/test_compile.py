@@ -65,7 +65,10 @@ def assemble(ptx, gpu, folder):
 
 @pytest.mark.parametrize(
     ("level", "model"),
-    [(level, WHOLE_MODELS.get(level)) for level in CUDA_LEVELS]
+    [
+        pytest.param(level, WHOLE_MODELS.get(level), marks=[pytest.mark.large] * (level != 90))
+        for level in CUDA_LEVELS
+    ]
     + [pytest.param(level, "hybrid_sm_80", marks=pytest.mark.large) for level in BLACKWELLS],
 )
 def test_every_target_compiles_and_assembles(traced, level, model, tmp_path):
