@@ -2,8 +2,8 @@
 
     python -m scripts.bench.encoders FOLDER [--threads 2] [--rounds 7] [--without llama.cpp] [--profile]
 
-It needs the extra `bench`. Models and bundles stay in FOLDER. Each peer is set up in several
-ways, and the fastest counts.
+It needs the extra `bench`, and onnxruntime. Models and bundles stay in FOLDER. Each peer is set up in
+several ways, and the fastest counts.
 """
 
 import argparse
