@@ -96,7 +96,8 @@ class Expectation:
 
     def near_ties(self, gaps: np.ndarray) -> tuple[bool, str]:
         """Whether tokens that lie `gaps` below the best could win by rounding; and the same in words."""
-        leaders = np.argpartition(self._exact.logits, -_LEADERS)[:, -_LEADERS:]
+        runs = self._exact.logits, self._rounded.logits  # rounding can lift a token from far below
+        leaders = np.hstack([np.argpartition(logits, -_LEADERS)[:, -_LEADERS:] for logits in runs])
         limit = 1.25 * self._slack * np.ptp(np.take_along_axis(self._noise, leaders, 1), axis=1).max()
         gap = np.quantile(gaps, self._quantile, method="lower")
         name = "largest gap" if self._quantile == 1 else "largest gap outside the worst quarter"

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,13 +11,19 @@ import torch
 
 import kilnlm
 from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify import runs
 from kilnlm_exporter.verify.checks import TEXT, verify
+from kilnlm_exporter.verify.expectation import Expectation
+from kilnlm_exporter.verify.reference import Reference
+from kilnlm_exporter.verify.rounding import round_inputs
 from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_runtime.bundle.manifest import encode_manifest
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.errors import BundleError, UsageError
+from kilnlm_toolchain.backends.interface import Rounding
 from kilnlm_toolchain.benchmark import llama_cpp_peer
+from kilnlm_toolchain.benchmark.agreement import shortfalls
 from tests.support.needs import install_from_conda_forge, require_program
 from tests.support.tiny_models import write_tiny
 
@@ -42,6 +49,20 @@ def plant(bundle, gguf, vector, factor):
 @pytest.fixture
 def bundle(tiny_bundle, tmp_path):
     return shutil.copytree(tiny_bundle, tmp_path / "bundle")
+
+
+def test_the_choices_of_a_run_that_rounds_count_as_near_ties(tiny_gguf):
+    """Rounding can lift a token from far below, as at the first position of SmolLM2-1.7B in Q4_K_M."""
+    model, rounding = open_model(tiny_gguf), Rounding(lambda type: 0, slack=1.0)
+    rounded = Reference(
+        model.config, model.source, rounding="f32", round_input=partial(round_inputs, rounding)
+    )
+    for token in range(40):
+        expected = Expectation(model, model.source, "f32", rounding, [token], [0])
+        passed, gaps = expected.near_ties(
+            shortfalls(expected.logits([0]), rounded.logits([token]).argmax(-1))
+        )
+        assert passed, gaps
 
 
 def test_an_honest_bundle_passes_and_its_source_is_found(tiny_bundle, tiny_gguf):
