@@ -96,7 +96,7 @@ def main() -> None:
     write_nomic(nomic, minilm)
 
     onnx = {} if "onnxruntime" in arguments.without else {"ONNX Runtime": onnx_ways(arguments.threads)}
-    for gguf, count, peers in ((minilm, 256, onnx), (nomic, 24, {})):
+    for gguf, count, peers in ((minilm, 96, onnx), (nomic, 12, {})):
         bundle = Bundle(kilnlm.export(gguf, gguf.with_suffix(".bundle")))
         peer = None if "llama.cpp" in arguments.without else gguf
         found = measure_encoder(

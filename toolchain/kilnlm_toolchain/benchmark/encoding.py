@@ -65,10 +65,11 @@ def measure_encoder(
         contenders: dict[str, Ways] = {OURS: [partial(_encode, model)], **(peers or {})}
         if gguf:
             builds = [
-                LlamaCppEncoder(gguf, abi.ENCODER_ROWS, device.threads, flash) for flash in (False, True)
+                opened.enter_context(closing(LlamaCppEncoder(gguf, abi.ENCODER_ROWS, device.threads, flash)))
+                for flash in (False, True)
             ]
             contenders["llama.cpp"] = [
-                partial(opened.enter_context(closing(build)).encode, width=model.width, together=together)
+                partial(build.encode, width=model.width, together=together)
                 for build in builds
                 for together in (False, True)
             ]
