@@ -17,6 +17,7 @@ from kilnlm_exporter.verify.checks import TEXT, verify
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_exporter.verify.rounding import round_inputs
+from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.hashes import describe_file
 from kilnlm_runtime.bundle.manifest import encode_manifest
 from kilnlm_runtime.engine.engine import Engine
@@ -24,6 +25,7 @@ from kilnlm_runtime.errors import BundleError, UsageError
 from kilnlm_toolchain.backends.interface import Rounding
 from kilnlm_toolchain.benchmark import llama_cpp_peer
 from kilnlm_toolchain.benchmark.agreement import shortfalls
+from kilnlm_toolchain.benchmark.encoding import measure_encoder
 from tests.support.needs import install_from_conda_forge, require_program
 from tests.support.tiny_models import write_tiny
 
@@ -237,6 +239,15 @@ def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, request, route):
     (bundle / "tokenizer.json").write_text(json.dumps(tokenizer))
     rehash(bundle)
     assert {"llama.cpp logits", "llama.cpp token ids"} < set(failures(verify(bundle, tiny_gguf, "llama.cpp")))
+
+
+@pytest.mark.large
+def test_an_encoder_is_verified_and_timed_against_llama_cpp(binding, tiny_encoder):
+    folder = tiny_encoder("nomic-bert")
+    report = verify(folder / "bundle", against="llama.cpp")
+    assert failures(report) == [] and any("llama.cpp" in check.name for check in report.checks)
+    found = measure_encoder(Bundle(folder / "bundle"), report.target, 2, 4, 1, folder / "model.gguf")
+    assert found.rates["llama.cpp"].tokens_per_s > 0
 
 
 def test_against_llama_cpp_with_an_odd_vocabulary_and_any_length_of_text(tmp_path):
