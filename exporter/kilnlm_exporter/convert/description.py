@@ -1,5 +1,6 @@
 """What a checkpoint's small files say: its family, and the metadata of its GGUF."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,7 @@ from kilnlm_exporter.convert.tokenizer_files import tokenizer_metadata
 from kilnlm_exporter.gguf.header import MAX_ARRAY_ITEMS, quoted
 from kilnlm_exporter.models.architectures import read_blueprint
 from kilnlm_exporter.models.config import RANK
-from kilnlm_exporter.models.families import FAMILIES, qwen3_reranker
-from kilnlm_exporter.models.families.qwen3 import Qwen3Config
+from kilnlm_exporter.models.families import FAMILIES, RERANKERS
 from kilnlm_exporter.models.family import MAX_LAYERS
 from kilnlm_exporter.models.hf_config import HFConfig
 from kilnlm_exporter.models.problems import refusal
@@ -42,8 +42,9 @@ def describe(model: str | Path, folder: Path) -> Description:
     if isinstance(outer.get("text_config"), dict):  # a model that also sees, of which the text model converts
         config = outer["text_config"] | {"tie_word_embeddings": outer.get("tie_word_embeddings", True)}
     architecture, kind = _kind(model, outer.get("architectures"), config.get("model_type"))
-    if kind is Qwen3Config and qwen3_reranker.NAME.search(hub.model_name(model)):
-        kind, config = qwen3_reranker.Qwen3RerankerConfig, config | {"answers": _answers(folder)}
+    for reranker in RERANKERS[architecture].checkpoints if architecture in RERANKERS else ():
+        if issubclass(reranker, kind) and re.search(reranker.known_by, hub.model_name(model), re.IGNORECASE):
+            kind, config = reranker, config | {"answers": _ids(folder, reranker.answer_words)}
     problems = list(_general_problems(folder, outer | config, kind))
     try:
         settings = msgspec.convert(kind.standard(config, problems), kind, str_keys=True)
@@ -66,10 +67,10 @@ def describe(model: str | Path, folder: Path) -> Description:
     return Description(settings, metadata)
 
 
-def _answers(folder: Path) -> list[int | None]:
+def _ids(folder: Path, words: tuple[str, ...]) -> list[int | None]:
     model = read_json(folder, "tokenizer.json").get("model")
     ids = model.get("vocab") if isinstance(model, dict) else None
-    return [ids.get(word) if isinstance(ids, dict) else None for word in qwen3_reranker.ANSWERS]
+    return [ids.get(word) if isinstance(ids, dict) else None for word in words]
 
 
 def _kind(model: str | Path, classes: Any, model_type: Any) -> tuple[str, type[HFConfig]]:

@@ -1,6 +1,6 @@
 """How a GGUF file becomes a model of one of the families, or a refusal."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,8 @@ from kilnlm_exporter.gguf.header import Metadata, array_length, quoted
 from kilnlm_exporter.gguf.ollama import standard_metadata
 from kilnlm_exporter.gguf.scales import UNUSED_SCALES, ScaledWeights, matrix_scales
 from kilnlm_exporter.models.config import POOLINGS, RANK, LayerConfig, ModelConfig, RopeSummary, StateShape
-from kilnlm_exporter.models.encoder import SCORER, Encoder
-from kilnlm_exporter.models.families import FAMILIES
-from kilnlm_exporter.models.families.qwen3_reranker import TEMPLATE_KEY, Qwen3Reranker
+from kilnlm_exporter.models.encoder import Encoder
+from kilnlm_exporter.models.families import FAMILIES, RERANKERS
 from kilnlm_exporter.models.family import Family
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Run
@@ -84,8 +83,8 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def _family(keys: Hyperparameters, context: int | None) -> Family:
-    ranks = keys.architecture == "qwen3" and keys.metadata.get("qwen3.pooling_type") == RANK
-    return (Qwen3Reranker if ranks else FAMILIES[keys.architecture])(keys, context)
+    ranks = keys.architecture in RERANKERS and keys.metadata.get(f"{keys.architecture}.pooling_type") == RANK
+    return (RERANKERS if ranks else FAMILIES)[keys.architecture](keys, context)
 
 
 def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | None, list[str]]:
@@ -107,7 +106,8 @@ def examine(file: GGUFFile, context: int | None = None) -> tuple[Blueprint | Non
             )
         }
         problems += shape_problems(used, blueprint.survey.required, blueprint.survey.optional)
-        problems += _reranker_problems(file, blueprint.family) if blueprint.config.task == "rerank" else ()
+        if isinstance(blueprint.family, Encoder) and (lack := blueprint.family.lacks(file)):
+            problems.append(f"{lack}: export the model's safetensors checkpoint")
     return blueprint, [*problems, *type_problems(file), *vocabulary_problems(file.metadata)]
 
 
@@ -209,16 +209,6 @@ def _as_encoder(config: ModelConfig, family: Encoder, run: Run) -> ModelConfig:
         states=(),
         usual_context=family.usual_context,
     )
-
-
-def _reranker_problems(file: GGUFFile, family: Family) -> Iterator[str]:
-    remedy = "export the model's safetensors checkpoint"
-    if isinstance(family, Qwen3Reranker):
-        template = file.metadata.get(TEMPLATE_KEY)
-        if not isinstance(template, str) or not 0 <= template.find("{query}") < template.find("{document}"):
-            yield f"it has no prompt with a query and then a document ({TEMPLATE_KEY}): {remedy}"
-    elif SCORER in file.shapes and "cls.weight" not in file.shapes:
-        yield f"its converter left out the pooler, without which its scores are wrong: {remedy}"
 
 
 def _other_kind(file: GGUFFile) -> str | None:

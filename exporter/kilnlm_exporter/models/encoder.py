@@ -1,5 +1,6 @@
 """What every encoder has after its layers: pooling, and then dense layers or a reranker's score."""
 
+from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.config import POOLINGS, RANK
 from kilnlm_exporter.models.family import Family
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
@@ -28,6 +29,12 @@ class Encoder(Family):
 
     def ranks(self, run: Run) -> bool:
         return self.is_marked_reranker or run.weights.has(SCORER)
+
+    def lacks(self, file: GGUFFile) -> str | None:
+        """What the file's converter left out, if anything."""
+        if SCORER in file.shapes and "cls.weight" not in file.shapes:
+            return "its converter left out the pooler, without which its scores are wrong"
+        return None
 
     def forward(self, run: Run) -> dict[Activation, str]:
         stream = {x: part for part, x in self.stream(run)}

@@ -57,6 +57,9 @@ class HFConfig(msgspec.Struct, kw_only=True):
     layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     quantisations: ClassVar[tuple[str, ...]] = ()  # the values of `quant_method` that convert
     bidirectional: ClassVar[bool] = False
+    # Of a reranker that only its name tells from a chat model: that name, and the words that it answers with.
+    known_by: ClassVar[str]
+    answer_words: ClassVar[tuple[str, ...]]
     # It gives a tensor's layer, and the rest of its name.
     tensor_pattern: ClassVar[re.Pattern[str]] = re.compile(
         r"(?:model\.|language_model\.)*(?:layers\.(\d+)\.)?(.*)", re.DOTALL

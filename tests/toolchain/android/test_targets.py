@@ -41,10 +41,15 @@ def test_logits_are_as_near_the_float_reference_as_the_hosts(every_format, tmp_p
         open_model(every_format.path.with_name("a.gguf")),
     )
     host = open_engine(every_format, "cpu")
-    for tokens in (TOKENS[:1], TOKENS[:37]):  # a GEMV, and a GEMM with an odd row
-        expected = Reference(model.config, model.source).logits(tokens)
-        found = compare_logits(expected, emulated.logits(tokens))
-        hosts = compare_logits(expected, host.logits(sequence_rows(tokens)))
+    ways = (
+        Reference(model.config, model.source).logits,
+        emulated.logits,
+        lambda ids: host.logits(sequence_rows(ids)),
+    )
+    # GEMVs, of which one alone would be too noisy a sample, and a GEMM with an odd row.
+    for texts in ([[token] for token in TOKENS[:12]], [TOKENS[:37]]):
+        expected, *others = (np.concatenate([way(text) for text in texts]) for way in ways)
+        found, hosts = (compare_logits(expected, logits) for logits in others)
         assert found.kl < 1.5 * hosts.kl
 
 

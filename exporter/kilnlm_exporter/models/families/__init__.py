@@ -15,6 +15,7 @@ from kilnlm_exporter.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_reranker,
     qwen3moe,
     qwen35,
     smollm3,
@@ -43,3 +44,5 @@ FAMILIES: dict[str, type[Family]] = {
     "nomic-bert": nomic_bert.NomicBert,
     "gemma-embedding": gemma_embedding.GemmaEmbedding,
 }
+# Each takes the place of a decoder's family, in a file whose pooling is that of a reranker.
+RERANKERS: dict[str, type[Family]] = {"qwen3": qwen3_reranker.Qwen3Reranker}

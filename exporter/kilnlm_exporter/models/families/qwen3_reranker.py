@@ -1,11 +1,11 @@
 """Qwen3-Reranker: Qwen3 is asked whether a document fits a query, and its odds for "yes" are the score."""
 
-import re
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.config import RANK
 from kilnlm_exporter.models.encoder import SCORER, Encoder
 from kilnlm_exporter.models.families.qwen3 import Qwen3, Qwen3Config
@@ -15,9 +15,6 @@ from kilnlm_exporter.models.layers import Run
 from kilnlm_exporter.models.weights import Derived
 from kilnlm_toolchain.ir.step import Activation, Linear, Pool, Project
 
-NAME = re.compile(
-    r"qwen3[-_ ]reranker", re.IGNORECASE
-)  # nothing else tells its checkpoint from a chat model's
 ANSWERS = ("yes", "no")
 TEMPLATE_KEY = "tokenizer.chat_template.rerank"
 # The prompt that the model was trained on.
@@ -30,6 +27,9 @@ _TEMPLATE = (
 
 
 class Qwen3RerankerConfig(Qwen3Config, kw_only=True):
+    known_by = "qwen3[-_ ]reranker"
+    answer_words = ANSWERS
+
     answers: tuple[int | None, ...] = ()  # the ids of `ANSWERS`, which are not in config.json
 
     def keys(self, problems: list[str]) -> Keys:
@@ -47,7 +47,14 @@ class Qwen3RerankerConfig(Qwen3Config, kw_only=True):
 
 
 class Qwen3Reranker(Encoder, Qwen3):
+    checkpoints = (Qwen3RerankerConfig,)
     causal = True
+
+    def lacks(self, file: GGUFFile) -> str | None:
+        template = file.metadata.get(TEMPLATE_KEY)
+        if not isinstance(template, str) or not 0 <= template.find("{query}") < template.find("{document}"):
+            return f"it has no prompt with a query and then a document ({TEMPLATE_KEY})"
+        return None
 
     def score(self, run: Run, x: Activation) -> None:
         odds = Derived("cls.odds", (len(ANSWERS), self.width), SCORER, lambda rows: rows[0] - rows[1])
