@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm_exporter.bundling.precision import stored_source
 from kilnlm_exporter.convert.adapters import find_adapters, with_adapters
 from kilnlm_exporter.convert.sources import find_source, resolve_model
 from kilnlm_exporter.models.architectures import SourceModel, open_model
@@ -17,6 +16,7 @@ from kilnlm_exporter.verify.encoder import EncoderVerifier
 from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
+from kilnlm_exporter.verify.source import as_stored, check_origin
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
 from kilnlm_runtime.engine.loading import choose_target, up_to_date
@@ -76,11 +76,14 @@ def verify(
     bundle = up_to_date(bundle, report.target)
     kind = _Verifier if bundle.manifest.model.task == "generate" else EncoderVerifier
     verifier = kind(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
-    if gguf is None:
-        verifier.run_alone(bundle.manifest.source.name, "--source")
-        return report
-    if adapters is None:
-        verifier.run_alone(" or ".join(each.name for each in bundle.manifest.source.adapters), "--lora")
+    if gguf is None or adapters is None:
+        missing, option = bundle.manifest.source.name, "--source"
+        if gguf is not None:
+            missing, option = " or ".join(each.name for each in bundle.manifest.source.adapters), "--lora"
+        verifier.run_alone()
+        report.add(
+            "reference", False, f"nothing was compared: {missing} was not found. Give it with {option}."
+        )
         return report
     summary, exact = bundle.manifest.model, bundle.manifest.weights == "bf16"
     context = None if summary.short_context else summary.max_context
@@ -108,25 +111,19 @@ class _Verifier:
         self.length = min(length, self.room)
         self.step = spec_of(bundle, report.target).step
 
-    def run_alone(self, missing: str, option: str) -> None:
+    def run_alone(self) -> None:
         with self._running("module"):
             runs.greedy(self.engine, self.ids[: min(self.length - 1, 16)], 1)
             self.report.add("module", True, "loads, and gives finite logits")
-        self.report.add(
-            "reference", False, f"nothing was compared: {missing} was not found. Give it with {option}."
-        )
 
     def check_source(self, model: SourceModel) -> None:
         config, step = model.config, self.step
-        if (config.vocab, config.width, len(config.layers)) != (step.vocab, step.width, len(step.attentions)):
-            raise UsageError(
-                f"{self.report.source} has other shapes than the bundle's model. "
-                f"Give the file that it was exported from, {self.manifest.source.name}."
-            )
-        if model.file.sha256() != self.manifest.source.sha256:
-            self.report.notes.append(
-                f"The bundle was exported from another file: {self.manifest.source.name}, with another hash."
-            )
+        same = (config.vocab, config.width, len(config.layers)) == (
+            step.vocab,
+            step.width,
+            len(step.attentions),
+        )
+        check_origin(model, self.manifest, self.report, same)
         self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(self.text, special=False))
 
     def compare_with_reference(self, model: SourceModel, long: int) -> None:
@@ -196,8 +193,7 @@ class _Verifier:
                 self.report.add("repeatable", not ways, detail)
 
     def _expect(self, model: SourceModel, tokens: list[int], positions: Sequence[int]) -> None:
-        kept_types = {tensor.type for tensor in self.step.tensors if tensor.rows > 1}
-        stored = stored_source(model.source, kept_types, self.manifest.weights)
+        stored = as_stored(model, self.manifest, self.step)
         rounding = rounding_of(self.manifest.kernels, self.manifest.targets[self.report.target])
         self.expected = Expectation(model, stored, self.step.cache_type, rounding, tokens, positions)
 

@@ -7,15 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from kilnlm_exporter.bundling.precision import stored_source
 from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import round_inputs, rounding_of
+from kilnlm_exporter.verify.source import as_stored, check_origin
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.encoder import Text
-from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.model import Model
 from kilnlm_toolchain.benchmark.llama_cpp_encoder import LlamaCppEncoder
 from kilnlm_toolchain.bundles.stored import spec_of
@@ -35,28 +34,19 @@ class EncoderVerifier:
         self._texts = [self._text_of(each, 5 * index) for index, each in enumerate(lengths)]
         self._results = self._encoder.encode(self._texts)
 
-    def run_alone(self, missing: str, option: str) -> None:
+    def run_alone(self) -> None:
         finite = bool(np.isfinite(self._results).all())
         self._report.add("module", finite, f"loads, and its results are {'' if finite else 'not '}finite")
-        detail = f"nothing was compared: {missing} was not found. Give it with {option}."
-        self._report.add("reference", False, detail)
 
     def check_source(self, model: SourceModel) -> None:
-        config, step, source = model.config, self._step, self._manifest.source
-        if (config.vocab, [op.widths for op in model.ops]) != (step.vocab, [op.widths for op in step.ops]):
-            raise UsageError(
-                f"{self._report.source} has other shapes than the bundle's model. "
-                f"Give the file that it was exported from, {source.name}."
-            )
-        if model.file.sha256() != source.sha256:
-            note = f"The bundle was exported from another file: {source.name}, with another hash."
-            self._report.notes.append(note)
+        theirs, ours = ([op.widths for op in each.ops] for each in (model, self._step))
+        same = (model.config.vocab, theirs) == (self._step.vocab, ours)
+        check_origin(model, self._manifest, self._report, same)
         self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(self._text, False, special=False))
 
     def compare_with_reference(self, model: SourceModel, long: int) -> None:
         rounding = rounding_of(self._manifest.kernels, self._manifest.targets[self._report.target])
-        kept_types = {tensor.type for tensor in self._step.tensors if tensor.rows > 1}
-        stored = stored_source(model.source, kept_types, self._manifest.weights)
+        stored = as_stored(model, self._manifest, self._step)
         exact = Reference(model.config, model.source)
         rounded = Reference(model.config, stored, round_input=partial(round_inputs, rounding))
         self._exact = exact.encode(self._texts)

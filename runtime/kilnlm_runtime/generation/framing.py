@@ -1,6 +1,7 @@
 """Puts a model's marks around a text to embed, or around a query and a document, within its context."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from kilnlm_runtime.errors import ContextFullError
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
@@ -18,8 +19,8 @@ class Framer:
 
     def pair(self, query: str, document: str) -> tuple[list[int], int]:
         """Their tokens, and how many of the last are of the second segment."""
-        if template := self._tokenizer.rerank_template:
-            return self._asked(template, query, document), 0
+        if self._tokenizer.rerank_template:
+            return self._asked(query, document), 0
         opening, closing = self._tokenizer.frame
         has_segments = self._tokenizer.kind == "WordPiece"  # BERT has, and RoBERTa doubles the mark instead
         middle = closing * (1 if has_segments else 2)
@@ -32,18 +33,25 @@ class Framer:
             first, second = first[:kept], second[: room - kept]
         return [*opening, *first, *middle, *second, *closing], (len(second) + len(closing)) * has_segments
 
-    def _asked(self, template: str, query: str, document: str) -> list[int]:
+    def _asked(self, query: str, document: str) -> list[int]:
         """The text between the template's nearest control tokens is encoded as one, as in training."""
+        opening, before, between, closing = self._template
+        lead = before + query + between
+        self._require(len(opening + closing) + len(self._query(lead)) < self._context)
+        return self._between(opening, closing, lead + document)
+
+    @cached_property
+    def _template(self) -> tuple[tuple[int, ...], str, str, tuple[int, ...]]:
+        """Its first ids, the texts on each side of the query, and the ids after the document."""
         tokenizer = self._tokenizer
-        before, _, rest = template.partition("{query}")
+        assert tokenizer.rerank_template
+        before, _, rest = tokenizer.rerank_template.partition("{query}")
         between, _, after = rest.partition("{document}")
         opening, closing = (tokenizer.encode(part, add_bos=False) for part in (before, after))
         start = max(
             (at + 1 for at, token in enumerate(opening) if token in tokenizer.control_tokens), default=0
         )
-        lead = tokenizer.decode(opening[start:]) + query + between
-        self._require(start + len(self._query(lead)) + len(closing) < self._context)
-        return self._between(tuple(opening[:start]), tuple(closing), lead + document)
+        return tuple(opening[:start]), tokenizer.decode(opening[start:]), between, tuple(closing)
 
     def _between(
         self, opening: tuple[int, ...], closing: tuple[int, ...], text: str, special: bool = False

@@ -234,5 +234,4 @@ def test_files_from_the_converter_of_llama_cpp(tiny_encoder, tmp_path):
         assert error(ours, their_results(tiny_encoder(name))) < TOLERANCE, name
         if pooling := CASES[name].pooling:  # and llama.cpp runs our file, with inputs rounded to BF16
             theirs = llama_server.embeddings(folder / "model.gguf", TEXTS, pooling)
-            print("ERR", error(ours, np.array(theirs)))
             assert error(ours, np.array(theirs)) < 0.02, name

@@ -26,12 +26,6 @@ def binding() -> Any:
     return llama_cpp
 
 
-def build() -> str:
-    """The binding's version and CPU features."""
-    features = binding().llama_print_system_info().decode().strip(" |").replace(" = 1", "")
-    return f"llama-cpp-python {binding().__version__}; {features}"
-
-
 class LlamaCpp:
     """One model in llama-cpp-python. It is a benchmark's `Runner`."""
 
@@ -63,7 +57,9 @@ class LlamaCpp:
             raise ModelFileError(f"llama.cpp cannot run {gguf}: {error}. Update llama-cpp-python.") from None
 
     def build(self) -> str:
-        return build()
+        """Its version and CPU features."""
+        features = self._library.llama_print_system_info().decode().strip(" |").replace(" = 1", "")
+        return f"llama-cpp-python {self._library.__version__}; {features}"
 
     def prefill(self, tokens: Sequence[int], start: int) -> int:
         self._model.n_tokens = start  # `eval` drops what the cache holds from there on

@@ -44,7 +44,7 @@ def emit(spec: ModuleSpec) -> Emitted:
     weights = WeightLayout(step)
     machine = Machine(step, isa_of(spec.target), spec.seq)
     if step.encodes:
-        return _emit_encoder(spec, weights, machine)
+        return _emit_encoder(spec, weights, machine, rules)
     run = Forward(step, weights.offsets, rules).run
     kernels = executable(Library(machine), run, BINDINGS, _WRITTEN, CONSTANTS)
     public, entry_points = entry_functions(spec, machine.state, machine.chunk, BATCH)
@@ -56,8 +56,8 @@ def emit(spec: ModuleSpec) -> Emitted:
         scratch_bytes=machine.scratch_start + machine.shared_bytes + machine.private_bytes,
         slot_bytes=machine.state.bytes(spec.slot_context, rows=spec.slot_context),
         dispatches_per_step=1,
-        tasks_per_step=1 + sum(_decoding_tasks(op, machine, spec.schedule.get("cpu", ())) for op in step.ops),
-        choices=_choices(spec, machine),
+        tasks_per_step=1 + sum(_decoding_tasks(op, machine, rules) for op in step.ops),
+        choices=_choices(step, machine, rules),
         options={"scratch_bytes_per_thread": machine.private_bytes},
         convention=abi.CONVENTION,
         batch=BATCH,
@@ -66,9 +66,11 @@ def emit(spec: ModuleSpec) -> Emitted:
     return Emitted("\n".join([kernels, module, public]), (*spec.target.flags, _NO_HOISTING), plan)
 
 
-def _emit_encoder(spec: ModuleSpec, weights: WeightLayout, machine: Machine) -> Emitted:
+def _emit_encoder(
+    spec: ModuleSpec, weights: WeightLayout, machine: Machine, rules: tuple[Rule, ...]
+) -> Emitted:
     step, row_bytes = spec.step, machine.shared_bytes
-    run = encode.Encode(step, weights.offsets, spec.schedule.get("cpu", ())).run
+    run = encode.Encode(step, weights.offsets, rules).run
     kernels = executable(Library(machine), run, encode.BINDINGS, _WRITTEN, encode.CONSTANTS)
     sizes = {"chunk": machine.chunk, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes}
     module = _filled("encoder.mlir", weights, machine, width=step.width, ops=len(step.ops), **sizes)
@@ -79,7 +81,7 @@ def _emit_encoder(spec: ModuleSpec, weights: WeightLayout, machine: Machine) -> 
         slot_bytes=0,
         dispatches_per_step=1,
         tasks_per_step=0,
-        choices=_choices(spec, machine),
+        choices=_choices(step, machine, rules),
         options={"scratch_bytes_per_thread": machine.private_bytes},
         convention=abi.CONVENTION,
         batch=machine.chunk,
@@ -102,9 +104,8 @@ def _filled(template: str, weights: WeightLayout, machine: Machine, **values: ob
     )
 
 
-def _choices(spec: ModuleSpec, machine: Machine) -> dict[str, dict[str, int | str]]:
-    shapes = dict.fromkeys(shape_of(op, rows) for op in spec.step.ops if linears(op) for rows in ROWS)
-    rules = spec.schedule.get("cpu", ())
+def _choices(step: Step, machine: Machine, rules: tuple[Rule, ...]) -> dict[str, dict[str, int | str]]:
+    shapes = dict.fromkeys(shape_of(op, rows) for op in step.ops if linears(op) for rows in ROWS)
     return {str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes}
 
 
