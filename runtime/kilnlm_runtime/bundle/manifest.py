@@ -84,6 +84,7 @@ class Plan(Strict, frozen=True):
     options: dict[str, int] = {}  # what only this backend's device reads
     answer_rows: Count = 0  # see `abi.Arithmetic`; 0 for a module that has no choice of those
     encoder: EncoderPlan | None = None
+    details_at: Bytes = 0  # where a state holds its rows' details; 0 for a module that takes no images
 
     def scratch_with(self, threads: int) -> int:
         return self.scratch_bytes + (threads - 1) * self.options.get("scratch_bytes_per_thread", 0)
