@@ -13,6 +13,7 @@ from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.generation.prompt_rows import Embedding, Scores
 from kilnlm_runtime.generation.results import FinishReason, Part, PartKind, Result, Timings, TokenLogprob
 from kilnlm_runtime.generation.sampling import Sampler
+from kilnlm_runtime.images.spans import Span
 
 
 class Job:
@@ -41,6 +42,7 @@ class Job:
         self.stop_string: str | None = None  # the one that ended the text
         self.error: Exception | None = None
         self.cancelled = False
+        self.images: tuple[Span, ...] = ()  # in the prompt's order
         # Jobs share cached text only within a scope, and there only in whole messages or pages.
         self.scope: bytes | None = None
         self._new_reader, self._room, self._started = new_reader, room, started
