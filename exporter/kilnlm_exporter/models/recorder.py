@@ -4,7 +4,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from kilnlm_toolchain.ir.step import Activation, Op, Project
+from kilnlm_toolchain.ir.step import Activation, Inject, Op, Project
 
 
 class Recorder:
@@ -15,6 +15,10 @@ class Recorder:
     def add(self, op: Op) -> list[Activation]:
         outs = [Activation(next(self._ids), width) for width in op.widths]
         if outs:
-            op = replace(op, outs=tuple(outs)) if isinstance(op, Project) else replace(op, out=outs[0])
+            op = (
+                replace(op, outs=tuple(outs))
+                if isinstance(op, Project | Inject)
+                else replace(op, out=outs[0])
+            )
         self.ops.append(op)
         return outs

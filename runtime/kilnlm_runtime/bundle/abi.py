@@ -33,6 +33,18 @@ position, and every earlier position of that slot is in the cache or in the same
     residual(rows, ops: i32, state) -> (tensor<?xWIDTHxf32>, state)  the stream after the first `ops` ops
     profile(rows, state) -> (tensor<OPSxi64>, state)             `prefill`, timed: clock ticks in each op
 
+A model with a head of its own for drafts has these too. A draft is of the first `vocabulary` tokens.
+
+    draft(rows, steps: i32, vocabulary: i32, state) -> (tensor<?x?xi32>, state)
+        The head's greedy tokens after each of up to DRAFT_ROWS rows in different slots, as [steps, rows], for
+        up to MAX_DRAFT steps. The rows are not cached, but their pages must be there.
+    draft_logits(rows, state) -> (tensor<?xVOCABxf32>, state)    one such step. A further one may follow it.
+    speculate(rows, steps, vocabulary, stop, records, alternatives, state) -> (tensor<?x?xi32>, state)
+        What `choose` gives for the first row in `steps` steps, as [steps + 1, words]. The last line starts
+        with the count of rounds that it took. In each, the head drafts the tokens of the other rows, which
+        follow the first in its slot, and one step checks them. There are 2 to DRAFT_ROWS rows, and each
+        needs its pages for `steps` positions.
+
 An encoder's module has these instead. Its texts lie end to end in `tokens`, a tensor<2x?xi32> of columns
 (token, segment), and `lengths` is a tensor<?xi32> with the length of each.
 
@@ -40,6 +52,9 @@ An encoder's module has these instead. Its texts lie end to end in `tokens`, a t
     new_scratch(tokens: i32) -> scratch                          for calls of up to so many tokens
     encode_ops(tokens, lengths, first: i32, end: i32, scratch) -> (tensor<?xWIDTHxf32>, scratch)
         A range of `encode`'s ops. The scratch carries the work on, and the last op's call has the result.
+
+An image's tower is an encoder whose `encode` and `encode_ops` take `floats: tensor<?x?xf32>` after `lengths`,
+with a row for each token. Its result has a row for each group of so many tokens as its step pools.
 """
 
 from collections.abc import Iterable
@@ -50,6 +65,8 @@ CONVENTION = 2
 MAX_SLOTS = 256  # that a page table has room for, at the longest context
 MAX_THREADS = 64  # on a CPU
 MAX_ALTERNATIVES = 20
+MAX_DRAFT = 7  # of a model's own head
+DRAFT_ROWS = MAX_DRAFT + 1
 STOP_TOKENS = 16  # length of `stop`
 NO_TOKEN = -1  # pads `stop`, and stands for the steps that `decode` did not take
 NOT_FINITE = -2  # replaces a token whose logits were not all finite
@@ -61,6 +78,8 @@ ENCODER_ROWS = 512  # in a call, for the best speed
 
 PARAMETER_SCOPE = "model"
 END_TOKENS_PARAMETER = "end_tokens"  # the `stop` that `generate` uses
+NGRAM_PARAMETER = "ngrams"  # on a CPU, the rows of `NGrams`
+MAILBOX_PARAMETER = "mailbox"  # on a GPU, in their place: the address of a `Mailbox`, as 8 bytes
 
 COLDEST = 1e-6  # below this temperature the scaled logits would overflow, and the choice is greedy
 
@@ -95,6 +114,21 @@ class SamplingField(IntEnum):
     PROMPT = 7  # tokens of the history that are the prompt's
     HISTORY = 8  # tokens so far, the row's own included; 0 if there are no penalties
     BIASES = 9
+
+
+class Mailbox(IntEnum):
+    """Places in pinned memory of the host, through which a GPU's kernel asks for rows of `NGrams`.
+
+    The kernel writes TOKENS, and then sets ASKED to their count of rows, which is at most the plan's `chunk`.
+    The host writes the table's rows, as [row][head][bytes], from `mailbox_rows_at` on, and then clears ASKED.
+    """
+
+    ASKED = 0  # i32
+    TOKENS = 128  # i32 [row][its last tokens, newest first]
+
+
+def mailbox_rows_at(chunk: int, tokens: int) -> int:
+    return Mailbox.TOKENS + 4 * chunk * tokens
 
 
 def stop_list(tokens: Iterable[int]) -> list[int]:

@@ -5,8 +5,16 @@
     table:   i32 [cache][slot][position / page_positions]: where a page starts, or 0 if there is none
 
 Places in the state count `UNIT` bytes from its start. The inside of a page is the backend's affair.
+
+If the decoder takes images, its scratch starts with the details of a call's rows, which the host writes:
+
+    details: [i32 count of the first rows that have any, and padding to one line][row][`Detail`: 8 i32]
+    given:   from GIVEN_ROWS_AT on, f32 [DETAILED_ROWS][width]
+
+They hold until they are written again. The count of a new state is 0.
 """
 
+from enum import IntEnum
 from typing import Annotated
 
 import msgspec
@@ -15,9 +23,19 @@ UNIT = 4096
 HEADER_BYTES = 256
 POOL_END_WORD = 3  # of the header
 UNMAPPED = 0
+DETAILED_ROWS, DETAIL_WORDS = 512, 8
+GIVEN_ROWS_AT = 5 * UNIT
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+
+
+class Detail(IntEnum):
+    """The words of a row's details. All zeros make a plain row."""
+
+    OFFSETS = 0  # three, which RoPE adds to the row's position: for time, height and width
+    AHEAD = 3  # the rows after it in the call that it sees too. They follow it in its slot.
+    GIVEN = 4  # 1 + the row of floats that it takes as its embedding
 
 
 class Cache(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,7 +43,7 @@ class Cache(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     Either that is keys and values for a span of positions, or it is a recurrent state. The latter has one
     page, the first of its line in the table. A row at position 0 ignores what that holds, and every row
-    replaces it, so the way back to an earlier position is a copy that was made there.
+    replaces it. So the way back to an earlier position is a copy that was made there, unless it can rewind.
     """
 
     window: Count  # positions that a row sees, its own included; 0 for all
@@ -42,8 +60,14 @@ class Cache(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SequenceState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A row is a guess if the row before it in its call has the same slot and is not skipped, and if fewer
+    than `rewind` rows of that slot follow it directly. A recurrent state can go on from the position of any
+    guess in its last call, as if that row and the later ones had never come.
+    """
+
     page_positions: Positive
     caches: tuple[Cache, ...]
+    rewind: Count = 0
 
     @property
     def recurrent(self) -> bool:

@@ -27,6 +27,7 @@ STATE = "tensor<?xi8>"
 STOP = f"tensor<{abi.STOP_TOKENS}xi32>"
 LINES = "tensor<?x?xi32>"
 _DISPATCHED = ("choose", "prefill", "decode", "sample", "logits", "hidden", "residual", "profile")
+_DRAFTING = ("draft", "draft_logits", "speculate")
 _VIEW = "!hal.buffer_view"
 _TABLE = "tensor<?x?x?xi32>"
 _TEMPLATES = Path(__file__).with_name("mlir")
@@ -40,6 +41,9 @@ class Output(IntEnum):
     TICKS = 3  # i64 [op]
     SAMPLES = 4  # i32 [step][row from `first` on][word]
     HIDDEN = 5  # f32 [row from `first` on][width]
+    DRAFTS = 6  # as TOKENS, from the draft's ops. No token stops them, unless it is negative.
+    DRAFT_LOGITS = 7  # as LOGITS, from the draft's ops
+    ROUNDS = 8  # i32 [step, and one more][word], as `speculate` gives them
 
 
 def entry_functions(
@@ -64,6 +68,8 @@ def entry_functions(
             caches=len(state.caches),
             header_bytes=HEADER_BYTES,
             table_bytes=scratch_start(state, spec.step.context) - HEADER_BYTES,
+            # The count of rows that have details. Without those, an unused word of the header.
+            details_word=scratch_start(state, step.context) // 4 if step.given_width else 1,
             slot_context=spec.slot_context,
             scope=abi.PARAMETER_SCOPE,
             end_tokens=abi.END_TOKENS_PARAMETER,
@@ -73,21 +79,24 @@ def entry_functions(
     if not own:
         limits = {"chunk": chunk, "batch": batch, "context": step.context, "most": abi.MAX_ALTERNATIVES}
         widths = {"record_fields": len(abi.SamplingField), "mask_words": abi.mask_words(step.vocab)}
-        shapes = {"vocab": step.vocab, "width": step.width, "stop": STOP}
+        shapes = {"vocab": step.vocab, "width": step.width, "stream_width": step.residual.width, "stop": STOP}
         ops = {"ops": len(step.ops), "ops_before_head": len(step.ops) - 1}
         outputs = {output.name.lower(): output.value for output in Output}
         values = {**limits, **widths, **shapes, **ops, **outputs}
         private += [fill(_TEMPLATES / name, **values) for name in ("dispatch.mlir", "choose.mlir")]
+        if step.draft:
+            private.append(fill(_TEMPLATES / "draft.mlir", **values, draft_rows=abi.DRAFT_ROWS))
     public, seq_mark = {}, step.vocab if 0 < step.short_context < spec.seq else 0
     if "redecode" in spec.graphs:
         public["redecode_cached"] = _redecode_cached(state, spec.seq, seq_mark)
     if "kv" in spec.graphs:
-        # Drafts are checked by `choose`, and a recurrent state could not go back from a wrong one.
-        answer = "plain" if own or state.recurrent else "drafted"
+        answer = "plain" if own or (state.recurrent and not state.rewind) else "drafted"
         run = 4 if spec.target.device == "cpu" else 64  # steps between looks for a draft, which cost under 1%
         most_rows = batch if spec.target.device == "cpu" else FEW_ROWS  # more would round differently
+        most_rows = min(most_rows, state.rewind + 1) if state.recurrent else most_rows
         private.append(fill(_TEMPLATES / f"{answer}_answer.mlir", stop=STOP, run=run, most_rows=most_rows))
         names = ["new_state", *["new_lean_state"] * lean, "new_pool", "map_pages", "copy_pages"]
+        names += _DRAFTING if step.draft else ()
         public |= {name: _forwarder(name, spec) for name in (*names, *(own or _DISPATCHED))}
     whole = {"seq": spec.seq, "chunk": chunk, "stop": STOP, "bad_row": abi.BAD_ROW}
     whole |= {"context": spec.fixed_context or step.context, "longest": spec.slot_context}
@@ -111,6 +120,7 @@ def _signature(name: str, spec: ModuleSpec) -> tuple[dict[str, str], list[str]]:
     if name in state_functions:
         return state_functions[name], [STATE]
     choice = {"skip": "i32", **run, "records": LINES, "masks": LINES, "alternatives": "i32"}
+    drafting = {"steps": "i32", "vocabulary": "i32"}
     arguments, results = {
         "choose": (choice, ["tensor<?x?x?xi32>", "tensor<1xi32>"]),
         "prefill": ({}, ["tensor<1xi32>"]),
@@ -118,8 +128,11 @@ def _signature(name: str, spec: ModuleSpec) -> tuple[dict[str, str], list[str]]:
         "sample": (run | {"records": LINES}, [LINES, "tensor<1xi32>"]),
         "logits": ({"skip": "i32"}, [f"tensor<?x{step.vocab}xf32>"]),
         "hidden": ({"skip": "i32"}, [f"tensor<?x{step.width}xf32>"]),
-        "residual": ({"ops": "i32"}, [f"tensor<?x{step.width}xf32>"]),
+        "residual": ({"ops": "i32"}, [f"tensor<?x{step.residual.width}xf32>"]),
         "profile": ({}, [f"tensor<{len(step.ops)}xi64>"]),
+        "draft": (drafting, [LINES]),
+        "draft_logits": ({}, [f"tensor<?x{step.vocab}xf32>"]),
+        "speculate": (drafting | {"stop": STOP, "records": LINES, "alternatives": "i32"}, [LINES]),
     }[name]
     return {"rows": ROWS, **arguments, "state": STATE}, [*results, STATE]
 

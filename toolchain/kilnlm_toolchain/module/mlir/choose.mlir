@@ -1,7 +1,7 @@
 // What every `choose` checks, and its special cases.
 
 // Returns the rows that get a token, the words of a record and of a mask (0 if there are none), and those of a token.
-util.func private @check_choice(%rows: tensor<3x?xi32>, %skip: i32, %steps: i32, %records: tensor<?x?xi32>, %masks: tensor<?x?xi32>, %alternatives: i32)
+util.func private @check_choice(%count: index, %skip: i32, %steps: i32, %records: tensor<?x?xi32>, %masks: tensor<?x?xi32>, %alternatives: i32)
     -> (index, i32, i32, i32) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
@@ -12,7 +12,6 @@ util.func private @check_choice(%rows: tensor<3x?xi32>, %skip: i32, %steps: i32,
   %fields = arith.constant ${record_fields} : index
   %full_mask = arith.constant ${mask_words} : index
   %most = arith.constant ${most} : i32
-  %count = tensor.dim %rows, %c1 : tensor<3x?xi32>
   %first = arith.index_castui %skip : i32 to index
   %wanted = arith.subi %count, %first : index
   %last = arith.subi %wanted, %c1 : index

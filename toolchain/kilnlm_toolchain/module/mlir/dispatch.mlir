@@ -4,6 +4,7 @@
 //               output, skip, steps, ops, record_words, mask_words, words: i32) -> (tensor<?xi32>, taken: tensor<1xi32>, state)
 //
 // `output` is an `entry_points.Output`, of `out_words` in all and `words` for each token. `ops` bounds the ops that run.
+// Where the output needs drafts, all ops run, and it bounds the tokens that a draft may have: from 1 to the vocabulary's size.
 // `record_words` and `mask_words` are 0 if there are none.
 
 util.func private @count_of(%rows: tensor<3x?xi32>) -> index {
@@ -77,30 +78,26 @@ util.func private @run_logits(%rows: tensor<3x?xi32>, %skip: i32, %state: tensor
   util.return %logits, %after : tensor<?x${vocab}xf32>, tensor<?xi8>
 }
 
-util.func private @stream(%rows: tensor<3x?xi32>, %state: tensor<?xi8>, %output: i32, %skip: i32, %ops: i32)
-    -> (tensor<?x${width}xf32>, tensor<?xi8>) {
-  %width = arith.constant ${width} : index
-  %out, %wanted, %after = util.call @step(%rows, %state, %width, %output, %skip, %ops)
+util.func private @run_residual(%rows: tensor<3x?xi32>, %ops: i32, %state: tensor<?xi8>) -> (tensor<?x${stream_width}xf32>, tensor<?xi8>) {
+  %zero = arith.constant 0 : i32
+  %width = arith.constant ${stream_width} : index
+  %output = arith.constant ${residual} : i32
+  %out, %wanted, %after = util.call @step(%rows, %state, %width, %output, %zero, %ops)
       : (tensor<3x?xi32>, tensor<?xi8>, index, i32, i32, i32) -> (tensor<?xi32>, index, tensor<?xi8>)
   %words = arith.muli %wanted, %width : index
-  %stream = flow.tensor.bitcast %out : tensor<?xi32>{%words} -> tensor<?x${width}xf32>{%wanted}
-  util.return %stream, %after : tensor<?x${width}xf32>, tensor<?xi8>
-}
-
-util.func private @run_residual(%rows: tensor<3x?xi32>, %ops: i32, %state: tensor<?xi8>) -> (tensor<?x${width}xf32>, tensor<?xi8>) {
-  %zero = arith.constant 0 : i32
-  %output = arith.constant ${residual} : i32
-  %stream, %after = util.call @stream(%rows, %state, %output, %zero, %ops)
-      : (tensor<3x?xi32>, tensor<?xi8>, i32, i32, i32) -> (tensor<?x${width}xf32>, tensor<?xi8>)
-  util.return %stream, %after : tensor<?x${width}xf32>, tensor<?xi8>
+  %stream = flow.tensor.bitcast %out : tensor<?xi32>{%words} -> tensor<?x${stream_width}xf32>{%wanted}
+  util.return %stream, %after : tensor<?x${stream_width}xf32>, tensor<?xi8>
 }
 
 util.func private @run_hidden(%rows: tensor<3x?xi32>, %skip: i32, %state: tensor<?xi8>) -> (tensor<?x${width}xf32>, tensor<?xi8>) {
+  %width = arith.constant ${width} : index
   %output = arith.constant ${hidden} : i32
   %ops = arith.constant ${ops_before_head} : i32
-  %stream, %after = util.call @stream(%rows, %state, %output, %skip, %ops)
-      : (tensor<3x?xi32>, tensor<?xi8>, i32, i32, i32) -> (tensor<?x${width}xf32>, tensor<?xi8>)
-  util.return %stream, %after : tensor<?x${width}xf32>, tensor<?xi8>
+  %out, %wanted, %after = util.call @step(%rows, %state, %width, %output, %skip, %ops)
+      : (tensor<3x?xi32>, tensor<?xi8>, index, i32, i32, i32) -> (tensor<?xi32>, index, tensor<?xi8>)
+  %words = arith.muli %wanted, %width : index
+  %hidden = flow.tensor.bitcast %out : tensor<?xi32>{%words} -> tensor<?x${width}xf32>{%wanted}
+  util.return %hidden, %after : tensor<?x${width}xf32>, tensor<?xi8>
 }
 
 util.func private @run_choose(%rows: tensor<3x?xi32>, %skip: i32, %steps: i32, %stop: ${stop}, %records: tensor<?x?xi32>,
@@ -109,8 +106,9 @@ util.func private @run_choose(%rows: tensor<3x?xi32>, %skip: i32, %steps: i32, %
   %ops = arith.constant ${ops} : i32
   %greedy = arith.constant ${tokens} : i32
   %sampled = arith.constant ${samples} : i32
-  %wanted, %record_words, %mask_words, %words = util.call @check_choice(%rows, %skip, %steps, %records, %masks, %alternatives)
-      : (tensor<3x?xi32>, i32, i32, tensor<?x?xi32>, tensor<?x?xi32>, i32) -> (index, i32, i32, i32)
+  %count = util.call @count_of(%rows) : (tensor<3x?xi32>) -> index
+  %wanted, %record_words, %mask_words, %words = util.call @check_choice(%count, %skip, %steps, %records, %masks, %alternatives)
+      : (index, i32, i32, tensor<?x?xi32>, tensor<?x?xi32>, i32) -> (index, i32, i32, i32)
   %given = arith.addi %record_words, %mask_words : i32
   %asked = arith.addi %given, %words : i32
   %plain = arith.cmpi eq, %asked, %one : i32

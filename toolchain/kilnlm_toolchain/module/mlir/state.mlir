@@ -34,7 +34,9 @@ util.func private @pool(%units: index, %lean: i1) -> tensor<?xi8> {
   %size = arith.muli %end, %unit : index
   %blank = flow.tensor.empty : tensor<?xi8>{%size}
   %unmapped = util.call @set_word(%c0, %c0, %blank) : (index, index, tensor<?xi8>) -> tensor<?xi8>
-  %started = util.call @set_word(%c2, %start, %unmapped) : (index, index, tensor<?xi8>) -> tensor<?xi8>
+  %details = arith.constant ${details_word} : index
+  %plain = util.call @set_word(%details, %c0, %unmapped) : (index, index, tensor<?xi8>) -> tensor<?xi8>
+  %started = util.call @set_word(%c2, %start, %plain) : (index, index, tensor<?xi8>) -> tensor<?xi8>
   %bounded = util.call @set_word(%c3, %end, %started) : (index, index, tensor<?xi8>) -> tensor<?xi8>
   %state = util.call @open(%lean, %bounded) : (i1, tensor<?xi8>) -> tensor<?xi8>
   util.return %state : tensor<?xi8>
