@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,17 +9,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
-import numpy as np
 
-from kilnlm_exporter.bundling.modules import ModuleMaker, backend_for
-from kilnlm_exporter.bundling.precision import WIDENED_TYPE, default_cache_type, stored_source
+from kilnlm_exporter.bundling.contents import Contents
+from kilnlm_exporter.bundling.modules import ModuleMaker
+from kilnlm_exporter.bundling.precision import default_cache_type
 from kilnlm_exporter.bundling.progress import Stages
 from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
 from kilnlm_exporter.convert.sources import resolve_model
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
-from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.hashes import describe_file, remember
 from kilnlm_runtime.bundle.manifest import (
@@ -34,7 +32,13 @@ from kilnlm_runtime.bundle.manifest import (
     encode_manifest,
 )
 from kilnlm_runtime.errors import BundleError, UsageError
-from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec, Parameter, require_kernels, traits_of
+from kilnlm_toolchain.backends.interface import (
+    MAX_CONTEXT,
+    SLOT_CONTEXT,
+    ModuleSpec,
+    require_kernels,
+    traits_of,
+)
 from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.backends.targets import resolve_target
 from kilnlm_toolchain.bundles.atomic import atomic_bundle
@@ -42,7 +46,6 @@ from kilnlm_toolchain.bundles.stored import target_of
 from kilnlm_toolchain.ir.schedule import EMPTY, read_schedule, schedule_document
 from kilnlm_toolchain.ir.step import CacheType
 from kilnlm_toolchain.module.compiler import compiler_version
-from kilnlm_toolchain.weights.archive import write_archive
 
 DEFAULT_SEQ = 64
 MAX_SEQ = 8192
@@ -112,34 +115,23 @@ def export(
             )
 
         maker = ModuleMaker(chosen_kernels, cache, stages)
-        modules, steps = {}, {}
-        contents: dict[str, dict[str, list[Parameter]]] = {}  # for each layout, its archives' parameters
-        for target in chosen_targets:
-            backend = backend_for(target, kernels)
-            if (layout := backend.ARCHIVE) not in steps:
-                source = stored_source(opened.source, backend.NATIVE_TYPES, weights)
-                _tell_of_widening(source.widened, target.device if kernels == "custom" else kernels)
-                stored_as = chosen_cache_type or default_cache_type(source.tensors)
-                steps[layout], contents[layout] = maker.trace(config, source.tensors, longest, stored_as), {}
-                for parameter in [
-                    *backend.parameters(steps[layout], source),
-                    _end_tokens(tokenizer.end_tokens),
-                ]:
-                    contents[layout].setdefault(parameter.archive or layout, []).append(parameter)
-            spec = ModuleSpec(steps[layout], target, chosen_graphs, seq, rules, context)
-            modules[target.name] = maker.compile(spec, contents[layout], folder)
-
-        archives = {}
-        for name, parameters in ChainMap(*contents.values()).items():
-            with stages(f"Packing {name}", sum(parameter.size for parameter in parameters)) as advance:
-                archives[name] = write_archive(folder / name, parameters, advance)
+        contents = Contents(folder, maker, weights, tokenizer.end_tokens)
+        modules = contents.compile(
+            chosen_targets,
+            opened.source,
+            lambda stored: maker.trace(
+                config, stored, longest, chosen_cache_type or default_cache_type(stored)
+            ),
+            lambda step, target: ModuleSpec(step, target, chosen_graphs, seq, rules, context),
+        )
+        archives = contents.pack()
 
         count = sum(tensor.rows * tensor.columns for tensor in opened.file.tensors.values())
         summary = ModelSummary(
             opened.name,
             config.architecture,
             config.vocab,
-            (context or min(config.usual_context, longest)) if encodes else spec.slot_context,
+            context or min(config.usual_context if encodes else SLOT_CONTEXT, longest),
             count,
             msgspec.to_builtins(config),
             max_context=longest,
@@ -165,6 +157,7 @@ def export(
             tokenizer.settings(),
             modules,
             files={},
+            ngrams=contents.ngrams,
         )
         write_manifest(manifest, archives)
     return Path(bundle)
@@ -203,20 +196,6 @@ def _other_targets(path: Path, named: list[Target]) -> list[Target]:
     except BundleError:
         return []
     return [target_of(old, name) for name in old.manifest.targets if all(name != each.name for each in named)]
-
-
-def _end_tokens(tokens: Iterable[int]) -> Parameter:
-    stop = np.array(abi.stop_list(tokens), np.int32)
-    return Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])
-
-
-def _tell_of_widening(widened: Mapping[str, int], kernels: str) -> None:
-    if widened:
-        types = ", ".join(f"{count} {type}" for type, count in widened.items())
-        message = (
-            f"The {kernels} kernels do not read every type, so {types} matrices widen to {WIDENED_TYPE}."
-        )
-        warnings.warn(message, stacklevel=3)
 
 
 def _names(option: str, names: Iterable[str]) -> list[str]:

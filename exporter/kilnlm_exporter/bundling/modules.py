@@ -12,12 +12,16 @@ from kilnlm_exporter.cache import Files, cache_key, cached
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_runtime.bundle.manifest import (
     DECODER,
+    DRAFT,
     ENCODER,
+    TOWER,
     Archive,
     Module,
     Plan,
+    Signature,
     decoder_signature,
     encoder_signature,
+    tower_signature,
 )
 from kilnlm_toolchain.backends.interface import Backend, ModuleSpec, custom_backend
 from kilnlm_toolchain.backends.target import Target
@@ -37,6 +41,25 @@ def backend_for(target: Target, kernels: str) -> Backend:
 def step_file(archive: str) -> str:
     """Targets that share an archive share its step."""
     return Path(archive).stem + ".step.json"
+
+
+def file_for(step: Step, name: str) -> str:
+    """A tower's files lie beside its decoder's."""
+    return Path(name).with_stem(f"{Path(name).stem}-{TOWER}").name if _is_tower(step) else name
+
+
+def _is_tower(step: Step) -> bool:
+    return step.encodes and step.given_width > 0
+
+
+def _signatures(step: Step, file: str) -> dict[str, Signature]:
+    if _is_tower(step):
+        return {TOWER: tower_signature(file, step.given_width, step.width)}
+    if step.encodes:
+        return {ENCODER: encoder_signature(file, step.width)}
+    decoder = decoder_signature(file, step.vocab, step.width)
+    guesses = {name: decoder.outputs[name] for name in ("token", "logits")}
+    return {DECODER: decoder} | ({DRAFT: Signature(file, decoder.inputs, guesses)} if step.draft else {})
 
 
 @dataclass(frozen=True)
@@ -60,7 +83,7 @@ class ModuleMaker:
     def compile(self, spec: ModuleSpec, archives: Iterable[str], folder: Path) -> Module:
         """Write the spec's MLIR, module and step into a bundle's folder."""
         target, backend = spec.target, backend_for(spec.target, self.kernels)
-        mlir, vmfb = folder / f"{target.name}.mlir", folder / f"{target.name}.vmfb"
+        mlir, vmfb = (folder / file_for(spec.step, f"{target.name}.{kind}") for kind in ("mlir", "vmfb"))
 
         def make() -> Files:
             emitted = backend.emit(spec)
@@ -72,20 +95,19 @@ class ModuleMaker:
                 "plan": msgspec.json.encode(emitted.plan),
             }
 
-        with self.stages(f"Compiling for {target.name}"):
+        with self.stages(f"Compiling {'the tower ' * _is_tower(spec.step)}for {target.name}"):
             files = self._files("modules", cache_key(spec, self.kernels), make)
         mlir.write_bytes(files["mlir"])
         vmfb.write_bytes(files["vmfb"])
-        step = step_file(backend.ARCHIVE)
+        archive = file_for(spec.step, backend.ARCHIVE)
+        step = step_file(archive)
         (folder / step).write_bytes(msgspec.json.encode(spec.step))
         plan = msgspec.json.decode(files["plan"], type=Plan)
-        names = mlir.name, vmfb.name, backend.ARCHIVE
-        if spec.step.encodes:
-            steps = {ENCODER: encoder_signature(step, spec.step.width)}
-        else:
-            steps = {DECODER: decoder_signature(step, spec.step.vocab, spec.step.width)}
+        names = mlir.name, vmfb.name, archive
         packed = dict.fromkeys(archives, Archive(backend.LAYOUT.version))
-        return Module(target.architecture, target.features, *names, packed, steps, plan)
+        return Module(
+            target.architecture, target.features, *names, packed, _signatures(spec.step, step), plan
+        )
 
     def _files(self, kind: str, key: str, make: Callable[[], Files]) -> Files:
         return cached(kind, key, make) if self.use_cache else make()

@@ -12,12 +12,12 @@ from kilnlm_exporter.bundling.progress import Stages
 from kilnlm_exporter.cache import cache_key, mark_used
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.hashes import cache_folder
-from kilnlm_runtime.bundle.manifest import FORMAT_VERSION
+from kilnlm_runtime.bundle.manifest import FORMAT_VERSION, Module
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import BundleError
-from kilnlm_toolchain.backends.interface import MAX_CONTEXT
+from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec
 from kilnlm_toolchain.bundles.atomic import link_or_copy
-from kilnlm_toolchain.bundles.stored import spec_of
+from kilnlm_toolchain.bundles.stored import spec_of, tower_spec_of
 from kilnlm_toolchain.ir.schedule import Schedule, read_schedule, schedule_document
 from kilnlm_toolchain.module.compiler import compiler_version
 
@@ -55,15 +55,21 @@ def _compile(
     specs = {name: spec_of(old, name, rules) for name in targets}
     maker = ModuleMaker(manifest.kernels, use_cache=True, stages=Stages(progress))
     with new_bundle(destination) as (folder, write_manifest):
-        modules = {}
         layouts: dict[str, tuple[Versioned[Path], int]] = {}
-        for name, spec in specs.items():
-            step, archives = msgspec.structs.replace(spec.step, context=longest), old.module(name).archives
-            modules[name] = maker.compile(dataclasses.replace(spec, step=step), archives, folder)
+
+        def compiled(spec: ModuleSpec, before: Module) -> Module:
             layout = backend_for(spec.target, manifest.kernels).LAYOUT
-            layouts |= {archive: (layout, stored.layout) for archive, stored in archives.items()}
+            layouts.update({archive: (layout, stored.layout) for archive, stored in before.archives.items()})
+            return maker.compile(spec, before.archives, folder)
+
+        modules = {}
+        for name, spec in specs.items():
+            step, before = msgspec.structs.replace(spec.step, context=longest), old.module(name)
+            modules[name] = compiled(dataclasses.replace(spec, step=step), before)
+            if (tower := tower_spec_of(old, name)) and before.tower:
+                modules[name] = msgspec.structs.replace(modules[name], tower=compiled(tower, before.tower))
         kept = {name: file for name, file in manifest.files.items() if not (folder / name).exists()}
-        old.check_hashes(*kept)
+        old.check_hashes(*kept.keys() - {manifest.ngrams and manifest.ngrams.file})  # that would take minutes
         for name in kept:
             link(old.path / name, folder / name)
         for archive, (layout, stored) in layouts.items():

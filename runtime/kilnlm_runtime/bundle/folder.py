@@ -68,4 +68,8 @@ class Bundle:
         return sum(file.size for file in self.manifest.files.values())
 
     def weight_bytes(self, target: str) -> int:
-        return sum(self.manifest.files[name].size for name in self.module(target).archives)
+        """That loading takes. A tower comes later, and a table of n-grams never."""
+        return self.archive_bytes(self.module(target))
+
+    def archive_bytes(self, module: Module) -> int:
+        return sum(self.manifest.files[name].size for name in module.archives)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from kilnlm_runtime.bundle.ngrams import NGrams
 from kilnlm_runtime.bundle.state import Count, Positive, SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import BundleError, UsageError
@@ -14,6 +15,8 @@ REMEDY = "Copy the bundle again, or export the model again."
 
 DECODER = "decoder"  # the step that predicts tokens
 ENCODER = "encoder"  # the step that makes a vector or a score of each whole text
+DRAFT = "draft"  # the step of a model's own head, which guesses tokens
+TOWER = "tower"  # the step that makes a decoder's rows of an image
 
 Task = Literal["generate", "embed", "rerank"]
 Graph = Literal["redecode", "kv"]
@@ -42,6 +45,18 @@ class Source(Strict, frozen=True):
     name: str  # of the GGUF file, without its folder
     sha256: str  # of its shards, joined in order
     adapters: tuple[MergedAdapter, ...] = ()
+
+
+class Vision(Strict, frozen=True):
+    source: Source  # of the tower
+    settings: dict[str, Any]  # for preparing an image; `kilnlm_runtime.images` reads them
+
+
+class NGramArchive(Strict, frozen=True):
+    """All targets share it. It stays on the disk, so it is none of their `archives`."""
+
+    file: FileName
+    table: NGrams
 
 
 class ModelSummary(Strict, frozen=True):
@@ -117,6 +132,12 @@ def encoder_signature(file: str, width: int) -> Signature:
     return Signature(file, inputs, {"pooled": Values("floats", width)})
 
 
+def tower_signature(file: str, patch_width: int, width: int) -> Signature:
+    """It gives a row for each group of patches."""
+    inputs = {"token": Values("tokens"), "segment": Values("tokens"), "patch": Values("floats", patch_width)}
+    return Signature(file, inputs, {"pooled": Values("floats", width)})
+
+
 def wrong_task(model: ModelSummary, asked: str) -> UsageError:
     does, command, method, route = {
         "generate": ("generates text", "chat", "chat", "chat/completions"),
@@ -144,6 +165,18 @@ class Module(Strict, frozen=True):
     archives: dict[FileName, Archive]  # whose parameters together are the scope `model`
     steps: dict[str, Signature]
     plan: Plan
+    tower: "Module | None" = None  # which is loaded on first use
+
+    @property
+    def files(self) -> set[str]:
+        own = {
+            self.mlir,
+            self.vmfb,
+            self.archive,
+            *self.archives,
+            *(step.file for step in self.steps.values()),
+        }
+        return own | (self.tower.files if self.tower else set())
 
     def step(self, name: str) -> Signature:
         if name not in self.steps:
@@ -164,6 +197,9 @@ class Manifest(Strict, frozen=True):
     tokenizer: dict[str, Any]  # what tokenizer.json cannot hold; `Tokenizer.load` reads it
     targets: dict[FileName, Module]
     files: dict[FileName, File]
+    draft: Source | None = None  # of a head that came in a file of its own
+    ngrams: NGramArchive | None = None
+    vision: Vision | None = None  # if it takes images
 
 
 def _add_pages(document: Json) -> Json:
@@ -209,9 +245,8 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
         manifest = msgspec.convert(FORMAT.upgrade(document, version, f"The bundle {where}"), Manifest)
         if not intact:
             raise ValueError("it does not match its checksum")
-        modules = manifest.targets.values()
-        named = {name for m in modules for name in (m.mlir, m.vmfb, m.archive, *m.archives)}
-        named |= {step.file for module in modules for step in module.steps.values()}
+        named = {name for module in manifest.targets.values() for name in module.files}
+        named |= {manifest.ngrams.file} if manifest.ngrams else set()
         if not manifest.targets or not named <= manifest.files.keys():
             raise ValueError("it does not list every target's files")
     except _DAMAGE as error:

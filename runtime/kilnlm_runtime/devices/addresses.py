@@ -32,8 +32,8 @@ class Addresses(ABC):
         """Of one range that `back` was given."""
 
     @abstractmethod
-    def write(self, data: np.ndarray) -> None:
-        """At the start."""
+    def write(self, offset: int, data: np.ndarray) -> None:
+        """Of a contiguous array."""
 
     @abstractmethod
     def copy(self, source: int, target: int, size: int) -> None: ...

@@ -13,6 +13,7 @@ from kilnlm_runtime.bundle.manifest import Module
 from kilnlm_runtime.bundle.state import HEADER_BYTES, POOL_END_WORD, UNIT
 from kilnlm_runtime.devices.addresses import GRANULE, Addresses
 from kilnlm_runtime.devices.lifetime import IREE_ERRORS, Held, Owner, out_of_memory, reason
+from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
 
 
@@ -52,17 +53,22 @@ class Device(ABC):
         parameters.load(str(archive))
 
     @abstractmethod
+    def add_ngrams(self, parameters: Any, ngrams: NGramFile) -> None:
+        """Let the module reach the table, with no copy of it."""
+
+    @abstractmethod
     def calling(self) -> AbstractContextManager[object]:
         """Surrounds each call of the module."""
 
     def upload(self, array: np.ndarray) -> Held:
-        """As int32."""
+        """As int32, unless it is float32."""
+        floats = array.dtype == np.float32
         view = self.owner.hal.allocator.allocate_buffer_copy(
             memory_type=rt.MemoryType.DEVICE_LOCAL,
             allowed_usage=rt.BufferUsage.DEFAULT,
             device=self.owner.hal,
-            buffer=np.ascontiguousarray(array, np.int32),
-            element_type=rt.HalElementType.INT_32,
+            buffer=np.ascontiguousarray(array, np.float32 if floats else np.int32),
+            element_type=rt.HalElementType.FLOAT_32 if floats else rt.HalElementType.INT_32,
         )
         return Held(view, self.owner)
 
@@ -92,7 +98,7 @@ class Device(ABC):
         addresses = self.addresses(start)
         image[POOL_END_WORD] = addresses.size // UNIT
         addresses.back(0, start)
-        addresses.write(image)
+        addresses.write(0, image)
         self.owner.kept.append(addresses)
         buffer = self.owner.hal.from_dlpack_capsule(addresses.capsule()).get_buffer()
         view = rt.HalBufferView(buffer, [addresses.size], rt.HalElementType.INT_8)

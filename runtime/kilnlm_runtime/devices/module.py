@@ -1,6 +1,8 @@
 """One module, loaded with its weights on one device."""
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.devices import device_named, host
 from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.devices.lifetime import IREE_ERRORS, Held, out_of_memory, reason
+from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
 
 
@@ -20,17 +23,28 @@ def runtime_version() -> str:
 
 
 class LoadedModule:
-    def __init__(self, vmfb: Path, *archives: Path, device: str = "cpu", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        vmfb: Path,
+        *archives: Path,
+        device: str = "cpu",
+        threads: int | None = None,
+        ngrams: NGramFile | None = None,
+    ) -> None:
         if threads is not None and not 1 <= threads <= abi.MAX_THREADS:
             raise UsageError(f"Cannot run on {threads} threads. Choose from 1 to {abi.MAX_THREADS}.")
         self._device: Device | None = device_named(device)(
             threads or min(host.default_threads(), abi.MAX_THREADS)
         )
+        self.ngrams = ngrams
+        self.allowance: Callable[[], float] = lambda: math.inf  # the bytes that its user may still take
         owner, instance, parameters = self.device.owner, rt.VmInstance(), rt.ParameterIndex()
         try:
             for archive in archives:
                 archive.open("rb").close()  # IREE would not say why it cannot
                 self.device.add_archive(parameters, archive)
+            if ngrams:
+                self.device.add_ngrams(parameters, ngrams)
             module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
             owner.kept += [module, parameters]
             provider = parameters.create_provider(scope=abi.PARAMETER_SCOPE)
@@ -56,15 +70,18 @@ class LoadedModule:
     def close(self) -> None:
         """Its memory is freed with the last of its values."""
         if self._device:
-            self._device, self._functions = None, {}
+            self._device, self._functions, self.ngrams = None, {}, None
             del self._context
+
+    def free_memory(self) -> int:
+        return int(min(self.device.free_memory(), self.allowance()))
 
     def upload(self, array: np.ndarray) -> Held:
         return self.device.upload(array)
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Arguments are integers or device values. One result is returned bare, and several as a list."""
-        with self.device.calling():
+        with self.ngrams.unchanged() if self.ngrams else nullcontext(), self.device.calling():
             given, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(3)
             for argument in arguments:
                 if isinstance(argument, Held):

@@ -131,10 +131,7 @@ class Encoder:
                 _finish(job, values)
 
     def _new_scratch(self, rows: int) -> Held:
-        if (
-            rows > abi.ENCODER_ROWS
-            and (size := rows * self.plan.row_bytes) > self.module.device.free_memory()
-        ):
+        if rows > abi.ENCODER_ROWS and (size := rows * self.plan.row_bytes) > self.module.free_memory():
             raise DeviceMemoryError(
                 f"A text of {rows} tokens needs {size >> 20}MiB more. Shorten it, or free some memory."
             )

@@ -225,6 +225,8 @@ class Engine:
             for slot, position in dict(zip(slots, positions, strict=True)).items():
                 self.slots.prepare(slot, first[slot], position + steps)
                 self.slots.ended(slot, position + steps)
+            if self.module.ngrams and len(slots) > max(len(first), abi.DRAFT_ROWS):
+                self.module.ngrams.fetch(chunk[0])
             chunk[1] += self._arithmetic << abi.ARITHMETIC_SHIFT
             yield chunk
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.manifest import DECODER, ModelSummary, Module, Plan
+from kilnlm_runtime.bundle.manifest import DECODER, REMEDY, ModelSummary, Module, Plan
 from kilnlm_runtime.devices import device_name, device_of
+from kilnlm_runtime.devices.lifetime import IREE_ERRORS, out_of_memory, reason
 from kilnlm_runtime.devices.module import LoadedModule, runtime_version
+from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
@@ -66,7 +68,7 @@ def open_engine(
     manifest, module = bundle.manifest, bundle.module(target)
     vocab, context = module.step(DECODER).outputs["logits"].width, _context(manifest.model, context)
     vmfb, plan = variant or (bundle.path / module.vmfb, module.plan)
-    loaded = _load(bundle, module, vmfb, threads)
+    loaded = _load(bundle, module, vmfb, threads, _ngrams(bundle, plan))
     engine = Engine(loaded, plan, vocab, context, manifest.seq, manifest.model.short_context)
     if loaded.device.is_gpu and "kv" in manifest.graphs:
         engine.reserve(1)  # before other programs can take the memory
@@ -81,10 +83,28 @@ def open_encoder(
     return Encoder(_load(bundle, module, bundle.path / module.vmfb, threads), module.plan, context)
 
 
-def _load(bundle: Bundle, module: Module, vmfb: Path, threads: int | None) -> LoadedModule:
+def _load(
+    bundle: Bundle, module: Module, vmfb: Path, threads: int | None, ngrams: NGramFile | None = None
+) -> LoadedModule:
     bundle.check_hashes(module.vmfb, *module.archives)
     archives = (bundle.path / name for name in module.archives)
-    return LoadedModule(vmfb, *archives, device=device_name(module.architecture), threads=threads)
+    return LoadedModule(
+        vmfb, *archives, device=device_name(module.architecture), threads=threads, ngrams=ngrams
+    )
+
+
+def _ngrams(bundle: Bundle, plan: Plan) -> NGramFile | None:
+    """Hashing it would take minutes, so only `verify` does."""
+    if not (stored := bundle.manifest.ngrams):
+        return None
+    try:
+        return NGramFile(bundle.path / stored.file, stored.table, plan.chunk)
+    except PermissionError as error:
+        raise BundleError(f"Cannot read {error.filename}. Ask its owner for permission.") from None
+    except (*IREE_ERRORS, KeyError, OSError) as error:
+        raise out_of_memory(error) or BundleError(
+            f"Cannot map {bundle.path / stored.file}: {reason(error)}. {REMEDY}"
+        ) from None
 
 
 def _context(model: ModelSummary, wanted: int | None) -> int:

@@ -20,8 +20,8 @@ class Pool:
     """A page is known by its place. It lasts while it has holders, who each claim its first positions."""
 
     def __init__(self, module: LoadedModule, lean: bool) -> None:
-        self._device = module.device
-        self.state, self._start, self._addresses = self._device.open_pool(
+        self._free_memory = module.free_memory
+        self.state, self._start, self._addresses = module.device.open_pool(
             lambda units: module.call("new_pool", units, int(lean))
         )
         self._end = module.size_of(self.state) // UNIT
@@ -39,7 +39,7 @@ class Pool:
 
     def is_large(self) -> bool:
         """Whether it has more memory than the device has left. Then it grows only for running sequences."""
-        return self.backed_bytes > self._device.free_memory()
+        return self.backed_bytes > self._free_memory()
 
     def allocate(self, units: int, evict: Callable[[], bool]) -> int:
         """A page, claimed whole. `evict` gives up a page that is only cached, and says if there was one."""
@@ -92,7 +92,11 @@ class Pool:
         """As the module's `map_pages`, which would cost a call."""
         header = np.zeros(HEADER_BYTES // 4, np.int32)
         header[: POOL_END_WORD + 1] = *table.shape[1:], self._start, self._end
-        self._addresses.write(np.concatenate([header, table.ravel()]))
+        self.write(0, np.concatenate([header, table.ravel()]))
+
+    def write(self, offset: int, data: np.ndarray) -> None:
+        """Into the state, before its pool."""
+        self._addresses.write(offset, data)
 
     def copy(self, source: int, target: int) -> None:
         self._addresses.copy(UNIT * source, UNIT * target, UNIT * self._pages[source][0])
@@ -105,7 +109,7 @@ class Pool:
 
     def _back(self, piece: int) -> bool:
         # A CPU's memory is promised freely, and running out of it later kills the process.
-        if self._device.free_memory() < UNIT * _PIECE + _MARGIN_BYTES:
+        if self._free_memory() < UNIT * _PIECE + _MARGIN_BYTES:
             return False
         try:
             self._addresses.back(*self._extent(piece))

@@ -10,6 +10,7 @@ import pytest
 import kilnlm
 from kilnlm_runtime.devices import host
 from kilnlm_runtime.devices.cpu import archives
+from kilnlm_runtime.devices.mapped import Mapped
 
 
 def test_only_an_archive_that_fits_easily_is_copied(monkeypatch, tmp_path):
@@ -43,7 +44,7 @@ def test_writing_over_a_mapped_archive_is_an_error(tiny_bundle, tmp_path, size):
 def test_a_writer_waits_for_the_call_in_progress(tmp_path):
     (archive := tmp_path / "model.irpa").write_bytes(b"weights")
     script = "import sys; print(flush=True); open(sys.argv[1], 'w')"
-    with archives.Mapped(archive).unchanged():
+    with Mapped(archive).unchanged():
         writer = subprocess.Popen([sys.executable, "-c", script, archive], stdout=subprocess.PIPE)
         writer.stdout.readline()
         with pytest.raises(subprocess.TimeoutExpired):

@@ -22,6 +22,7 @@ from kilnlm_toolchain.backends.targets import TARGET_NAMES
 # How a bundle's files are known when its manifest cannot say.
 _STEP_FILES = "model*.step.json"
 _USUAL_FILES = (_STEP_FILES, "model*.irpa", "tokenizer.json", "token_scores.json", "chat_template.jinja")
+_MODULE_ENDINGS = (".mlir", ".vmfb", "-tower.mlir", "-tower.vmfb")
 
 
 @contextmanager
@@ -164,6 +165,6 @@ def _bundle_files(folder: Path) -> set[str]:
         if "format_version" in manifest and "iree_version" in manifest:
             named = {MANIFEST_FILE, *manifest["files"]}
     if any(folder.glob(_STEP_FILES)) and not (named and named <= _contents(folder)):
-        named |= {MANIFEST_FILE, *(name + suffix for name in TARGET_NAMES for suffix in (".mlir", ".vmfb"))}
+        named |= {MANIFEST_FILE, *(name + ending for name in TARGET_NAMES for ending in _MODULE_ENDINGS)}
         named |= {path.name for pattern in _USUAL_FILES for path in folder.glob(pattern)}
     return named

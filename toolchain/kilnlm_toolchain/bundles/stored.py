@@ -3,14 +3,14 @@
 import msgspec
 
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.bundle.manifest import DECODER, ENCODER, REMEDY
+from kilnlm_runtime.bundle.manifest import DECODER, ENCODER, REMEDY, TOWER
 from kilnlm_runtime.devices import device_name
 from kilnlm_runtime.errors import BundleError, UsageError
 from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.backends.targets import target_class
-from kilnlm_toolchain.ir.schedule import Schedule, decode_schedule
-from kilnlm_toolchain.ir.step import decode_step
+from kilnlm_toolchain.ir.schedule import EMPTY, Schedule, decode_schedule
+from kilnlm_toolchain.ir.step import Step, decode_step
 
 
 def target_of(bundle: Bundle, name: str) -> Target:
@@ -25,9 +25,8 @@ def spec_of(bundle: Bundle, target: str, schedule: Schedule | None = None) -> Mo
     if schedule is not None and manifest.kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels, and this bundle has none. Export it again.")
     module, where = bundle.module(target), f"The bundle {bundle.path}"
-    bundle.check_hashes(file := module.step(ENCODER if module.plan.encoder else DECODER).file)
+    step = _step(bundle, module.step(ENCODER if module.plan.encoder else DECODER).file)
     try:
-        step = decode_step((bundle.path / file).read_bytes(), where)
         schedule = decode_schedule(manifest.schedule, where) if schedule is None else schedule
     except msgspec.MsgspecError as error:
         raise BundleError(f"{where} is damaged: {error}. Export the model again.") from None
@@ -38,3 +37,21 @@ def spec_of(bundle: Bundle, target: str, schedule: Schedule | None = None) -> Mo
         )
     fixed = manifest.model.context if manifest.model.fixed_context else None
     return ModuleSpec(step, target_of(bundle, target), manifest.graphs, manifest.seq, schedule, fixed)
+
+
+def tower_spec(step: Step, target: Target) -> ModuleSpec:
+    """It has no graphs, and a schedule is for the decoder's shapes."""
+    return ModuleSpec(step, target, (), step.context, EMPTY)
+
+
+def tower_spec_of(bundle: Bundle, target: str) -> ModuleSpec | None:
+    tower = bundle.module(target).tower
+    return tower_spec(_step(bundle, tower.step(TOWER).file), target_of(bundle, target)) if tower else None
+
+
+def _step(bundle: Bundle, file: str) -> Step:
+    bundle.check_hashes(file)
+    try:
+        return decode_step((bundle.path / file).read_bytes(), f"The bundle {bundle.path}")
+    except msgspec.MsgspecError as error:
+        raise BundleError(f"The bundle {bundle.path} is damaged: {error}. Export the model again.") from None

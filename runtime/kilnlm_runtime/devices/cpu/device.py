@@ -17,6 +17,8 @@ from kilnlm_runtime.devices.addresses import GRANULE, Addresses
 from kilnlm_runtime.devices.cpu import archives
 from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.devices.lifetime import out_of_memory
+from kilnlm_runtime.devices.mapped import Mapped
+from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
 
 
@@ -40,14 +42,17 @@ class Cpu(Device):
         # A driver reads this when it is made, so each module gets a driver of its own.
         rt.flags.parse_flags(f"--task_topology_group_count={threads}")
         super().__init__(threads)
-        self._mapped: list[archives.Mapped] = []
+        self._mapped: list[Mapped] = []
 
     def add_archive(self, parameters: Any, archive: Path) -> None:
         if copy := archives.read(archive, self.threads):
             parameters.load_from_file_handle(rt.FileHandle.wrap_memory(copy), "irpa")
         else:
-            self._mapped.append(archives.Mapped(archive))
+            self._mapped.append(Mapped(archive))
             super().add_archive(parameters, archive)
+
+    def add_ngrams(self, parameters: Any, ngrams: NGramFile) -> None:
+        parameters.load_from_file_handle(ngrams.handle, "irpa")
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -89,8 +94,8 @@ class _Mapping(Addresses):
         if sys.platform != "win32":
             self._memory.madvise(mmap.MADV_DONTNEED, offset, size)
 
-    def write(self, data: np.ndarray) -> None:
-        self._memory[: data.nbytes] = data.tobytes()
+    def write(self, offset: int, data: np.ndarray) -> None:
+        self._memory[offset : offset + data.nbytes] = data.data
 
     def copy(self, source: int, target: int, size: int) -> None:
         self._memory.move(target, source, size)

@@ -35,8 +35,8 @@ class GpuAddresses(Addresses):
     def give_back(self, offset: int, size: int) -> None:
         _unmap(self.address + offset, self._backed.pop(self.address + offset))
 
-    def write(self, data: np.ndarray) -> None:
-        self._copy("cuMemcpyHtoD_v2", data.ctypes.data, 0, data.nbytes)
+    def write(self, offset: int, data: np.ndarray) -> None:
+        self._copy("cuMemcpyHtoD_v2", data.ctypes.data, offset, data.nbytes)
 
     def copy(self, source: int, target: int, size: int) -> None:
         self._copy("cuMemcpyDtoD_v2", self.address + source, target, size)

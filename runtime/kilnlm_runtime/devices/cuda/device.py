@@ -1,18 +1,22 @@
 """The first NVIDIA GPU as a device."""
 
 import ctypes
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 
+from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Module
 from kilnlm_runtime.devices.addresses import GRANULE, Addresses
 from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.addresses import GpuAddresses
 from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.devices.lifetime import Held, Owner
+from kilnlm_runtime.devices.mailbox import Mailbox
+from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
 
 _OLDEST_LEVEL = 70
@@ -86,15 +90,21 @@ class Cuda(Device):
         super().__init__(threads)
         self._pinned: Held | None = None
         self._spare_arguments: list[Held] = []
+        self._mailbox: Mailbox | None = None
+
+    def add_ngrams(self, parameters: Any, ngrams: NGramFile) -> None:
+        self._mailbox = Mailbox(ngrams, driver.pinned)
+        weakref.finalize(self, self._mailbox.close)
+        parameters.add_buffer(abi.MAILBOX_PARAMETER, np.array([self._mailbox.memory.ctypes.data], np.uint64))
 
     def calling(self) -> AbstractContextManager[object]:
         driver.bind_thread()
-        return nullcontext()
+        return self._mailbox.answering() if self._mailbox else nullcontext()
 
     def upload(self, array: np.ndarray) -> Held:
         """The GPU reads a small argument from pinned memory, which spares an allocation and a copy."""
         driver.bind_thread()
-        if 4 * array.size > _ARGUMENT_BYTES:
+        if 4 * array.size > _ARGUMENT_BYTES or array.dtype == np.float32:
             return super().upload(array)
         spare = self._spare_arguments
         buffer = spare.pop() if spare else self._pin(_ARGUMENT_BYTES)

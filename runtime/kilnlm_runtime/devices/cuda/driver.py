@@ -3,13 +3,17 @@
 import ctypes
 import functools
 import sys
+import weakref
 from typing import NamedTuple
+
+import numpy as np
 
 from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NO_MEMORY, _NO_DEVICE = 2, 100  # of CUresult
 _MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # of CUdevice_attribute
+_DEVICE_MAP = 2  # a flag of cuMemHostAlloc
 
 
 class Gpu(NamedTuple):
@@ -54,6 +58,15 @@ def first_level() -> int | None:
         return first_gpu().level
     except DeviceError:
         return None
+
+
+def pinned(size: int) -> np.ndarray:
+    """Bytes of the host's memory, which a kernel reaches at the same address."""
+    bind_thread()
+    address = ask("cuMemHostAlloc", ctypes.c_size_t(size), _DEVICE_MAP, type=ctypes.c_void_p)
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, _library().cuMemFreeHost, ctypes.c_void_p(address)).atexit = False
+    return np.frombuffer(memory, np.uint8)
 
 
 def bind_thread() -> None:
