@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.ngrams import NGrams
 from kilnlm_runtime.bundle.state import Count, Positive, SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
@@ -81,6 +82,7 @@ class EncoderPlan(Strict, frozen=True):
     ops: Positive
     row_bytes: Positive  # of scratch
     segments: Positive  # that it tells apart
+    rows: Positive = abi.ENCODER_ROWS  # in a call, for the best speed
 
 
 class Plan(Strict, frozen=True):

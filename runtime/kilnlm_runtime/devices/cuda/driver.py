@@ -66,7 +66,7 @@ def pinned(size: int) -> np.ndarray:
     address = ask("cuMemHostAlloc", ctypes.c_size_t(size), _DEVICE_MAP, type=ctypes.c_void_p)
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, _library().cuMemFreeHost, ctypes.c_void_p(address)).atexit = False
-    return np.frombuffer(memory, np.uint8)
+    return np.ctypeslib.as_array(memory)
 
 
 def bind_thread() -> None:
