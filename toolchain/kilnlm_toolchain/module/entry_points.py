@@ -107,6 +107,20 @@ def entry_functions(
     return "\n".join([*private, *public.values(), spec.target.guard()]), tuple(public)
 
 
+def encoder_entry_functions(spec: ModuleSpec, chunk: int) -> str:
+    """An encoder's, over the private functions that mlir/encoder.mlir names."""
+    step, floats = spec.step, "tensor<?x?xf32>"
+    sizes = {"width": step.width, "ops": len(step.ops), "group": step.group, "given_width": step.given_width}
+    text = fill(
+        _TEMPLATES / "encoder.mlir",
+        chunk=chunk,
+        floats_argument=f", %floats: {floats}" if step.given_width else "",
+        floats_otherwise="" if step.given_width else f"%floats = util.call @no_floats() : () -> {floats}",
+        **sizes,
+    )
+    return "\n".join([text, spec.target.guard()])
+
+
 def _signature(name: str, spec: ModuleSpec) -> tuple[dict[str, str], list[str]]:
     """A function's named arguments, and its results."""
     step, run = spec.step, {"steps": "i32", "stop": STOP}
