@@ -35,13 +35,13 @@ def save_checkpoint(folder, model_type, **config):
 
 def save_model(folder, model):
     with torch.no_grad():
-        scalars = {name: value for name, value in model.named_buffers() if name.endswith("layer_scalar")}
+        scalars = {name: value for name, value in model.named_buffers() if name.endswith(("scalar", "_bias"))}
         for name, weight in (dict(model.named_parameters()) | scalars).items():
             noise = torch.randn_like(weight) * (0.3 if weight.ndim == 1 else 0.17)
             # Some norms start at 0, and add the 1 themselves. A slow decay lets early positions count.
             weight.copy_((noise + (-3 if name.endswith("A_log") else (weight == 1).all())).bfloat16())
     model.save_pretrained(folder)
-    if getattr(model.config, "mtp_num_hidden_layers", 0):
+    if any(getattr(model.config, key, 0) for key in ("mtp_num_hidden_layers", "num_nextn_predict_layers")):
         edit_weights(folder, lambda weights: _drafting_layer(weights, model.config))
     words = synthetic_vocabulary(VOCAB)
     ids = {token: index for index, token in enumerate(words["tokenizer.ggml.tokens"])}
@@ -55,16 +55,35 @@ def save_model(folder, model):
 
 
 def _drafting_layer(weights, config):
-    """Qwen3.5's checkpoints have one, which transformers passes over."""
-    last, width = f"layers.{config.num_hidden_layers - 1}.", config.hidden_size
-    layer = {
-        f"mtp.layers.0.{name.partition(last)[2]}": weight for name, weight in weights.items() if last in name
-    }
-    norms = {
-        f"mtp.{name}.weight": torch.ones(width)
-        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    }
-    return layer | norms | {"mtp.fc.weight": torch.ones(width, 2 * width)}
+    """A head for drafts, which transformers' model passes over. Its layers are the last ones, shuffled."""
+    depth, width = config.num_hidden_layers, config.hidden_size
+
+    def like(part, name):
+        return {
+            name + key.partition(part)[2]: each.roll(1, 0) for key, each in weights.items() if part in key
+        }
+
+    def drawn(shapes, mean=0):
+        return {name: (mean + 0.2 * torch.randn(shape)).bfloat16().float() for name, shape in shapes.items()}
+
+    if config.model_type == "nemotron_h":
+        norms = [f"mtp.layers.{name}.weight" for name in ("0.enorm", "0.hnorm", "1.final_layernorm")]
+        own = drawn(dict.fromkeys(norms, width), 1) | drawn(
+            {"mtp.layers.0.eh_proj.weight": (width, 2 * width)}
+        )
+        return (
+            like(f"layers.{depth - 2}.", "mtp.layers.0.")
+            | like(f"layers.{depth - 1}.", "mtp.layers.1.")
+            | own
+        )
+    shapes = {"pre_fc_norm_embedding": width, "pre_fc_norm_hidden": width * getattr(config, "hc_count", 1)}
+    if hasattr(config, "hc_count"):
+        shapes |= dict.fromkeys(["fc_embedding", "fc_hidden"], (width, width))
+    else:
+        shapes |= {"norm": width, "fc": (width, 2 * width)}
+    own = drawn({f"mtp.{name}.weight": shape for name, shape in shapes.items()})
+    mixer = like("hyper_connection_mixer.", "mtp.hyper_connection_mixer.")
+    return like(f"layers.{depth - 1}.", "mtp.layers.0.") | mixer | own
 
 
 def transformers_logits(folder, tokens=TOKENS, loader="AutoModelForCausalLM"):

@@ -40,6 +40,26 @@ QWEN35 = {
         "mrope_section": [3, 3, 2],
     },
 }
+# It attends to 16 of TOKENS' 68 positions. With fewer heads, the indexer's scores would tie at zero.
+QWEN4_DENSE = QWEN35 | {
+    **{"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 32},
+    **{"indexer_budget": 16, "indexer_compress_ratio": 4, "hc_lowrank": 24, "full_attention_interval": 2},
+}
+QWEN4 = QWEN4_DENSE | {
+    **QWEN_EXPERTS,
+    **{"shared_expert_intermediate_size": 24, "output_gate_type": "sigmoid", "ple_layer_ids": [3]},
+    **{"hidden_size": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 200, "split_ngram_parts": 4},
+    "eos_token_id": ord("O"),  # so that the n-grams of TOKENS start afresh here and there
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+NEMOTRON = {
+    **{"head_dim": 16, "ssm_state_size": 32, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2},
+    **{"hybrid_override_pattern": "M-*M-", "chunk_size": 16},
+}
+NEMOTRON_MOE = NEMOTRON | {
+    **{"hybrid_override_pattern": "MEM*E", "n_routed_experts": 5, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 24, "routed_scaling_factor": 1.5},
+}
 GEMMA4 = {
     **{"head_dim": 16, "global_head_dim": 32, "sliding_window": 5, "final_logit_softcapping": 3.0},
     **{"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4},
@@ -52,10 +72,12 @@ CASES = {
     "qwen3moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "head_dim": 16}),
     "qwen35": ("qwen3_5_text", QWEN35),
     "qwen35moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 24}),
-    "lfm2": (
-        "lfm2",
-        {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 24},
-    ),
+    "qwen4exp": ("qwen4_exp_text", QWEN4),
+    "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 24}),
+    "lfm2moe": ("lfm2_moe", LFM2 | QWEN_EXPERTS | {"num_dense_layers": 1}),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "nemotron_h_moe": ("nemotron_h", NEMOTRON_MOE),
+    "nemotron-latent": ("nemotron_h", NEMOTRON_MOE | {"moe_latent_size": 32, "num_nextn_predict_layers": 1}),
     "gemma2": (
         "gemma2",
         {"head_dim": 24, "query_pre_attn_scalar": 24, "sliding_window": 5}
@@ -107,7 +129,11 @@ CASES = {
         },
     ),
 }
-JUDGED_BY_BOTH = [name for name in CASES if " " not in name]
+COMPILED = [name for name in CASES if " " not in name]
+# conda-forge's llama.cpp cannot load these. llama-cpp-python judges them, where it is installed.
+NEWER_THAN_LLAMA_CPP = ["qwen4exp", "nemotron-latent"]
+JUDGED_BY_BOTH = [name for name in COMPILED if name not in NEWER_THAN_LLAMA_CPP]
+WITH_A_HEAD = ["qwen35", "qwen35moe", "qwen4exp", "nemotron-latent"]
 EVERY_OP = ["qwen35moe", "gemma2", "gemma4", "gpt-oss", "mistral3"]
 TOLERANCE = 2e-4  # for logits whose deviation is above 1; the largest error is 3e-5
 PEER_KL = 1e-5  # llama.cpp rounds to f16, which gives up to 1.2e-6
@@ -126,8 +152,9 @@ def transformers_both_ways(folder):
 
 
 def llama_cpp_logits(name, folder):
-    # The converter joins qwen35's matrices in a way that is newer than conda-forge's llama.cpp.
-    gguf = convert(folder, folder / "ours.gguf", "f16") if name == "qwen35" else folder / "theirs.gguf"
+    # The converter writes these in a way that is newer than conda-forge's llama.cpp.
+    too_new = name in ("qwen35", "nemotron_h", "nemotron_h_moe")
+    gguf = convert(folder, folder / "ours.gguf", "f16") if too_new else folder / "theirs.gguf"
     return llama_cpp.logits(gguf, TEXT)[1]
 
 

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from kilnlm_toolchain.benchmark import llama_cpp_peer
+from tests.support import llama_cpp_source
 from tests.support.needs import require_program
 
 
@@ -11,6 +14,23 @@ def logits(gguf, text, cache_type="f32"):
     require_program(llama_cpp_peer.PROGRAM)
     options = ["-t", "1", "--no-mmap", "-fa", "off", "-ctk", cache_type, "-ctv", cache_type]
     return llama_cpp_peer.program_results(gguf, text, len(text.encode()) + 8, options)
+
+
+def newest_logits(gguf, tokens):
+    """By llama-cpp-python, for the families that conda-forge's programs lack. The extra `bench` builds it."""
+    binding = pytest.importorskip("llama_cpp", llama_cpp_source.VERSION)
+    model = binding.Llama(
+        str(gguf),
+        n_ctx=512,
+        n_threads=1,
+        n_threads_batch=1,
+        logits_all=True,
+        type_k=0,
+        type_v=0,
+        verbose=False,
+    )
+    model.eval(tokens)
+    return model.scores[: len(tokens)].copy()
 
 
 def tokenize(gguf, text, add_bos=True, special=True):

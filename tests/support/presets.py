@@ -1,24 +1,28 @@
 """Seeded weights in the shapes and types of well-known models, to measure speed without a download.
 
 python -m tests.support.presets NAME QUANT FILE
+
+A name may go on with changes, as in qwen4-35b-a3b,layers=8,ngrams=100000,head=0. `ngrams` is the number of
+rows for each of the table's heads, and `head` says whether there is one for drafts.
 """
 
 import itertools
 import math
 import string
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
-from kilnlm_exporter.gguf.writer import write_gguf
+from kilnlm_exporter.gguf.writer import Uint64s, write_gguf
 from kilnlm_exporter.models import rope
 from kilnlm_exporter.models.architectures import Blueprint, read_blueprint
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.weights import WithVectors
+from kilnlm_runtime.bundle.ngrams import NGRAM_TYPES
 from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource
 from tests.support.seeded import SeededSource
@@ -39,6 +43,7 @@ class Preset:
     architecture: str = "llama"
     keys: dict[str, Any] = field(default_factory=dict)
     biases: bool = False  # on every projection of a layer
+    head: bool = False
 
 
 def _head_size(size: int, suffix: str = "") -> dict[str, int]:
@@ -59,6 +64,25 @@ def qwen35_keys(key_heads: int, value_heads: int, size: int = 128) -> dict[str, 
     )
 
 
+def ngram_keys(rows: int, heads_per_ngram: int = 8, columns: int = 128) -> dict[str, Any]:
+    sizes = [rows + 2 * head + 1 for head in range(2 * heads_per_ngram)]
+    keys = {
+        **{"layers": [0], "ngram_size": 3, "heads_per_ngram": heads_per_ngram},
+        **{"conv_kernel": 4, "eos_token_id": 257, "head_vocab_sizes": Uint64s(sizes)},
+        "head_offsets": Uint64s(itertools.accumulate(sizes[:-1], initial=0)),
+        "layer_multipliers": Uint64s([23703573157769, 20109073645365, 8052911324071]),
+    }
+    return {f"ple.{key}": value for key, value in keys.items()} | {
+        "embedding_length_per_layer_input": columns
+    }
+
+
+def qwen4_keys(rank: int, index_heads: int, index_size: int, budget: int) -> dict[str, Any]:
+    indexer = {"head_count": index_heads, "key_length": index_size, "top_k": budget}
+    keys = {"hyper_connection.count": 4, "hyper_connection.low_rank": rank, "attention.compress_ratios": 4}
+    return keys | {f"attention.indexer.{key}": value for key, value in indexer.items()}
+
+
 _LFM2 = {
     "attention.head_count_kv": [8 * (at in (2, 5, 8, 10, 12, 14)) for at in range(16)],
     "shortconv.l_cache": 3,
@@ -76,6 +100,9 @@ _GEMMA4_E2B = {
 }
 _QWEN3_A3B = _head_size(128) | _experts(128, 8, 768)
 _QWEN35_A3B = qwen35_keys(16, 32) | _experts(256, 8, 512) | {"expert_shared_feed_forward_length": 512}
+# No published header was at hand. The sizes of the mixers and the indexer are transformers' defaults.
+_QWEN4_A3B = _QWEN35_A3B | qwen4_keys(320, 4, 256, 2048) | ngram_keys(10_000_000)
+_QWEN4_FUSED = ("hc_attn_down_inject", "hc_ffn_down_inject", "attn_qkv_gate", "ssm_beta_alpha")
 _GPT_OSS = _head_size(64) | _experts(32, 4, 2880) | {"attention.sliding_window": 128}
 _MIXTRAL = _experts(8, 2, 14336)
 _GRANITE = {"logit_scale": 8.0}
@@ -87,10 +114,14 @@ PRESETS = {
     "llama-3-8b": Preset(128256, 8192, 32, 4096, 14336, 32, 8, 5e5, tied=False),
     "smollm2-1.7b": Preset(49152, 8192, 24, 2048, 8192, 32, 32, 1.3e5),
     "qwen3.5-0.8b": Preset(248320, 262144, 24, 1024, 3584, 8, 2, 1e7, True, 0, "qwen35", qwen35_keys(16, 16)),
+    "qwen3.5-4b": Preset(248320, 262144, 32, 2560, 9216, 16, 4, 1e7, True, 0, "qwen35", qwen35_keys(16, 32)),
     "qwen3.5-9b": Preset(
         248320, 262144, 32, 4096, 12288, 16, 4, 1e7, False, 0, "qwen35", qwen35_keys(16, 32)
     ),
     "qwen3.5-35b-a3b": Preset(248320, 262144, 40, 2048, 512, 16, 2, 1e7, False, 0, "qwen35moe", _QWEN35_A3B),
+    "qwen4-35b-a3b": Preset(
+        248320, 262144, 40, 2048, 512, 16, 2, 1e7, False, 0, "qwen4exp", _QWEN4_A3B, head=True
+    ),
     "qwen3-30b-a3b": Preset(151936, 40960, 48, 2048, 6144, 32, 4, 1e6, False, 0, "qwen3moe", _QWEN3_A3B),
     "lfm2-1.2b": Preset(65536, 128000, 16, 2048, 8192, 32, 8, 1e6, True, 0, "lfm2", _LFM2),
     "gemma-4-e2b": Preset(262144, 131072, 35, 1536, 6144, 8, 1, 1e6, True, 0, "gemma4", _GEMMA4_E2B),
@@ -106,7 +137,7 @@ QUANTS = ("f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q3_k_m", "iq4_xs", "mxfp4_mo
 _NARROW_ROW_TYPES = {"Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
-def preset(name: str, quant: str) -> tuple[ModelConfig, WeightSource]:
+def preset(name: str | Preset, quant: str) -> tuple[ModelConfig, WeightSource]:
     _, blueprint, source = _build(name, quant)
     return blueprint.config, blueprint.survey.source(source)
 
@@ -148,15 +179,27 @@ def synthetic_vocabulary(size: int) -> dict[str, Any]:
     }
 
 
+def named(name: str) -> Preset | None:
+    base, *rest = name.split(",")
+    model, changes = PRESETS.get(base), {key: int(value) for key, value in (each.split("=") for each in rest)}
+    if model is None or changes.keys() - {"layers", "head", "ngrams"}:
+        return None
+    keys = model.keys | (ngram_keys(changes["ngrams"]) if "ngrams" in changes else {})
+    return replace(
+        model, depth=changes.get("layers", model.depth), head=bool(changes.get("head", model.head)), keys=keys
+    )
+
+
 def _build(name: str | Preset, quant: str) -> tuple[dict[str, Any], Blueprint, WeightSource]:
-    model = name if isinstance(name, Preset) else PRESETS.get(name)
+    model = name if isinstance(name, Preset) else named(name)
     if model is None or quant not in QUANTS:
         raise UsageError(
             f"No preset {name!r} in {quant!r}. Choose from {', '.join(PRESETS)}, in {', '.join(QUANTS)}."
         )
     keys = {
         "context_length": model.context,
-        "block_count": model.depth,
+        "block_count": model.depth + model.head,
+        **({"nextn_predict_layers": 1} if model.head else {}),
         "embedding_length": model.width,
         "feed_forward_length": model.ffn_width,
         "attention.head_count": model.heads,
@@ -169,12 +212,19 @@ def _build(name: str | Preset, quant: str) -> tuple[dict[str, Any], Blueprint, W
         "general.name": f"{name if isinstance(name, str) else model.architecture} (seeded weights)",
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant.upper()}"]),
     } | {f"{model.architecture}.{key}": value for key, value in (keys | model.keys).items()}
-    plain = read_blueprint(metadata, model.vocab, [])
+    names = [
+        f"blk.{model.depth}.nextn.{name}.weight" for name in ("eh_proj", "shared_head_norm")
+    ] * model.head
+    if model.architecture == "qwen4exp":  # as llama.cpp's converter writes them
+        names += [f"blk.{at}.{name}.weight" for at in range(model.depth + 1) for name in _QWEN4_FUSED]
+    plain = read_blueprint(metadata, model.vocab, [], names)
     assert plain
     shapes = plain.survey.required | {
         name: shape
         for name, shape in plain.survey.optional.items()
-        if (name == "output.weight" and not model.tied) or (model.biases and name.startswith("blk."))
+        if (name == "output.weight" and not model.tied)
+        or (model.biases and name.startswith("blk."))
+        or name in names
     }
     blueprint = read_blueprint(metadata, model.vocab, [], shapes)
     assert blueprint
@@ -191,6 +241,8 @@ def _tensor(model: Preset, quant: str, name: str, shape: tuple[int, ...]) -> Wei
     if rows == 1 or name.endswith((".bias", "gate_inp.weight", "conv.weight", "conv1d.weight")):
         return Weight(name, rows, columns, "F32")
     type = _type(model, quant, name)
+    if model.architecture == "qwen4exp" and name.startswith("per_layer") and type not in NGRAM_TYPES:
+        return Weight(name, rows, columns, "IQ4_NL")  # as published files have the table
     return Weight(name, rows, columns, _NARROW_ROW_TYPES.get(type, type) if columns % 256 else type)
 
 

@@ -10,6 +10,15 @@ import sys
 from pathlib import Path
 
 
+def dense_nemotron(config):
+    """As NVIDIA writes its config. The converter takes the one that transformers saves for a mixture."""
+    if "mlp" not in (kinds := config.pop("layers_block_type", ())):
+        return None
+    letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-"}
+    own = {"hybrid_override_pattern": "".join(map(letters.get, kinds)), "num_hidden_layers": len(kinds)}
+    return {key: value for key, value in config.items() if "expert" not in key} | own
+
+
 def main(root, vocabulary, *folders):
     sys.path[:1] = [root, str(Path(root, "gguf-py"))]
     import conversion
@@ -22,13 +31,14 @@ def main(root, vocabulary, *folders):
             model.gguf_writer.add_key_value(key, value, kind)
 
     for folder in map(Path, folders):
-        (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-        kind = conversion.get_model_class(name)
+        config = json.loads((folder / "config.json").read_text())
+        kind = conversion.get_model_class(*config["architectures"])
         model = kind(
             folder,
             gguf.LlamaFileType.ALL_F32,
             folder / "theirs.gguf",
             eager=True,
+            hparams=dense_nemotron(config),
             sentence_transformers_dense_modules=True,
         )
         type(getattr(model, "impl", model)).set_vocab = set_vocab

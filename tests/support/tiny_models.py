@@ -10,7 +10,14 @@ import numpy as np
 
 from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_toolchain.ir.tensors import Weight, quantize
-from tests.support.presets import Preset, qwen35_keys, synthetic_vocabulary, write_preset
+from tests.support.presets import (
+    Preset,
+    ngram_keys,
+    qwen4_keys,
+    qwen35_keys,
+    synthetic_vocabulary,
+    write_preset,
+)
 from tests.support.seeded import random_rows
 
 # 68 tokens, one for each byte. With an odd vocabulary, llama-results needs a multiple of 4.
@@ -95,11 +102,26 @@ def write_tiny(
     return path
 
 
-def write_tiny_hybrid(path, quant="q8_0"):
+def write_tiny_hybrid(path, quant="q8_0", head=False):
     """A `qwen35moe` with a recurrent layer and an attending one, and the same vocabulary."""
     experts = {"expert_count": 6, "expert_used_count": 2, "expert_shared_feed_forward_length": 32}
     keys = qwen35_keys(1, 2, size=32) | experts | {"full_attention_interval": 2}
-    write_preset(Preset(300, 1024, 2, 64, 96, 2, 1, 1e3, True, 0, "qwen35moe", keys), quant, path)
+    write_preset(Preset(300, 1024, 2, 64, 96, 2, 1, 1e3, True, 0, "qwen35moe", keys, head=head), quant, path)
+    return path
+
+
+def write_tiny_qwen35(path, quant="q8_0", head=True):
+    keys = qwen35_keys(1, 2, size=32) | {"full_attention_interval": 2}
+    write_preset(Preset(300, 1024, 2, 64, 96, 2, 1, 1e3, True, 0, "qwen35", keys, head=head), quant, path)
+    return path
+
+
+def write_tiny_qwen4(path, quant="q8_0", head=True, budget=32, table_rows=500):
+    """Its second layer attends to `budget` positions. Its table has `table_rows` for each of 4 heads."""
+    experts = {"expert_count": 6, "expert_used_count": 2, "expert_shared_feed_forward_length": 32}
+    keys = qwen35_keys(1, 2, size=32) | experts | {"full_attention_interval": 2}
+    keys |= qwen4_keys(32, 8, 32, budget) | ngram_keys(table_rows, 2, 32)
+    write_preset(Preset(300, 1024, 2, 128, 96, 2, 1, 1e3, True, 0, "qwen4exp", keys, head=head), quant, path)
     return path
 
 

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 import msgspec
 import numpy as np
 
+from kilnlm_runtime.bundle.abi import NGRAM_PARAMETER
+from kilnlm_runtime.bundle.ngrams import NGRAM_TYPES
 from kilnlm_runtime.errors import ExportError
 from kilnlm_toolchain.ir.step import CacheType
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize
@@ -18,7 +20,14 @@ def is_vector(tensor: Weight) -> bool:
     return tensor.rows == 1
 
 
+def is_table(tensor: Weight) -> bool:
+    """Of n-grams. It stays on disk, and is the same for every target."""
+    return tensor.name == NGRAM_PARAMETER
+
+
 def stored_type(tensor: Weight, native_types: Collection[str], weights: str = "native") -> str:
+    if is_table(tensor):
+        return tensor.type if tensor.type in NGRAM_TYPES else WIDENED_TYPE
     if is_vector(tensor):
         return "F32"
     if weights == "bf16":
@@ -39,7 +48,8 @@ class StoredSource:
         self.widened = Counter(
             tensor.type
             for name, tensor in source.tensors.items()
-            if weights == "native" and not is_vector(tensor) and self.tensors[name].type != tensor.type
+            if weights == "native" and self.tensors[name].type != tensor.type
+            if not is_vector(tensor) and not is_table(tensor)
         )
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:

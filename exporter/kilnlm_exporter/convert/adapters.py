@@ -81,7 +81,7 @@ def with_adapters(
         updates += [(update, scale) for update in found if scale]
     merged = MergedWeights(ScaledWeights(file), updates, exact)
     blueprint = read_blueprint(
-        file.metadata, model.config.vocab, [], {*file.shapes, *merged.tensors}, context
+        file.metadata, model.config.vocab, [], {*file.shapes, *merged.tensors}, context, model.config.variant
     )
     assert blueprint
     return dataclasses.replace(model, source=blueprint.survey.source(merged))

@@ -14,6 +14,7 @@ from kilnlm_exporter.gguf.header import quoted
 from kilnlm_runtime.errors import ModelFileError
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+INTEGERS: dict[str, np.dtype] = {"U8": np.dtype(np.uint8), "I64": np.dtype(np.int64)}
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -26,10 +27,7 @@ class StoredTensor:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A range along the first axis."""
-        dtype, row = (
-            np.dtype(np.uint8) if self.dtype == "U8" else DTYPES[self.dtype],
-            math.prod(self.shape[1:]),
-        )
+        dtype, row = (DTYPES | INTEGERS)[self.dtype], math.prod(self.shape[1:])
         offset = self.offset + start * row * dtype.itemsize
         return np.fromfile(self.path, dtype, (stop - start) * row, offset=offset).reshape(stop - start, row)
 

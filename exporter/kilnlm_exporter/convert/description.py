@@ -41,6 +41,7 @@ def describe(model: str | Path, folder: Path) -> Description:
     config = outer
     if isinstance(outer.get("text_config"), dict):  # a model that also sees, of which the text model converts
         config = outer["text_config"] | {"tie_word_embeddings": outer.get("tie_word_embeddings", True)}
+        config["image_token_id"] = outer.get("image_token_id")
     architecture, kind = _kind(model, outer.get("architectures"), config.get("model_type"))
     for reranker in RERANKERS[architecture].checkpoints if architecture in RERANKERS else ():
         if issubclass(reranker, kind) and re.search(reranker.known_by, hub.model_name(model), re.IGNORECASE):
@@ -58,6 +59,7 @@ def describe(model: str | Path, folder: Path) -> Description:
             keys |= (embedder_keys if kind.bidirectional else pooling_keys)(folder, problems)
     except msgspec.ValidationError as error:
         raise refusal(model, [f"config.json: {error}"]) from error
+    architecture = settings.architecture(architecture)
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
     metadata |= settings.metadata()
     read_blueprint(metadata, settings.vocab_size, problems)

@@ -21,6 +21,8 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "*.jinja",
     ADAPTER_FILE,
     MODULES_FILE,
@@ -42,7 +44,7 @@ def convert(
     folder = checkpoint_folder(hf_model)
     description = describe(hf_model, folder)
     source = ConvertedWeights(hf_model, folder, description, type and type.upper())
-    metadata = description.metadata | {
+    metadata = source.metadata | {
         "general.name": hub.model_name(hf_model),
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{source.type}"]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from kilnlm_exporter.convert.description import Description
 from kilnlm_exporter.convert.pooling import dense_folders
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.architectures import read_blueprint
-from kilnlm_exporter.models.hf_config import HFConfig
+from kilnlm_exporter.models.drafts import ENTRY
+from kilnlm_exporter.models.hf_config import HFConfig, Keys
 from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors, held, stacked, swapped_axes
 from kilnlm_exporter.models.problems import refusal, shape_problems
 from kilnlm_exporter.models.weights import Shapes, Survey
@@ -22,14 +24,16 @@ from kilnlm_runtime.errors import UsageError
 from kilnlm_toolchain.ir.tensors import Weight, quantize, row_blocks
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
-# Old checkpoints saved what rope_theta implies. No text passes through the parts that see, hear or draft.
+# Old checkpoints saved what rope_theta implies. No text passes through the parts that see or hear.
 _UNUSED = re.compile(
     r"rotary_emb\.inv_freq$"
-    r"|^(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\."
+    r"|^(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\."
 )
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..*)")
 # As llama.cpp needs them, but for a reranker's head, which is small.
-_ALWAYS_F32 = re.compile(r"\.bias$|\.ffn_gate_inp|conv(1d)?\.weight$|^(position_embd|token_types|cls)\.")
+_ALWAYS_F32 = re.compile(
+    r"\.bias$|\.ffn_gate_inp|conv(1d)?\.weight$|\.ssm_(a|d|norm)\b|^(position_embd|token_types|cls)\."
+)
 
 
 class ConvertedWeights:
@@ -37,18 +41,19 @@ class ConvertedWeights:
 
     def __init__(self, model: str | Path, folder: Path, description: Description, type: str | None) -> None:
         settings, problems = description.settings, list[str]()
-        stored = _arranged(model, folder, settings)
-        blueprint = read_blueprint(description.metadata, settings.vocab_size, problems, stored)
-        assert blueprint
-        stored = {
-            name: tensor for name, tensor in stored.items() if not name.startswith(blueprint.family.ignored)
-        }
+        stored, keys = _arranged(model, folder, settings)
+        self.metadata = _completed(description, keys, stored)
+        blueprint = read_blueprint(self.metadata, settings.vocab_size, problems, stored)
+        if blueprint is None:
+            raise refusal(model, problems)
+        stored = {name: tensor for name, tensor in stored.items() if blueprint.used(name)}
         vectors = {name: held(values) for name, values in settings.vectors().items()}
         stored |= vectors
         self.shapes = _expected(blueprint.survey, settings, stored) | {
             name: each.shape for name, each in vectors.items()
         }
-        problems += shape_problems({name: tensor.shape for name, tensor in stored.items()}, self.shapes, {})
+        given = blueprint.survey.unpadded({name: tensor.shape for name, tensor in stored.items()})
+        problems += shape_problems(given, self.shapes, {})
         if problems:
             raise refusal(model, problems)
         if blueprint.config.pairing == "neighbours":  # transformers always rotates the halves of a head
@@ -84,7 +89,18 @@ class ConvertedWeights:
         return Weight(name, math.prod(shape[:-1]), shape[-1], type)
 
 
-def _arranged(model: str | Path, folder: Path, settings: HFConfig) -> Tensors:
+def _completed(description: Description, keys: Keys, stored: Tensors) -> dict[str, Any]:
+    """The metadata, with what only the weights tell. config.json may speak of a head that was not saved."""
+    metadata, depth = description.metadata, description.settings.num_hidden_layers
+    prefix = metadata["general.architecture"] + "."
+    if f"blk.{depth}.{ENTRY}.weight" in stored:
+        keys = keys | {"block_count": depth + 1, "nextn_predict_layers": 1}
+        added = description.settings.head_layer()
+        keys |= {key: [*metadata[prefix + key], added[key]] for key in added if prefix + key in metadata}
+    return metadata | {prefix + key: value for key, value in keys.items()}
+
+
+def _arranged(model: str | Path, folder: Path, settings: HFConfig) -> tuple[Tensors, Keys]:
     stored = {
         name: each
         for name, each in checkpoint.stored_tensors(folder).items()
@@ -96,7 +112,8 @@ def _arranged(model: str | Path, folder: Path, settings: HFConfig) -> Tensors:
     if dtypes := {
         tensor.dtype
         for name, tensor in stored.items()
-        if tensor.dtype not in checkpoint.DTYPES and not (tensor.dtype == "U8" and settings.holds_bytes(name))
+        if tensor.dtype not in checkpoint.DTYPES
+        if not (tensor.dtype in checkpoint.INTEGERS and settings.holds_bytes(name))
     }:
         raise refusal(model, [f"it has weights of the type {', '.join(sorted(dtypes))}"])
     groups: dict[str, dict[int | None, LazyTensor]] = defaultdict(dict)  # by expert, if each has its own
@@ -114,12 +131,13 @@ def _arranged(model: str | Path, folder: Path, settings: HFConfig) -> Tensors:
             name: group.get(None) or stacked([group[number] for number in range(len(group))])
             for name, group in groups.items()
         }
+        keys = settings.take_keys(tensors)
         settings.arrange(tensors)
     except (ValueError, LookupError) as error:
         raise refusal(model, [f"its tensors do not fit config.json, or one is missing: {error}"]) from error
     if settings.tie_word_embeddings:
         _tie(tensors)
-    return tensors
+    return tensors, keys
 
 
 def _lazy(tensor: StoredTensor) -> LazyTensor:

@@ -1,10 +1,11 @@
 """A GGUF file, or a split set of them, as metadata and a source of tensors."""
 
+import copy
 import hashlib
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import msgspec
@@ -16,6 +17,13 @@ from kilnlm_runtime.errors import ModelFileError
 from kilnlm_toolchain.ir.tensors import Weight
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_FP8 = 43  # GGML's number for E4M3, which the gguf package lacks
+
+
+class _Place(NamedTuple):
+    path: Path
+    offset: int
+    fp8: bool
 
 
 def shard_names(name: str) -> list[str]:
@@ -28,10 +36,11 @@ def shard_names(name: str) -> list[str]:
 class GGUFFile:
     """Opening reads only headers, and checks that every tensor lies within its file.
 
-    Keys and names are llama.cpp's, even if the file is one of Ollama's.
+    Keys and names are llama.cpp's, even if the file is one of Ollama's. `whole` keeps the file's own, with
+    the tensors that are not the text model's. An FP8 tensor is given as BF16, which holds it exactly.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, whole: bool = False) -> None:
         headers = _read_shards(Path(path))
         self.paths = [header.path for header in headers]
         self.metadata = headers[0].metadata
@@ -40,29 +49,40 @@ class GGUFFile:
         self.tensors: dict[str, Weight] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # outermost first, as in numpy
         self.unknown_types: dict[str, int] = {}  # tensors that `tensors` lacks, with their type ids
-        self._places: dict[str, tuple[Path, int]] = {}
+        self._places: dict[str, _Place] = {}
         for header in headers:
             self._add_tensors(header)
         expected = self.metadata.get("split.tensors.count", len(self.shapes))
         if len(headers) > 1 and expected != len(self.shapes):
             raise damaged(self.paths[0], f"its shards hold {len(self.shapes)} tensors of {quoted(expected)}")
-        self.metadata = standard_metadata(self.metadata, self.shapes)
-        self._rename(standard_names(self.metadata.get("general.architecture"), self.shapes))
+        if not whole:
+            self.metadata = standard_metadata(self.metadata, self.shapes)
+            self._rename(standard_names(self.metadata.get("general.architecture"), self.shapes))
+
+    def joined(self, other: "GGUFFile", names: dict[str, str], without: str) -> "GGUFFile":
+        """Without the tensors whose names start so, and with `other`'s by `names`, from new to old."""
+        whole, added = copy.copy(self), copy.copy(other)
+        whole._rename({name: name for name in self.shapes if not name.startswith(without)})
+        added._rename(names)
+        for table in ("tensors", "shapes", "unknown_types", "_places"):
+            getattr(whole, table).update(getattr(added, table))
+        return whole
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, as uint8. They are copied: pages of a mapping would stay resident."""
-        tensor, (path, offset) = self.tensors[name], self._places[name]
+        tensor, (path, offset, fp8) = self.tensors[name], self._places[name]
         if not 0 <= start <= stop <= tensor.rows:
             raise IndexError(f"{name} has no rows {start} to {stop}")
-        rows = np.empty((stop - start, tensor.row_bytes), np.uint8)
+        row_bytes = tensor.columns if fp8 else tensor.row_bytes
+        rows = np.empty((stop - start, row_bytes), np.uint8)
         try:
             with path.open("rb") as file:
-                file.seek(offset + start * tensor.row_bytes)
+                file.seek(offset + start * row_bytes)
                 if file.readinto(rows.data) < rows.size:
-                    raise truncated(path, path.stat().st_size, offset + tensor.size)
+                    raise truncated(path, path.stat().st_size, offset + tensor.rows * row_bytes)
         except OSError as error:
             raise ModelFileError(f"Cannot read {path}: {error.strerror}. Check the file.") from error
-        return rows
+        return _widened(rows) if fp8 else rows
 
     def sha256(self) -> str:
         """The hash of the shards, joined in order."""
@@ -93,18 +113,27 @@ class GGUFFile:
             if entry.offset < end:
                 raise damaged(header.path, f"the tensor {name} overlaps another")
             self.shapes[entry.name] = entry.shape
-            if entry.type_id not in gguf.GGML_QUANT_SIZES:
+            fp8 = entry.type_id == _FP8
+            if entry.type_id not in gguf.GGML_QUANT_SIZES and not fp8:
                 self.unknown_types[entry.name] = entry.type_id
                 continue
             tensor = self.tensors[entry.name] = _tensor(header.path, entry)
-            self._places[entry.name] = (header.path, header.data_start + entry.offset)
-            end = entry.offset + tensor.size
+            self._places[entry.name] = _Place(header.path, header.data_start + entry.offset, fp8)
+            end = entry.offset + (tensor.rows * tensor.columns if fp8 else tensor.size)
         if end and header.data_start + end > header.file_size:
             raise truncated(header.path, header.file_size, header.data_start + end)
 
 
+def _widened(fp8: np.ndarray) -> np.ndarray:
+    import ml_dtypes  # slow to import, and `inspect` never gets here
+
+    every = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(ml_dtypes.bfloat16)
+    return every.view(np.uint16)[fp8].view(np.uint8)
+
+
 def _tensor(path: Path, entry: TensorEntry) -> Weight:
-    type = gguf.GGMLQuantizationType(entry.type_id)
+    types = gguf.GGMLQuantizationType
+    type = types.BF16 if entry.type_id == _FP8 else types(entry.type_id)
     *outer, columns = entry.shape or (1,)
     if 0 in entry.shape or columns % gguf.GGML_QUANT_SIZES[type][0]:
         raise damaged(path, f"{quoted(entry.name)} cannot have the shape {entry.shape} in {type.name}")

@@ -12,6 +12,10 @@ from kilnlm_toolchain.bundles.atomic import atomic_file
 from kilnlm_toolchain.ir.tensors import WeightSource, row_blocks
 
 
+class Uint64s(list[int]):
+    """An array that is stored with 64 bits, and not with 32."""
+
+
 def write_gguf(
     path: Path,
     metadata: Mapping[str, Any],
@@ -42,6 +46,8 @@ def _write_header(
     for key, value in metadata.items():
         if isinstance(value, np.generic):
             writer.add_key_value(key, value.item(), GGUFValueType[value.dtype.name.upper()])
+        elif isinstance(value, Uint64s):
+            writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.UINT64)
         elif isinstance(value, list | bytes):
             writer.add_array(key, value)
         elif key != "general.architecture":

@@ -29,6 +29,17 @@ class StateShape(msgspec.Struct, frozen=True):
     recurrent: bool  # else there is one for each position
 
 
+class Variant(msgspec.Struct, frozen=True):
+    """What an export adds to a plain decoder."""
+
+    drafts: bool = False  # with a head: a `nextn` layer, or the assistant
+    assistant: dict[str, Any] = {}  # the metadata of a head that is a model of its own
+    images: bool = False
+
+
+PLAIN, DRAFTING = Variant(), Variant(drafts=True)
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
     """Where layers differ, a single figure is the first layer's."""
 
@@ -55,3 +66,4 @@ class ModelConfig(msgspec.Struct, frozen=True):
     short_context: int = 0  # as in `Step`
     task: Task = "generate"
     usual_context: int = 0  # unless 0, an encoder was trained on texts of at most so many tokens
+    variant: Variant = PLAIN

@@ -1,16 +1,18 @@
 """A mixture of experts, as a layer."""
 
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from kilnlm_exporter.models.family import Stream
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block
-from kilnlm_exporter.models.weights import Derived
+from kilnlm_exporter.models.weights import Derived, constant
 from kilnlm_toolchain.ir.step import Activation, Experts, Gate, Linear, Route, unnumbered
 from kilnlm_toolchain.ir.tensors import Weight
 
 MAX_EXPERTS = 4096
+SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for the functions that gate experts
 
 
 @dataclass(frozen=True)
@@ -20,19 +22,27 @@ class Mixture:
     width: int  # of an expert's hidden values
     normalise: bool  # whether the chosen experts' weights sum to 1
     shared_width: int  # of an expert that every row passes through; 0 for none
+    sigmoid: bool = False  # in place of a softmax over the scores
+    scale: float = 1.0  # of every expert's share
+    latent_width: int = 0  # unless 0, the experts work on a projection of this width
 
     def layer(
-        self, x: Activation, block: Block, norm: str, gate: Gate = "silu", switch: str | None = None
+        self, x: Activation, block: Block, norm: str | None, gate: Gate = "silu", switch: str | None = None
     ) -> Stream:
-        """`switch` is a matrix of one row, which says how much of the shared expert to take."""
+        """`switch` is a matrix of one row, which says how much of the shared expert to take.
+
+        Without `norm`, `x` is no value of the stream, and nothing is added to it.
+        """
         scores, *switches = block.project(
             x, {"ffn_gate_inp": self.count} | ({switch: 1} if switch else {}), norm
         )
         if self.shared_width:  # first, as the stream is updated in place
-            (shared,) = block.project(
-                x, dict.fromkeys(["ffn_gate_shexp", "ffn_up_shexp"], self.shared_width), norm, gate
-            )
-        x = self.mixed(x, block, norm, scores, gate, residual=x)
+            (shared,) = block.project(x, dict.fromkeys(_inputs(gate, "shexp"), self.shared_width), norm, gate)
+        if self.latent_width:
+            (latent,) = block.project(x, {"ffn_latent_down": self.latent_width}, norm)
+            x = block.add(x, self.mixed(latent, block, None, scores, gate), "ffn_latent_up")
+        else:
+            x = self.mixed(x, block, norm, scores, gate, residual=x if norm else None)
         yield "experts", x
         if self.shared_width:
             shared = block.multiply(shared, switches[0], "sigmoid") if switch else shared
@@ -42,39 +52,52 @@ class Mixture:
         self,
         x: Activation,
         block: Block,
-        norm: str,
+        norm: str | None,
         scores: Activation,
         gate: Gate,
         scales: Weight | None = None,
         residual: Activation | None = None,
     ) -> Activation:
         run, weights, up = block.run, block.run.weights, (self.count, self.width, x.width)
-        shapes = {
-            "ffn_gate_exps": up,
-            "ffn_up_exps": up,
-            "ffn_down_exps": (self.count, x.width, self.width),
-        }
-        first_two = {block.name(name): up for name in list(shapes)[:2]}
-        weights.allow_fused(block.name("ffn_gate_up_exps"), {**first_two}, self.count)
+        inputs = _inputs(gate, "exps")
+        shapes = dict.fromkeys(inputs, up) | {"ffn_down_exps": (self.count, x.width, self.width)}
+        weights.allow_fused(
+            block.name("ffn_gate_up_exps"), {block.name(name): up for name in inputs}, self.count
+        )
 
         def linear(name: str, shape: tuple[int, ...]) -> Linear:
             origin = block.name(name, "bias")
             bias = Derived(f"{origin}.flat", shape[:2], origin, optional=True)
             return Linear(block.weight(name, *shape), weights.derive(bias))
 
-        route = Route(out=unnumbered(2 * self.used), scores=scores, normalise=self.normalise, scales=scales)
-        routes, own_norm = run.apply(route), block.norm(norm, x.width)
-        linears: Any = tuple(map(linear, shapes, shapes.values()))
+        if self.scale != 1:
+            scales = weights.derive(constant("experts.scale", np.full(self.count, self.scale)))
+        route = Route(
+            out=unnumbered(2 * self.used),
+            scores=scores,
+            normalise=self.normalise,
+            scales=scales,
+            sigmoid=self.sigmoid,
+            biases=weights.find(block.name("exp_probs_b", "bias"), self.count) if self.sigmoid else None,
+        )
+        routes, own_norm = run.apply(route), block.norm(norm, x.width) if norm else None
+        linears = tuple(map(linear, shapes, shapes.values()))
         return run.apply(
             Experts(x=x, norm=own_norm, routes=routes, linears=linears, gate=gate, residual=residual)
         )
 
 
-def read_mixture(keys: Hyperparameters) -> Mixture | None:
+def _inputs(gate: Gate, kind: str) -> list[str]:
+    """The matrices that lead to an expert's hidden values."""
+    return [f"ffn_{name}_{kind}" for name in (["up"] if gate == "squared_relu" else ["gate", "up"])]
+
+
+def read_mixture(keys: Hyperparameters, sigmoid: bool = False) -> Mixture | None:
     count = keys.integer("expert_count", 0, least=0, most=MAX_EXPERTS)
     if not count:
         return None
-    for key in ("expert_gating_func", "expert_group_count", "expert_weights_scale"):
+    keys.expect("expert_gating_func", 0, SIGMOID if sigmoid else SOFTMAX)
+    for key in ["expert_group_count"] + ["expert_weights_scale"] * (not sigmoid):
         keys.expect(key, 0, 1)
     own_width = keys.get("expert_feed_forward_length")
     return Mixture(
@@ -83,4 +106,7 @@ def read_mixture(keys: Hyperparameters) -> Mixture | None:
         keys.integer("expert_feed_forward_length" if own_width else "feed_forward_length"),
         bool(keys.get("expert_weights_norm", True)),
         keys.integer("expert_shared_feed_forward_length", 0, least=0),
+        sigmoid,
+        keys.scale("expert_weights_scale"),
+        keys.integer("moe_latent_size", 0, least=0),
     )

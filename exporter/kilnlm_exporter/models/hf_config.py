@@ -122,6 +122,10 @@ class HFConfig(msgspec.Struct, kw_only=True):
     def activation(self) -> str:
         return self.hidden_act
 
+    def architecture(self, usual: str) -> str:
+        """GGUF's name for it. `usual` is that of the family that lists this kind of checkpoint."""
+        return usual
+
     def rope(self) -> RopeParameters:
         return self.completed(self.rope_scaling or self.rope_parameters, self.rope_theta)
 
@@ -233,10 +237,18 @@ class HFConfig(msgspec.Struct, kw_only=True):
         return name if own is None else f"blk.{match[1]}.{own}" if match[1] else own
 
     def is_unused(self, name: str) -> bool:
-        return False
+        return name.startswith(("mtp.", "model.mtp."))
+
+    def head_layer(self) -> Keys:
+        """What a head for drafts adds to the keys that have a value for each layer."""
+        return {}
+
+    def take_keys(self, tensors: Tensors) -> Keys:
+        """Removes the tensors that GGUF keeps as keys."""
+        return {}
 
     def holds_bytes(self, name: str) -> bool:
-        """Whether a tensor is a part of quantised weights that `arrange` takes."""
+        """Whether a tensor holds integers, for `arrange` or `take_keys`."""
         return False
 
     def arrange(self, tensors: Tensors) -> None:

@@ -1,5 +1,7 @@
 """A checkpoint's tensors, rearranged without being read until a block of rows is asked for."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -75,15 +77,30 @@ def held(values: np.ndarray) -> LazyTensor:
 
 
 def stacked(experts: Sequence[LazyTensor]) -> LazyTensor:
-    ((shape, dtype),), size = {(each.shape, each.dtype) for each in experts}, experts[0].rows
+    (shape,) = {each.shape for each in experts}
+    return replace(end_to_end(experts), shape=(len(experts), *shape))
+
+
+def end_to_end(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """The rows of one after those of another."""
+    ((columns, dtype),) = {(each.shape[-1], each.dtype) for each in parts}
+    *starts, rows = itertools.accumulate((each.rows for each in parts), initial=0)
 
     def read(start: int, stop: int) -> np.ndarray:
-        firsts = range(start // size * size, stop, size)
+        touched = slice(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+        pieces = zip(parts[touched], starts[touched], strict=True)
         return np.concatenate(
-            [experts[at // size].read(max(start - at, 0), min(stop - at, size)) for at in firsts]
+            [each.read(max(start - at, 0), min(stop - at, each.rows)) for each, at in pieces]
         )
 
-    return LazyTensor((len(experts), *shape), dtype, read)
+    return LazyTensor((rows, columns), dtype, read)
+
+
+def side_by_side(left: LazyTensor, right: LazyTensor) -> LazyTensor:
+    if (left.shape, left.dtype) != (right.shape, right.dtype):
+        raise ValueError(f"{left.shape} in {left.dtype} is not {right.shape} in {right.dtype}")
+    shape = (left.rows, 2 * left.shape[-1])
+    return LazyTensor(shape, left.dtype, lambda *rows: np.hstack([left.read(*rows), right.read(*rows)]))
 
 
 def swapped_axes(first: int, second: int, inner: int = 1, outer: int = 1) -> np.ndarray:

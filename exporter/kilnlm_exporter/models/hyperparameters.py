@@ -38,6 +38,13 @@ class Hyperparameters:
             )
         return [self._integer(key, value, least, _LARGEST) for value in each]
 
+    def array(self, key: str, length: int, least: int = 0, most: int = _LARGEST) -> tuple[int, ...]:
+        """The first `length` numbers of an array."""
+        given = self._whole(key, None)
+        if not isinstance(given, list) or len(given) < length:
+            return (self._invalid(key, given, f"an array of {length} numbers"),) * length
+        return tuple(self._integer(key, value, least, most) for value in given[:length])
+
     def outside(self, name: str, default: int) -> int:
         """A number whose key lacks the architecture's prefix."""
         if name in self.metadata:

@@ -3,7 +3,7 @@
 Nothing here imports torch, which is how `kilnlm inspect` learns a model's shapes in a moment.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,14 +13,16 @@ import numpy as np
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.recorder import Recorder
 from kilnlm_exporter.models.rope import Rope
-from kilnlm_exporter.models.weights import Derived, Shapes, Weights
+from kilnlm_exporter.models.weights import Derived, Shapes, Weights, constant
 from kilnlm_runtime.errors import ModelFileError
 from kilnlm_toolchain.ir.step import (
+    MAX_SLICES,
     Activation,
     AddNorm,
     Attend,
     Convolve,
     Gate,
+    Join,
     Linear,
     LongRope,
     Multiply,
@@ -29,6 +31,7 @@ from kilnlm_toolchain.ir.step import (
     Pairing,
     Project,
     Rotation,
+    Slice,
     unnumbered,
 )
 from kilnlm_toolchain.ir.tensors import Weight
@@ -100,7 +103,8 @@ class Run:
     recorder: Recorder
     weights: Weights
     vocab: int
-    states_used: int = 0
+    images: bool = False  # whether a row may be an image's
+    states: dict[Hashable, int] = field(default_factory=dict)
     notes: dict[Any, Any] = field(default_factory=dict)  # what a layer leaves for later ones
 
     def apply(self, op: Op) -> Activation:
@@ -108,13 +112,19 @@ class Run:
         (out,) = self.recorder.add(op)
         return out
 
-    def rotate(self, ropes: Iterable[Rope | None]) -> None:
+    def rotate(self, ropes: Iterable[Rope | None], anchored: bool = False) -> None:
         """Work out each RoPE's angles once, for all the layers that use it."""
         for rope in dict.fromkeys(filter(None, ropes)):
             long = (
                 LongRope(self._frequencies(rope.long), rope.short_context, self.vocab) if rope.long else None
             )
-            op = Rotation(frequencies=self._frequencies(rope), magnitude=rope.magnitude, long=long)
+            axes = None
+            if self.images and rope.axes is not None:
+                axes = self.weights.derive(constant("rope.axes", rope.axes))
+            frequencies = self._frequencies(rope)
+            op = Rotation(
+                frequencies=frequencies, magnitude=rope.magnitude, long=long, axes=axes, anchored=anchored
+            )
             self.notes[rope] = self.apply(op)
 
     def _frequencies(self, rope: Rope) -> Weight:
@@ -122,9 +132,26 @@ class Run:
         vector = Derived(rope.name, ones.shape, rope.divisors, divide, not rope.needs_divisors, ones)
         return self.weights.derive(vector)
 
+    def state(self, key: Hashable) -> int:
+        """The number of a part of a sequence's state. A draft comes back to those that the decoder keeps."""
+        return self.states.setdefault(key, len(self.states))
+
     def next_state(self) -> int:
-        self.states_used += 1
-        return self.states_used - 1
+        return self.state(object())
+
+    def filtered(self, x: Activation, name: str, taps: list[float], key: Hashable = None) -> Activation:
+        """The sum of `x`'s last values times `taps`, oldest first. `name` and `key` tell its state."""
+        weights = self.weights.derive(constant(f"{name}.taps", np.repeat(taps, x.width)))
+        return self.apply(Convolve(x=x, weights=weights, gate="identity", layer=self.state((name, key))))
+
+    def normed(self, x: Activation, norm: Norm) -> Activation:
+        return self.apply(AddNorm(x=x, norm=norm, residual=None))
+
+    def join(self, *parts: Activation | Slice) -> Activation:
+        slices = tuple(each if isinstance(each, Slice) else Slice(each, 0, each.width) for each in parts)
+        if len(slices) > MAX_SLICES:
+            return self.join(self.join(*slices[:MAX_SLICES]), *slices[MAX_SLICES:])
+        return self.apply(Join(slices=slices))
 
 
 @dataclass(frozen=True)
@@ -134,9 +161,10 @@ class Block:
     run: Run
     index: int
     epsilon: float
+    prefix: str = ""  # of the tensors of another model than the main one
 
     def name(self, name: str, kind: str = "weight") -> str:
-        return f"blk.{self.index}.{name}.{kind}"
+        return f"{self.prefix}blk.{self.index}.{name}.{kind}"
 
     def has(self, name: str) -> bool:
         return self.run.weights.has(self.name(name))
@@ -175,14 +203,17 @@ class Block:
         )
 
     def attention(self, x: Activation, heads: Heads, *arguments: Any, **options: Any) -> Activation:
-        """From the stream to the heads' mixed values. The rest is for `attend`."""
+        """From the stream to the heads' mixed values. The rest is for `attend_op`."""
         self.fuse("attn_qkv", heads.rows, x.width)
         q, k, v = self.project(x, heads.rows, "attn_norm")
         return self.attend(q, (k, v), heads, *arguments, **options)
 
-    def attend(
+    def attend(self, q: Activation, *arguments: Any, **options: Any) -> Activation:
+        return self.run.apply(self.attend_op(q, *arguments, **options))
+
+    def attend_op(
         self,
-        q: Activation,
+        q: Activation | None,
         entries: tuple[Activation, Activation] | int,
         heads: Heads,
         rope: Rope | None,
@@ -193,22 +224,22 @@ class Block:
         norms: tuple[str, str] | None = None,
         v_norm: bool = False,
         **scoring: Any,
-    ) -> Activation:
+    ) -> Attend:
         """`entries` are K and V, or the earlier layer whose own are read. `norms` are for Q and K.
 
         `scoring` has further fields of `Attend`, such as `cap`.
         """
         run, size = self.run, heads.size
         if not isinstance(entries, int):
-            run.notes[self.index] = *entries, norms and self.norm(norms[1], size), run.next_state()
+            run.notes[self.index] = *entries, norms and self.norm(norms[1], size), run.state(self.name("kv"))
         k, v, k_norm, layer = run.notes[entries if isinstance(entries, int) else self.index]
-        op = Attend(
+        return Attend(
             q=q,
             k=k,
             v=v,
             rotation=run.notes[rope] if rope else None,
             pairing=pairing,
-            q_norm=norms and self.norm(norms[0], size),
+            q_norm=self.norm(norms[0], size) if q and norms else None,
             k_norm=k_norm,
             layer=layer,
             head_size=size,
@@ -218,16 +249,17 @@ class Block:
             shared=isinstance(entries, int),
             **scoring,
         )
-        return run.apply(op)
 
-    def convolve(self, x: Activation, name: str, taps: int, gate: Gate = "identity") -> Activation:
-        run, by_tap = (
-            self.run,
-            Derived(self.name(name, "by_tap"), (x.width, taps), self.name(name), np.transpose),
-        )
-        return run.apply(Convolve(x=x, weights=run.weights.derive(by_tap), gate=gate, layer=run.next_state()))
+    def convolve(
+        self, x: Activation, name: str, taps: int, gate: Gate = "identity", **more: Any
+    ) -> Activation:
+        """`more` has further fields of `Convolve`."""
+        run = self.run
+        by_tap = Derived(self.name(name, "by_tap"), (x.width, taps), self.name(name), np.transpose)
+        weights = run.weights.derive(by_tap)
+        return run.apply(Convolve(x=x, weights=weights, gate=gate, layer=run.next_state(), **more))
 
-    def gated(self, x: Activation, width: int, gate: Gate, norm: str = "ffn_norm") -> Activation:
+    def gated(self, x: Activation, width: int, gate: Gate, norm: str | None = "ffn_norm") -> Activation:
         """From the stream to the hidden values of a feed-forward layer."""
         return self.project(x, {"ffn_gate": width, "ffn_up": width}, norm, gate)[0]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from kilnlm_exporter.models.architectures import family_of
+from kilnlm_exporter.models.architectures import family_of, split_passes
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.layers import Run
 from kilnlm_exporter.models.ops import Call
@@ -28,11 +28,14 @@ class Fused(torch.nn.Module):
 
 
 class Transformer(torch.nn.Module):
-    def __init__(self, config: ModelConfig, weights: Mapping[str, Weight]) -> None:
+    """With `draft`, it is the model's head for drafts."""
+
+    def __init__(self, config: ModelConfig, weights: Mapping[str, Weight], draft: bool = False) -> None:
         super().__init__()
         recorder = Recorder()
-        self.stream = family_of(config).forward(Run(recorder, Weights(weights), config.vocab))
-        self.layers: Any = torch.nn.ModuleList(map(Fused, recorder.ops))
+        run = Run(recorder, Weights(weights), config.vocab, config.variant.images)
+        self.stream = family_of(config).forward(run)
+        self.layers: Any = torch.nn.ModuleList(map(Fused, split_passes(recorder.ops)[draft]))
 
     def forward(self, call: Call, rows: Any) -> tuple[list[Tensor], Tensor]:
         """The chosen `rows` of each value of the residual stream; and logits, or an encoder's result."""
@@ -43,8 +46,8 @@ class Transformer(torch.nn.Module):
             results = layer(call, *(values[each] for each in inputs(layer.op)))
             values |= {out: results[index] for index, out in enumerate(outputs(layer.op))}
             stream += [values[out][rows] for out in outputs(layer.op) if out in self.stream]
-        operands = [stream[-1]] if isinstance(last.op, Head) else [values[each] for each in inputs(last.op)]
-        return stream, last(call, *operands)[0]
+        kept = rows if isinstance(last.op, Head) else slice(None)
+        return stream, last(call, *(values[each][kept] for each in inputs(last.op)))[0]
 
     def traced(self) -> fx.GraphModule:
         """Unlike the module itself, its graph lets go of each value after the last use."""

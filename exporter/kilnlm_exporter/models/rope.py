@@ -11,6 +11,7 @@ from kilnlm_exporter.models.hyperparameters import Hyperparameters
 DEFAULT_BASE = 10000.0
 LOCAL = "rope.local_frequencies"  # the name of the sliding layers' own
 DIVISORS = "rope_freqs.weight"  # Llama 3's scaling
+USUAL_SECTIONS = (11, 11, 10)
 # YaRN keeps the pairs that turn more than 32 times in the original context, and fully slows those below 1.
 YARN_FAST_TURNS, YARN_SLOW_TURNS = 32.0, 1.0
 
@@ -26,6 +27,7 @@ class Rope:
     needs_divisors: bool = False
     long: "Rope | None" = None  # for the texts that are longer than `short_context`
     short_context: int = 0
+    axes: np.ndarray | None = None  # for each pair, which of an image's time, height and width it follows
 
 
 def plain_frequencies(base: float, rotated: int) -> np.ndarray:
@@ -47,6 +49,14 @@ def read_rope(keys: Hyperparameters, rotated: int, base: float, truncate: bool =
     if kind != "none":
         keys.refuse(f"RoPE scaling of the kind {quoted(kind)} is not supported")
     return Rope(frequencies, magnitude)
+
+
+def interleaved_axes(keys: Hyperparameters, pairs: int) -> np.ndarray:
+    """Pairs follow time, height and width in turn, until an axis has its section. The rest follow time."""
+    key = "rope.dimension_sections"
+    sections = np.array(keys.array(key, 3) if keys.get(key) else USUAL_SECTIONS)
+    turns, axes = np.divmod(np.arange(pairs), 3)
+    return axes * (turns < sections[axes])
 
 
 def original_context(keys: Hyperparameters) -> int:

@@ -27,6 +27,10 @@ class Derived(NamedTuple):
     without: np.ndarray | None = None
 
 
+def constant(name: str, values: np.ndarray) -> Derived:
+    return Derived(name, values.shape, None, without=values)
+
+
 class _Part(NamedTuple):
     """Runs of `length` rows of the tensor `whole`, the first at `start` and the rest `period` apart."""
 
@@ -56,6 +60,10 @@ class Weights:
     def has(self, name: str) -> bool:
         return name in self._values
 
+    def table(self, name: str, origin: str, rows: int, columns: int) -> Any:
+        """The first `rows` of the tensor `origin`, which may be padded."""
+        return self._values[name]
+
     def derive(self, vector: Derived) -> Any:
         return self._values.get(vector.name)
 
@@ -71,8 +79,9 @@ class Survey(Weights):
         self.optional: Shapes = {}
         self._names = names
         self._given: dict[str, Weight] = {}
-        self._derived: list[Derived] = []
+        self._derived: dict[str, Derived] = {}
         self._parts: dict[str, _Part] = {}
+        self._padded: set[str] = set()
 
     def need(self, name: str, *shape: int) -> Weight:
         if name not in self._parts:
@@ -89,12 +98,25 @@ class Survey(Weights):
     def has(self, name: str) -> bool:
         return name in self._names or name in self._parts
 
+    def table(self, name: str, origin: str, rows: int, columns: int) -> Weight:
+        self._parts[name], self.required[origin] = _Part(origin, 0, rows, rows), (rows, columns)
+        self._padded.add(origin)
+        return self.need(name, rows, columns)
+
+    def unpadded(self, shapes: Shapes) -> Shapes:
+        """A file's shapes, without the rows that its tables have to spare."""
+        return shapes | {
+            name: (min(shapes[name][0], self.required[name][0]), *shapes[name][1:])
+            for name in self._padded
+            if shapes.get(name)
+        }
+
     def derive(self, vector: Derived) -> Weight | None:
         if vector.origin:
             (self.optional if vector.optional else self.required)[vector.origin] = vector.shape
         if vector.optional and vector.origin not in self._names and vector.without is None:
             return None
-        self._derived.append(vector)
+        self._derived[vector.name] = vector
         return Weight(vector.name, 1, math.prod(vector.shape), "F32")
 
     def allow_fused(self, name: str, parts: Shapes, groups: int = 1, always: bool = False) -> None:
@@ -110,7 +132,7 @@ class Survey(Weights):
     def source(self, file: WeightSource) -> WeightSource:
         """The weights that the forward pass reads, out of a file that has passed its checks."""
         vectors, others = {}, {}
-        for vector in self._derived:
+        for vector in self._derived.values():
             origin = vector.origin or ""
             held: Any = read_floats(file, origin) if origin in file.tensors else vector.without
             vectors[vector.name] = vector.compute(np.reshape(held, vector.shape)).ravel()

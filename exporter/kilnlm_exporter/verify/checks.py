@@ -25,6 +25,7 @@ from kilnlm_runtime.model import Model
 from kilnlm_toolchain.benchmark import llama_cpp_peer
 from kilnlm_toolchain.benchmark.agreement import compare_logits, perplexity, shortfalls
 from kilnlm_toolchain.bundles.stored import spec_of
+from kilnlm_toolchain.ir.step import Attend
 
 PEER = "llama.cpp"
 TEXT = (
@@ -118,11 +119,8 @@ class _Verifier:
 
     def check_source(self, model: SourceModel) -> None:
         config, step = model.config, self.step
-        same = (config.vocab, config.width, len(config.layers)) == (
-            step.vocab,
-            step.width,
-            len(step.attentions),
-        )
+        attending = sum(isinstance(op, Attend) and op.q is not None for op in step.ops)
+        same = (config.vocab, config.width, len(config.layers)) == (step.vocab, step.width, attending)
         check_origin(model, self.manifest, self.report, same)
         self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(self.text, special=False))
 

@@ -7,7 +7,13 @@ from typing import Any
 
 import msgspec
 
-from kilnlm_exporter.bundling.precision import default_cache_type, is_vector, stored_source, stored_type
+from kilnlm_exporter.bundling.precision import (
+    default_cache_type,
+    is_table,
+    is_vector,
+    stored_source,
+    stored_type,
+)
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import Blueprint, examine, model_name
 from kilnlm_exporter.models.problems import can_dequantize
@@ -62,7 +68,7 @@ def inspect_gguf(path: Path) -> GGUFReport:
     missing = {
         device: lacking
         for device, traits in _TRAITS.items()
-        if blueprint and (lacking := traits.missing_kernels(blueprint.ops))
+        if blueprint and (lacking := traits.missing_kernels(blueprint.ops + blueprint.draft))
     }
     tokenizer = [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")]
     return GGUFReport(
@@ -91,7 +97,11 @@ def _memory(file: GGUFFile, blueprint: Blueprint, traits: Traits) -> Memory:
     context = min(blueprint.config.context, SLOT_CONTEXT)
     tensors = stored_source(blueprint.survey.source(file), traits.native_types).tensors
     state = traits.paging.state(blueprint.ops, default_cache_type(tensors))
-    sizes = (each.size if is_vector(each) else traits.packed_bytes(each) for each in tensors.values())
+    sizes = (
+        each.size if is_vector(each) else traits.packed_bytes(each)
+        for each in tensors.values()
+        if not is_table(each)
+    )
     return Memory(context, sum(sizes), state.bytes(context) if blueprint.config.task == "generate" else 0)
 
 

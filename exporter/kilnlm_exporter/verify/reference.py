@@ -11,6 +11,7 @@ from torch import Tensor
 from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.model import Transformer
+from kilnlm_runtime.bundle.ngrams import NGrams
 from kilnlm_runtime.engine.encoder import Text, encoder_arguments
 from kilnlm_toolchain.ir.step import Attend, CacheType, Embed, Experts, Linear, Op, Route
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize, row_blocks
@@ -63,18 +64,43 @@ class Reference:
         call = _Call(self, torch.tensor(np.stack([tokens, slots, positions, segments])), states)
         return self._graph(call, [])[1].numpy()
 
-    def trace(self, tokens: Sequence[int], rows: Sequence[int] | None = None) -> Trace:
-        """Of the positions `rows` alone, if they are given."""
-        kept = slice(None) if rows is None else [int(row) for row in rows]
+    def trace(
+        self,
+        tokens: Sequence[int],
+        rows: Sequence[int] | None = None,
+        details: np.ndarray | None = None,
+        given: np.ndarray | None = None,
+    ) -> Trace:
+        """Of the positions `rows` alone, if they are given.
+
+        For a text with images, `details` is [position][`Detail`], and `given` has the rows that they name.
+        """
+        call = self._first_call(tokens, len(tokens))
+        if details is not None:
+            call.details = torch.tensor(details, dtype=torch.int64)
+        if given is not None:
+            call.given = torch.tensor(given, dtype=self.dtype)
+        stream, logits = self._graph(call, slice(None) if rows is None else [int(row) for row in rows])
+        return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
+
+    def draft_logits(self, tokens: Sequence[int], drafted: Sequence[int]) -> np.ndarray:
+        """The model takes `tokens`. Then its head takes each of `drafted` in turn, and gives logits."""
+        head = Transformer(self._config, self.source.tensors, draft=True)
+        first, logits = self._first_call(tokens, len(tokens) + len(drafted)), []
+        self._graph(first, [0])
+        for count, token in enumerate(drafted):
+            call = _Call(self, torch.tensor([[int(token)], [0], [len(tokens) + count]]), first.states)
+            call.drafted = count
+            logits.append(head(call, [0])[1])
+        return torch.cat(logits).numpy()
+
+    def _first_call(self, tokens: Sequence[int], context: int) -> "_Call":
         fused, count = [layer.op for layer in self._model.layers], len(tokens)
-        states = ops.new_states(
-            fused, 1, count, self.dtype, torch.float16 if self.rounding == "f16" else self.dtype
-        )
+        cache_dtype = torch.float16 if self.rounding == "f16" else self.dtype
+        states = ops.new_states(fused, 1, context, self.dtype, cache_dtype)
         mark = self._config.vocab if 0 < self._config.short_context < count else 0
         ids = [int(token) + mark for token in tokens]
-        call = _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
-        stream, logits = self._graph(call, kept)
-        return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
+        return _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
 
 
 class _Call(ops.Call):
@@ -87,12 +113,8 @@ class _Call(ops.Call):
     def compute(self, op: Op) -> list[Tensor]:
         match op:
             case Embed():
-                used, indices = (self.rows[ops.INDEX_LINES[op.by]] % op.table.rows).unique(
-                    return_inverse=True
-                )
-                rows = [_read(self._reference, op.table, token, token + 1) for token in used.tolist()]
-                x = torch.cat(rows)[indices] * op.scale
-                return [self[op.residual] + x if op.residual else x]
+                ids = self.rows[ops.INDEX_LINES[op.by]] % op.table.rows
+                return [ops.embedded(op, self, self._rows_of(op.table, ids) * op.scale)]
             case Route():  # a few rows at a time, as it compares every two experts of each
                 plain = ops.Call(self.rows, self.weight, {})
                 return [
@@ -101,10 +123,16 @@ class _Call(ops.Call):
             case Experts():
                 return [self._experts(op)]
             case Attend() if self._reference.rounding == "q8_0":
-                return [
-                    ops.store_and_mix(op, self, *map(_heads_in_8_bits, ops.queries_and_entries(op, self)))
-                ]
+                rounded = map(_heads_in_8_bits, ops.queries_and_entries(op, self))
+                return [ops.store_and_mix(op, self, *rounded)][: len(op.widths)]
         return super().compute(op)
+
+    def looked_up(self, table: NGrams, indices: Tensor) -> Tensor:
+        return self._rows_of(self._reference.source.tensors[table.name], indices)
+
+    def _rows_of(self, table: Weight, indices: Tensor) -> Tensor:
+        used, places = indices.unique(return_inverse=True)
+        return torch.cat([_read(self._reference, table, row, row + 1) for row in used.tolist()])[places]
 
     def products(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
         x = self._rounded(x, linears)
@@ -121,12 +149,12 @@ class _Call(ops.Call):
             return self._product(x, linear, expert * height, (expert + 1) * height)
 
         numbers, shares = self[op.routes].chunk(2, 1)
-        x = self._rounded(self.normed(self[op.x], op.norm), op.linears[:2])
+        x = self._rounded(self.normed(self[op.x], op.norm), op.linears[:-1])
         mixed = torch.zeros_like(x)
         for expert in numbers.unique().int().tolist():
             rows, ranks = (numbers == expert).nonzero(as_tuple=True)
-            hidden = ops.gated(op.gate, *(product(x[rows], each, expert) for each in op.linears[:2]))
-            out = product(self._rounded(hidden, op.linears[2:]), op.linears[2], expert)
+            hidden = ops.gated(op.gate, *(product(x[rows], each, expert) for each in op.linears[:-1]))
+            out = product(self._rounded(hidden, op.linears[-1:]), op.linears[-1], expert)
             mixed.index_add_(0, rows, out * shares[rows, ranks, None])
         return self[op.residual] + mixed if op.residual else mixed
 

@@ -26,6 +26,7 @@ from tests.support.families import (
     EVERY_OP,
     JUDGED_BY_BOTH,
     LONG_PHI,
+    NEWER_THAN_LLAMA_CPP,
     PEER_KL,
     SHORT,
     TOLERANCE,
@@ -57,6 +58,12 @@ def test_the_files_of_both_converters_run_as_the_checkpoint_does(folders, name):
 def test_llama_cpp_runs_our_file_as_transformers_runs_the_checkpoint(folders, name):
     tokens, logits = llama_cpp.logits(convert(folders[name], folders[name] / "ours.gguf", "f16"), TEXT)
     assert tokens == TOKENS
+    assert compare_logits(transformers_logits(folders[name]), logits).kl < PEER_KL
+
+
+@pytest.mark.parametrize("name", NEWER_THAN_LLAMA_CPP)
+def test_the_newest_llama_cpp_runs_our_file_as_transformers_runs_the_checkpoint(folders, name):
+    logits = llama_cpp.newest_logits(convert(folders[name], folders[name] / "ours.gguf", "f16"), TOKENS)
     assert compare_logits(transformers_logits(folders[name]), logits).kl < PEER_KL
 
 

@@ -9,10 +9,11 @@ from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.bundle.state import SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
+from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.ir.paging import Paging, scratch_start
 from kilnlm_toolchain.ir.schedule import Overrides, Shape
-from kilnlm_toolchain.ir.step import Recurrent, Step
+from kilnlm_toolchain.ir.step import Index, LookUp, Recurrent, Scan, Step
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, row_blocks
 from kilnlm_toolchain.module.entry_points import ROWS, STATE, STOP, entry_functions
 from kilnlm_toolchain.module.mlir_text import fill
@@ -24,16 +25,26 @@ _CHUNK, _BATCH = 256, 64
 _PAGING = Paging(256)
 _HERE = Path(__file__).parent
 _VIEW = "!hal.buffer_view"
+_UNTRACEABLE = {Index: "sparse attention", LookUp: "hashed n-grams", Scan: "Mamba-2"}
 # Hoisting would widen every matrix to f32 at load, and keep both copies.
 _FLAGS = ("--iree-input-type=torch", "--iree-opt-const-expr-hoisting=false")
 
 
 def parameters(step: Step, source: WeightSource) -> list[Parameter]:
+    _require_definitions(step)
+
     def parameter(tensor: Weight) -> Parameter:
         blocks = (source.read(tensor.name, *rows) for rows in row_blocks(tensor))
         return Parameter(tensor.name, tensor.size, blocks)
 
     return [parameter(tensor) for tensor in step.tensors]
+
+
+def _require_definitions(step: Step) -> None:
+    lacking = [words for kind, words in _UNTRACEABLE.items() if any(isinstance(op, kind) for op in step.ops)]
+    lacking += ["images"] * bool(step.given_width) + ["a head for drafts"] * bool(step.draft)
+    if lacking:
+        raise UnsupportedModelError(f"The stock kernels lack {', '.join(lacking)}. Drop --kernels stock.")
 
 
 def candidates(shape: Shape) -> list[Overrides]:

@@ -114,7 +114,7 @@ class Forward:
         (logits,) = self._op(op, {op.x: x}, None, [Type("f32", (count, self._step.vocab))])
         (tokens,) = call(definitions.greedy, [logits], [Type("i32", (count,))])
         self._tracer.finish(f"head_{name}", [x], [logits, tokens])
-        if name == "many":
+        if name == "many" and op.norm:
             hidden = call(
                 definitions.hidden, [x, self._weight(op.norm.weight)], [x.type], epsilon=op.norm.epsilon
             )

@@ -61,7 +61,9 @@ def fused(rows: Tensor, *tensors: Tensor, op: Op, most_rows: int) -> list[Tensor
 def _attend(op: Attend, call: ops.Call, *kept: Tensor) -> list[Tensor]:
     own, sources, seen, layer, cache = kept
     q, entries = ops.queries_and_entries(op, call)
-    within = layer + torch.arange(2 * op.k.width // cache.shape[1], dtype=torch.int32, device=q.device)
+    within = layer + torch.arange(
+        2 * op.kv_heads * op.head_size // cache.shape[1], dtype=torch.int32, device=q.device
+    )
     cache = stored(cache, own[:, None] + within, entries)
     held = F.embedding(sources[:, None] + within, cache).flatten(1).unflatten(1, op.state_shape)
     return [ops.mix(op, call, q, held, seen > 0), cache]

@@ -74,7 +74,8 @@ class Gemma3(Gemma2):
 
     def attention(self, x: Activation, block: Block, at: int, causal: bool = True) -> Activation:
         heads, rope, norms = self.heads[at], self.ropes[at], ("attn_q_norm", "attn_k_norm")
+        sight = {"causal": causal, "ahead": block.run.images}
         mixed = block.attention(
-            x, heads, rope, "halves", self.windows[at], scale=self.score_scale, norms=norms, causal=causal
+            x, heads, rope, "halves", self.windows[at], scale=self.score_scale, norms=norms, **sight
         )
         return block.add(x, mixed, "attn_output", norm="post_attention_norm")

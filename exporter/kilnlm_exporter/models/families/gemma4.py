@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from kilnlm_exporter.models.families.gemma2 import Gemma2, GemmaConfig
-from kilnlm_exporter.models.family import Stream
+from kilnlm_exporter.models.family import Checkpoints, Stream
 from kilnlm_exporter.models.hf_config import HFConfig, Keys, RopeParameters, expert_keys
 from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
@@ -20,6 +20,7 @@ from kilnlm_exporter.models.weights import Derived
 from kilnlm_toolchain.ir.step import Activation, AddNorm, Embed, Linear, Multiply, Norm, Project, unnumbered
 
 _PERIOD = 6
+_WHOLE_IMAGES = "attention.bidirectional_images"
 _USUAL_ROPES = {
     "sliding_attention": RopeParameters("default"),
     "full_attention": RopeParameters("proportional", rope_theta=1e6, partial_rotary_factor=0.25),
@@ -66,6 +67,7 @@ class Gemma4Config(GemmaConfig, kw_only=True):
     num_experts: int | None = None
     top_k_experts: int | None = None
     moe_intermediate_size: int | None = None
+    use_bidirectional_attention: Any = None
 
     def windowed(self) -> list[bool]:
         return [*self.sliding_layers(periodic(self.num_hidden_layers, _PERIOD))[:-1], False]
@@ -106,6 +108,7 @@ class Gemma4Config(GemmaConfig, kw_only=True):
             "feed_forward_length": [
                 self.intermediate_size << (self.use_double_wide_mlp and at >= own) for at in range(depth)
             ],
+            _WHOLE_IMAGES: self.use_bidirectional_attention == "vision",
             "attention.shared_kv_layers": self.num_kv_shared_layers,
             "embedding_length_per_layer_input": self.hidden_size_per_layer_input or 0,
         }
@@ -132,15 +135,17 @@ class Gemma4Config(GemmaConfig, kw_only=True):
 
 
 class Gemma4(Gemma2):
-    checkpoints = (Gemma4Config,)
+    checkpoints: Checkpoints = (Gemma4Config,)
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
         self.layer_width = keys.integer("embedding_length_per_layer_input", 0, least=0)
+        # llama.cpp's converter writes no key. Google's models with embeddings for each layer are causal.
+        self.sees_whole_images = bool(keys.get(_WHOLE_IMAGES, not self.layer_width))
         own = self.depth - keys.integer("attention.shared_kv_layers", 0, least=0, most=self.depth - 1)
-        last_of_its_kind = {(self.windows[at], self.heads[at]): at for at in range(own)}
+        self.last_of_its_kind = {(self.windows[at], self.heads[at]): at for at in range(own)}
         self.sources = {
-            at: last_of_its_kind.get((self.windows[at], self.heads[at])) for at in range(own, self.depth)
+            at: self.last_of_its_kind.get((self.windows[at], self.heads[at])) for at in range(own, self.depth)
         }
         if None in self.sources.values():
             keys.complete = False
@@ -198,8 +203,10 @@ class Gemma4(Gemma2):
         q, *rest = block.project(x, rows, "attn_norm")
         entries = (rest[0], rest[-1]) if source is None else source
         norms = "attn_q_norm", "attn_k_norm"
+        rope, window = self.ropes[at], self.windows[at]
+        ahead = block.run.images and self.sees_whole_images and window > 0
         mixed = block.attend(
-            q, entries, heads, self.ropes[at], "halves", self.windows[at], scale=1.0, norms=norms, v_norm=True
+            q, entries, heads, rope, "halves", window, scale=1.0, norms=norms, v_norm=True, ahead=ahead
         )
         return block.add(x, mixed, "attn_output", norm="post_attention_norm")
 

@@ -1,8 +1,11 @@
 """LFM2: most layers have a short gated convolution in the place of Qwen3's attention."""
 
+from typing import ClassVar
+
+from kilnlm_exporter.models.experts import SIGMOID, Mixture, read_mixture
 from kilnlm_exporter.models.families.qwen3 import Qwen3
-from kilnlm_exporter.models.family import Stream
-from kilnlm_exporter.models.hf_config import HFConfig, Keys
+from kilnlm_exporter.models.family import Checkpoints, Stream
+from kilnlm_exporter.models.hf_config import HFConfig, Keys, expert_keys
 from kilnlm_exporter.models.hf_tensors import Tensors
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import MAX_TAPS, Block, Heads, Run, read_heads
@@ -12,7 +15,7 @@ from kilnlm_toolchain.ir.tensors import Weight
 
 class Lfm2Config(HFConfig, kw_only=True):
     model_type = "lfm2"
-    classes = ("Lfm2ForCausalLM",)
+    classes: ClassVar[tuple[str, ...]] = ("Lfm2ForCausalLM",)
     layer_kinds = ("full_attention", "conv")
     modules = HFConfig.modules | {
         "embedding_norm": "token_embd_norm",
@@ -67,15 +70,54 @@ class Lfm2Config(HFConfig, kw_only=True):
         }
 
     def arrange(self, tensors: Tensors) -> None:
+        super().arrange(tensors)
         for name, tensor in tensors.items():
             if name.endswith("shortconv.conv.weight"):
                 tensors[name] = tensor.changed(lambda values: values.squeeze(1))
 
 
+class Lfm2MoeConfig(Lfm2Config, kw_only=True):
+    model_type = "lfm2_moe"
+    classes = ("Lfm2MoeForCausalLM",)
+    modules = Lfm2Config.modules | {
+        "feed_forward.gate": "ffn_gate_inp",
+        "feed_forward.experts.w1": "ffn_gate_exps",
+        "feed_forward.experts.w3": "ffn_up_exps",
+        "feed_forward.experts.w2": "ffn_down_exps",
+    }
+    parameters = {  # noqa: RUF012
+        "feed_forward.expert_bias": "exp_probs_b.bias",
+        "feed_forward.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "feed_forward.experts.down_proj": "ffn_down_exps.weight",
+    }
+
+    intermediate_size: int = 7168
+    moe_intermediate_size: int = 1792
+    num_dense_layers: int = 2
+    num_experts: int = 32
+    num_experts_per_tok: int = 4
+    use_expert_bias: bool = True
+    routed_scaling_factor: float = 1.0
+    norm_topk_prob: bool = True
+
+    def biased(self) -> tuple[str, ...]:
+        return ("exp_probs_b",) * self.use_expert_bias
+
+    def keys(self, problems: list[str]) -> Keys:
+        return super().keys(problems) | {
+            **expert_keys(self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size),
+            "feed_forward_length": self.intermediate_size,
+            "leading_dense_block_count": self.num_dense_layers,
+            "expert_gating_func": SIGMOID,
+            "expert_weights_norm": self.norm_topk_prob,
+            "expert_weights_scale": self.routed_scaling_factor,
+        }
+
+
 class Lfm2(Qwen3):
     """A layer with no KV heads convolves."""
 
-    checkpoints = (Lfm2Config,)
+    checkpoints: Checkpoints = (Lfm2Config,)
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
@@ -101,3 +143,21 @@ class Lfm2(Qwen3):
 
     def output_norm(self, run: Run) -> Weight:
         return run.weights.need("token_embd_norm.weight", self.width)
+
+
+class Lfm2Moe(Lfm2):
+    checkpoints = (Lfm2MoeConfig,)
+
+    def __init__(self, keys: Hyperparameters, context: int | None) -> None:
+        super().__init__(keys, context)
+        self.dense_layers = keys.integer("leading_dense_block_count", 0, least=0)
+        self.dense_width = keys.integer("feed_forward_length") if self.dense_layers else 0
+
+    def read_mixture(self, keys: Hyperparameters) -> Mixture | None:
+        return read_mixture(keys, sigmoid=True)
+
+    def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
+        if at < self.dense_layers:
+            yield "feed-forward", block.add(x, block.gated(x, self.dense_width, "silu"), "ffn_down")
+        else:
+            yield from super().feed_forward(x, block, at)

@@ -1,8 +1,9 @@
 """Llama, Mistral and Mixtral. The other families state how they differ from this one."""
 
+import re
 from typing import ClassVar
 
-from kilnlm_exporter.models.experts import read_mixture
+from kilnlm_exporter.models.experts import Mixture, read_mixture
 from kilnlm_exporter.models.family import Checkpoints, Family, Stream
 from kilnlm_exporter.models.hf_config import HFConfig, Keys, expert_keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
@@ -14,6 +15,17 @@ from kilnlm_toolchain.ir.step import Activation
 class LlamaConfig(HFConfig, kw_only=True):
     model_type = "llama"
     classes = ("LlamaForCausalLM",)
+
+
+class Idefics3Config(HFConfig, kw_only=True):
+    """SmolVLM's text model."""
+
+    model_type = "llama"
+    classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
+    tensor_pattern = re.compile(r"(?:model\.text_model\.)?(?:layers\.(\d+)\.)?(.*)", re.DOTALL)
+
+    def is_unused(self, name: str) -> bool:
+        return name.startswith(("model.vision_model.", "model.connector."))
 
 
 class MistralConfig(HFConfig, kw_only=True):
@@ -53,13 +65,14 @@ class MixtralConfig(MistralConfig, kw_only=True):
 
 
 class Llama(Family):
-    checkpoints: Checkpoints = (LlamaConfig, MistralConfig, MixtralConfig)
+    checkpoints: Checkpoints = (LlamaConfig, MistralConfig, MixtralConfig, Idefics3Config)
+    takes_images = True
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
         self.windows = self.read_windows(keys)
         self.heads = self.read_heads(keys)
-        self.mixture = read_mixture(keys)
+        self.mixture = self.read_mixture(keys)
         unused = 0 if self.mixture else None
         self.ffn_widths = keys.integers(
             "feed_forward_length", [unused] * self.depth, least=int(not self.mixture)
@@ -75,6 +88,9 @@ class Llama(Family):
 
     def read_heads(self, keys: Hyperparameters) -> list[Heads]:
         return read_heads(keys, self.width, self.depth)
+
+    def read_mixture(self, keys: Hyperparameters) -> Mixture | None:
+        return read_mixture(keys)
 
     def read_ropes(self, keys: Hyperparameters) -> list[Rope]:
         rotated = read_rotated(keys, self.heads[0].size)

@@ -3,23 +3,33 @@
 Its RoPE has sections for an image's time, height and width. In a text those are all the same position.
 """
 
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import msgspec
 import numpy as np
 
+from kilnlm_exporter.models.drafts import ENTRY, NextLayer
 from kilnlm_exporter.models.families.llama import Llama
-from kilnlm_exporter.models.family import Checkpoints, Stream
+from kilnlm_exporter.models.family import Checkpoints, Drafter, Stream
 from kilnlm_exporter.models.hf_config import ATTENTION, HFConfig, Keys, RopeParameters, expert_keys
 from kilnlm_exporter.models.hf_tensors import Tensors, swapped_axes
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import MAX_HEAD_SIZE, MAX_TAPS, Block
-from kilnlm_toolchain.ir.step import Activation, DeltaRule
+from kilnlm_exporter.models.rope import USUAL_SECTIONS, Rope, interleaved_axes
+from kilnlm_toolchain.ir.step import Activation, DeltaRule, Gate
 
 _PERIOD = 4
+_HEAD_NORMS = "attn_q_norm", "attn_k_norm"
+_DRAFTING = re.compile(r"(?:model\.)?mtp\.(?:layers\.(\d+)\.)?(.*)", re.DOTALL)
 
 
 class Qwen35Config(HFConfig, kw_only=True):
     model_type = "qwen3_5_text"
-    classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
-    layer_kinds = ("full_attention", "linear_attention")
+    classes: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "linear_attention")
     modules = HFConfig.modules | {
         "post_attention_layernorm": "post_attention_norm",
         "linear_attn.in_proj_qkv": "attn_qkv",
@@ -31,6 +41,10 @@ class Qwen35Config(HFConfig, kw_only=True):
         "linear_attn.out_proj": "ssm_out",
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
         **{f"mlp.shared_expert.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")},
+        "mtp.fc": ENTRY,
+        "mtp.pre_fc_norm_embedding": "nextn.enorm",
+        "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+        "mtp.norm": "nextn.shared_head_norm",
     }
     parameters = HFConfig.parameters | {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
 
@@ -50,7 +64,7 @@ class Qwen35Config(HFConfig, kw_only=True):
 
     def rope_keys(self, scaling: RopeParameters, problems: list[str]) -> Keys:
         rotated = int(self.head_size * scaling.partial_rotary_factor)
-        sections = [(rotated // 2 + 2 - index) // 3 for index in range(3)]
+        sections = msgspec.convert(scaling.mrope_section or USUAL_SECTIONS, tuple[int, int, int])
         return self.scaling_keys(scaling, problems) | {
             "rope.dimension_count": rotated,
             "rope.dimension_sections": [*sections, 0],
@@ -69,6 +83,19 @@ class Qwen35Config(HFConfig, kw_only=True):
         return (
             super().keys(problems) | keys | ({"attention.recurrent_layers": recurrent} if recurrent else {})
         )
+
+    def gguf_name(self, name: str) -> str:
+        """The head for drafts becomes one more layer."""
+        if match := _DRAFTING.fullmatch(name):
+            name = f"layers.{self.num_hidden_layers}.{'' if match[1] else 'mtp.'}{match[2]}"
+        return super().gguf_name(name)
+
+    def is_unused(self, name: str) -> bool:
+        match = _DRAFTING.fullmatch(name)
+        return bool(match and match[1] not in (None, "0"))
+
+    def head_layer(self) -> Keys:
+        return {"attention.recurrent_layers": False}
 
     def arrange(self, tensors: Tensors) -> None:
         """transformers keeps together the value heads that share a key head. GGUF deals them out in turn."""
@@ -118,6 +145,7 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
 
 class Qwen35(Llama):
     checkpoints: Checkpoints = (Qwen35Config,)
+    output_gate: Gate = "silu"  # of DeltaNet
 
     def __init__(self, keys: Hyperparameters, context: int | None) -> None:
         super().__init__(keys, context)
@@ -131,10 +159,20 @@ class Qwen35(Llama):
         if self.value_heads % self.key_heads:
             keys.refuse(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
 
+    def read_ropes(self, keys: Hyperparameters) -> list[Rope]:
+        rope = super().read_ropes(keys)[0]
+        return [dataclasses.replace(rope, axes=interleaved_axes(keys, len(rope.frequencies)))] * self.depth
+
+    def own_head(self) -> Drafter:
+        return Qwen35Head(self)
+
     def layer(self, x: Activation, block: Block) -> Stream:
         at = block.index
         x = self.delta_net(x, block) if self.recurrent[at] else self.attention(x, block, at)
         yield "DeltaNet" if self.recurrent[at] else "attention", x
+        yield from self.feed_forward(x, block, at)
+
+    def feed_forward(self, x: Activation, block: Block, at: int) -> Stream:
         if self.mixture:
             yield from self.mixture.layer(x, block, "post_attention_norm", switch="ffn_gate_inp_shexp")
         else:
@@ -142,21 +180,40 @@ class Qwen35(Llama):
             yield "feed-forward", block.add(x, hidden, "ffn_down")
 
     def attention(self, x: Activation, block: Block, at: int) -> Activation:
+        return block.add(x, self.attended(x, block, at, "attn_norm"), "attn_output")
+
+    def attended(
+        self, x: Activation, block: Block, at: int, norm: str | None, sparse: Mapping[str, Any] = {}
+    ) -> Activation:
+        """The heads' mixed values, gated. `sparse` has further fields of `Attend`."""
         heads = self.heads[at]
         gated_queries = dict.fromkeys(["attn_q", "attn_q_gate"], heads.count * heads.size)
         block.fuse("attn_q", gated_queries, self.width, groups=heads.count, always=True)
-        q, k, v = block.project(x, heads.rows, "attn_norm")
-        (gates,) = block.project(x, {"attn_q_gate": heads.count * heads.size}, "attn_norm")
-        mixed = block.attend(q, (k, v), heads, self.ropes[at], "halves", norms=("attn_q_norm", "attn_k_norm"))
-        return block.add(x, block.multiply(mixed, gates, "sigmoid"), "attn_output")
+        q, k, v = block.project(x, heads.rows, norm)
+        (gates,) = block.project(x, {"attn_q_gate": heads.count * heads.size}, norm)
+        mixed = block.attend(q, (k, v), heads, self.ropes[at], "halves", norms=_HEAD_NORMS, **sparse)
+        return block.multiply(mixed, gates, "sigmoid")
+
+    def store(
+        self, x: Activation, block: Block, at: int, norm: str | None, sparse: Mapping[str, Any] = {}
+    ) -> None:
+        """What `attended` leaves in the cache."""
+        heads = self.heads[at]
+        k, v = block.project(x, dict.fromkeys(["attn_k", "attn_v"], heads.kv_count * heads.size), norm)
+        op = block.attend_op(None, (k, v), heads, self.ropes[at], "halves", norms=_HEAD_NORMS, **sparse)
+        block.run.recorder.add(op)
 
     def delta_net(self, x: Activation, block: Block) -> Activation:
+        return block.add(x, self.recalled(x, block, "attn_norm"), "ssm_out")
+
+    def recalled(self, x: Activation, block: Block, norm: str | None) -> Activation:
+        """What DeltaNet's heads read from their states."""
         heads, size = self.value_heads, self.size
         wide = {"attn_qkv": (2 * self.key_heads + heads) * size, "attn_gate": heads * size}
         narrow = {"ssm_beta": heads, "ssm_alpha": heads}
         block.fuse("attn_qkv_gate", wide, self.width)
         block.fuse("ssm_beta_alpha", narrow, self.width)
-        (qkv, gates), (strengths, decays) = (block.project(x, rows, "attn_norm") for rows in (wide, narrow))
+        (qkv, gates), (strengths, decays) = (block.project(x, rows, norm) for rows in (wide, narrow))
         qkv = block.convolve(qkv, "ssm_conv1d", self.taps, "silu")
         rates, biases = (
             block.run.weights.need(f"blk.{block.index}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")
@@ -170,8 +227,22 @@ class Qwen35(Llama):
             biases=biases,
             norm=block.norm("ssm_norm", size),
             layer=block.run.next_state(),
+            gate=self.output_gate,
         )
-        return block.add(x, block.run.apply(op), "ssm_out")
+        return block.run.apply(op)
+
+
+class Qwen35Head(NextLayer):
+    """It attends, with the last layer's sizes."""
+
+    family: Qwen35
+
+    def store(self, x: Activation, block: Block) -> None:
+        self.family.store(x, block, -1, "attn_norm")
+
+    def finish(self, x: Activation, block: Block) -> None:
+        *_, (_, x) = self.family.feed_forward(self.family.attention(x, block, -1), block, -1)
+        self.conclude(x, block)
 
 
 class Qwen35Moe(Qwen35):
