@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from kilnlm_runtime.bundle.abi import NGRAM_PARAMETER
 from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_toolchain.backends.cpu import backend
@@ -107,13 +108,15 @@ class Compiled:
         target = resolve_target(target)
         if not target.runs_here():
             pytest.skip(f"this CPU cannot run {target.name}")
-        self.step, self.folder, self.source = step, folder, source(step.tensors)
+        tables = [Weight(each.name, each.rows, each.columns, each.type) for each in [step.ngrams] if each]
+        self.step, self.folder, self.source = step, folder, source([*step.tensors, *tables])
         self.rounds_to_bf16 = target.features[-1].endswith("bf16")
         self.on_x86 = target.architecture == "x86_64"
         self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))
         compile_module(self.emitted.mlir, self.emitted.flags, folder / "module.vmfb")
         end_tokens = Parameter("end_tokens", 64, [np.full(16, -1, np.int32)])
-        write_archive(folder / "model.irpa", [*backend.parameters(step, self.source), end_tokens])
+        ngrams = [Parameter(NGRAM_PARAMETER, x.size, [self.source.read(x.name, 0, x.rows)]) for x in tables]
+        write_archive(folder / "model.irpa", [*backend.parameters(step, self.source), end_tokens, *ngrams])
 
     def engine(self, threads=2):
         module = LoadedModule(self.folder / "module.vmfb", self.folder / "model.irpa", threads=threads)

@@ -11,8 +11,8 @@ from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_toolchain.backends.cpu.executable import executable
 from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.backends.cpu.isa import isa_of
-from kilnlm_toolchain.backends.cpu.kernels import encode
-from kilnlm_toolchain.backends.cpu.kernels.forward import BINDINGS, CONSTANTS, Forward, projection_of
+from kilnlm_toolchain.backends.cpu.kernels import decode, encode
+from kilnlm_toolchain.backends.cpu.kernels.forward import projection_of
 from kilnlm_toolchain.backends.cpu.kernels.tasks import COUNTER_BYTES
 from kilnlm_toolchain.backends.cpu.language import Library
 from kilnlm_toolchain.backends.cpu.machine import BATCH, SPARE_ROWS, Machine
@@ -20,7 +20,7 @@ from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
-from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Step, linears
+from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Scan, Step, linears
 from kilnlm_toolchain.ir.tensors import WeightSource
 from kilnlm_toolchain.module.entry_points import STOP, entry_functions
 from kilnlm_toolchain.module.mlir_text import fill
@@ -32,6 +32,7 @@ LAYOUT = Versioned[Path]("CPU weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
 # Nothing is worth hoisting, and the new globals make IREE walk the kernels many more times.
 _NO_HOISTING = "--iree-opt-const-expr-hoisting=false"
+_TEMPLATES = Path(__file__).parent
 _WRITTEN = ("counters", "state", "out", "taken")
 
 
@@ -45,11 +46,21 @@ def emit(spec: ModuleSpec) -> Emitted:
     machine = Machine(step, isa_of(spec.target), spec.seq)
     if step.encodes:
         return _emit_encoder(spec, weights, machine, rules)
-    run = Forward(step, weights.offsets, rules).run
-    kernels = executable(Library(machine), run, BINDINGS, _WRITTEN, CONSTANTS)
+    run, bindings = decode.Decode(step, weights.offsets, rules).run, decode.BINDINGS
+    ngrams = dict.fromkeys(("ngrams_global", "load_ngrams", "ngrams", "ngrams_type"), "")
+    if step.ngrams:
+        bindings, table = ("ngrams", *bindings), f"tensor<{step.ngrams.size}xi8>"
+        named = f'#flow.parameter.named<"{abi.PARAMETER_SCOPE}"::"{abi.NGRAM_PARAMETER}">'
+        ngrams = {
+            "ngrams_global": f"util.global private @ngrams = {named} : {table}",
+            "load_ngrams": f"%ngrams = util.global.load @ngrams : {table}",
+            "ngrams": "%ngrams, ",
+            "ngrams_type": f"{table}, ",
+        }
+    kernels = executable(Library(machine), run, bindings, _WRITTEN, decode.CONSTANTS)
     public, entry_points = entry_functions(spec, machine.state, machine.chunk, BATCH)
     shared_end = machine.scratch_start + machine.shared_bytes
-    module = _filled("module.mlir", weights, machine, stop=STOP, shared_end=shared_end)
+    module = _filled("module.mlir", weights, machine, stop=STOP, shared_end=shared_end, **ngrams)
     plan = Plan(
         entry_points,
         machine.chunk,
@@ -62,6 +73,7 @@ def emit(spec: ModuleSpec) -> Emitted:
         convention=abi.CONVENTION,
         batch=BATCH,
         state=machine.state,
+        details_at=machine.details if step.given_width else 0,
     )
     return Emitted("\n".join([kernels, module, public]), (*spec.target.flags, _NO_HOISTING), plan)
 
@@ -70,10 +82,24 @@ def _emit_encoder(
     spec: ModuleSpec, weights: WeightLayout, machine: Machine, rules: tuple[Rule, ...]
 ) -> Emitted:
     step, row_bytes = spec.step, machine.shared_bytes
-    run = encode.Encode(step, weights.offsets, rules).run
-    kernels = executable(Library(machine), run, encode.BINDINGS, _WRITTEN, encode.CONSTANTS)
-    sizes = {"chunk": machine.chunk, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes}
-    module = _filled("encoder.mlir", weights, machine, width=step.width, ops=len(step.ops), **sizes)
+    run, bindings = encode.Encode(step, weights.offsets, rules).run, encode.BINDINGS
+    tower = dict.fromkeys(
+        ("check_floats", "floats_parameter", "floats", "floats_type", "bound", "bound_type"), ""
+    )
+    if step.given_width:
+        bindings, type = ("floats", *bindings), "tensor<?x?xf32>"
+        tower = {
+            "check_floats": fill(_TEMPLATES / "floats.mlir", width=step.given_width, group=step.group),
+            "floats_parameter": f", %floats: {type}",
+            "floats": ", %floats",
+            "floats_type": f", {type}",
+            "bound": "%floats, ",
+            "bound_type": f"{type}{{%given_rows, %given_columns}}, ",
+        }
+    kernels = executable(Library(machine), run, bindings, _WRITTEN, encode.CONSTANTS)
+    sizes = {"chunk": machine.chunk, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes, "ops": len(step.ops)}
+    results = "%groups" if step.group else "%texts"
+    module = _filled("encoder.mlir", weights, machine, width=step.width, results=results, **sizes, **tower)
     plan = Plan(
         abi.ENCODER_ENTRY_POINTS,
         machine.chunk,
@@ -94,7 +120,7 @@ def _emit_encoder(
 
 def _filled(template: str, weights: WeightLayout, machine: Machine, **values: object) -> str:
     return fill(
-        Path(__file__).with_name(template),
+        _TEMPLATES / template,
         scope=abi.PARAMETER_SCOPE,
         parameter=PARAMETER,
         weights=f"tensor<{weights.size}xi8>",
@@ -105,7 +131,7 @@ def _filled(template: str, weights: WeightLayout, machine: Machine, **values: ob
 
 
 def _choices(step: Step, machine: Machine, rules: tuple[Rule, ...]) -> dict[str, dict[str, int | str]]:
-    shapes = dict.fromkeys(shape_of(op, rows) for op in step.ops if linears(op) for rows in ROWS)
+    shapes = dict.fromkeys(shape_of(op, rows) for op in step.all_ops if linears(op) for rows in ROWS)
     return {str(shape): msgspec.structs.asdict(knobs_for(shape, machine.isa, rules)) for shape in shapes}
 
 
@@ -113,6 +139,6 @@ def _decoding_tasks(op: Op, machine: Machine, rules: tuple[Rule, ...]) -> int:
     if isinstance(op, Project | Head):
         projection = projection_of(op, machine, rules)
         return -(-projection.panels * PANEL // projection.knobs[0].tile)
-    if isinstance(op, DeltaRule):
+    if isinstance(op, DeltaRule | Scan):
         return op.decays.width
     return op.kv_heads if isinstance(op, Attend) else 1

@@ -1,4 +1,5 @@
 util.global private @weights = #flow.parameter.named<"${scope}"::"${parameter}"> : ${weights}
+${ngrams_global}
 
 util.func private @scratch_end(%lean: i1) -> index {
   %shared_end = arith.constant ${shared_end} : index
@@ -30,11 +31,12 @@ util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %records: te
   %size = tensor.dim %state, %c0 : tensor<?xi8>
   %workers = util.global.load @workers : index
   %weights = util.global.load @weights : ${weights}
+  ${load_ngrams}
   %counters = flow.tensor.splat %zero : ${counters}
   %spent, %after, %out, %taken = flow.dispatch @kernels::@forward[%workers](
       %output, %count_i32, %skip, %steps, %ops, %record_words, %mask_words, %words, %out_words_i32,
-      %weights, %rows, %stop, %records, %masks, %counters, %state)
-      : (i32, i32, i32, i32, i32, i32, i32, i32, i32, ${weights}, tensor<3x?xi32>{%count}, ${stop},
+      ${ngrams}%weights, %rows, %stop, %records, %masks, %counters, %state)
+      : (i32, i32, i32, i32, i32, i32, i32, i32, i32, ${ngrams_type}${weights}, tensor<3x?xi32>{%count}, ${stop},
          tensor<?x?xi32>{%record_lines, %record_width}, tensor<?x?xi32>{%mask_lines, %mask_width}, ${counters}, tensor<?xi8>{%size})
       -> (%counters, %state{%size}, tensor<?xi32>{%out_words}, tensor<1xi32>)
   util.return %out, %taken, %after : tensor<?xi32>, tensor<1xi32>, tensor<?xi8>

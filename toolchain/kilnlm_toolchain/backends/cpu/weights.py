@@ -39,7 +39,7 @@ def _matrix_groups(op: Op) -> list[tuple[Weight, ...]]:
         return [(op.table,)]
     matrices = tuple(x.matrix for x in (op.linears if isinstance(op, Experts) else linears(op)))
     if isinstance(op, Experts):
-        return [matrices[:2], matrices[2:]]
+        return [matrices[:-1], matrices[-1:]]
     return [matrices] if isinstance(op, Project) and op.gate else [(matrix,) for matrix in matrices]
 
 
@@ -49,7 +49,8 @@ class WeightLayout:
         self._groups: list[tuple[Weight, ...]] = []  # a vector, a matrix, or matrices that alternate
         self._heights: dict[Weight, int] = {}  # the rows of a matrix, or of each of its experts
         self._end = 0
-        for op in sorted(step.ops, key=lambda op: isinstance(op, Embed)):  # a tied table lies with the head
+        # A tied table lies with the head.
+        for op in sorted(step.all_ops, key=lambda op: isinstance(op, Embed)):
             groups, count = _matrix_groups(op), op.count if isinstance(op, Experts) else 1
             for vector in parts(op, Weight):
                 if not any(vector in group for group in groups):

@@ -27,7 +27,7 @@ def offer_logits(frame: Frame, row: Value, logits: Value, first_token: Value) ->
     bits, tokens = logits.bits_as(I32), lane_indices(first_token)
     magnitude = bits & _HIGHEST
     order = select(magnitude >= 0x7F800000, _HIGHEST, select(bits < 0, 0 - magnitude, magnitude))
-    order = select(tokens < machine().vocab, order, _LOWEST)  # rows that pad the last panel never win
+    order = select(tokens < frame.vocabulary.to(I32), order, _LOWEST)  # the rest of the last panel never wins
     top = reduce(order, maximum)
     with when(top.to(I64) >= atomic_load(_best(frame, row)).signed_shift(32)):
         token = reduce(select(order.equals(top), tokens, _HIGHEST), minimum)

@@ -13,10 +13,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from kilnlm_runtime.bundle.state import Detail
 from kilnlm_toolchain.backends.cpu.formats import SLICE
 from kilnlm_toolchain.backends.cpu.kernels.cache_product import PREFETCH_BYTES
 from kilnlm_toolchain.backends.cpu.kernels.cached_keys import cached_keys
 from kilnlm_toolchain.backends.cpu.kernels.cached_values import CachedValues
+from kilnlm_toolchain.backends.cpu.kernels.details import detail
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.kv_cache import (
     HeadPages,
@@ -64,7 +66,20 @@ class _Call:
 
     def oldest(self, row: Value) -> Value:
         """The first position that a row sees."""
-        return maximum(self.frame.position(row) + 1 - self.window, 0)
+        return maximum(self._position(row) + 1 - self.window, 0)
+
+    def newest(self, first: Value, last: Value) -> Value:
+        """The last position that any row from `first` to `last` sees."""
+        if not self.heads.ahead:
+            return self._position(last)
+        newest = Variable(0)
+        for row in loop(first, last + 1):
+            newest.value = maximum(newest.value, self._position(row) + detail(self.frame, row, Detail.AHEAD))
+        return newest.value
+
+    def _position(self, row: Value) -> Value:
+        position = self.frame.position(row)
+        return maximum(position - self.frame.drafted - 1, 0) if self.heads.borrowed else position
 
     def pages(self, row: Value, kv_head: Value) -> HeadPages:
         return pages_of(self.frame, self.heads, self.frame.slot(row), self.cache, self.layer, kv_head)
@@ -78,7 +93,7 @@ class _Call:
     def seen_pages(self, first: Value, last: Value) -> tuple[Value, Value]:
         """Of the rows from `first` to `last`: the first page, and their count."""
         lowest = self.oldest(first) // PAGE
-        return lowest, self.frame.position(last) // PAGE + 1 - lowest
+        return lowest, self.newest(first, last) // PAGE + 1 - lowest
 
     def write(self, row: Value, head: Value, partial: Value) -> None:
         top, sum = totals_of(partial)
@@ -95,6 +110,16 @@ class _Call:
 
 
 @kernel
+def store_rows(place: Value, heads: Heads, *arguments: Value) -> None:
+    """The arguments are those of `store_entry`, up to its row."""
+    frame = Frame(place)
+    for task in tasks(frame, ceil_div(frame.rows, SLICE) * heads.kv_count):
+        start = task // heads.kv_count * SLICE
+        for row in loop(start, minimum(start + SLICE, frame.rows)):
+            store_entry(place, heads, *arguments, row, task % heads.kv_count)
+
+
+@kernel
 def attend(place: Value, heads: Heads, *arguments: Value) -> None:
     """`first` is 0, unless the keys and values are shared."""
     q, k, v, out, q_norm, k_norm, sinks, rotation, cache, layer, window, first = arguments
@@ -105,11 +130,9 @@ def attend(place: Value, heads: Heads, *arguments: Value) -> None:
             store_entry(place, heads, k, v, k_norm, rotation, cache, layer, row, kv_head)
 
     # Rows that read each other's entries need them stored first. Otherwise each stores its own, below.
-    with when(frame.all_apart.equals(0) & (not heads.shared)):
-        for task in tasks(frame, ceil_div(frame.rows, SLICE) * heads.kv_count):
-            start = task // heads.kv_count * SLICE
-            for row in loop(start, minimum(start + SLICE, frame.rows)):
-                store(row, task % heads.kv_count)
+    if not heads.shared:
+        with when(frame.all_apart.equals(0)):
+            store_rows(place, heads, k, v, k_norm, rotation, cache, layer)
 
     call = _Call(frame, heads, q, out, q_norm, sinks, rotation, cache, layer, window, store)
     group, tile = heads.group, machine().query_tile
@@ -201,11 +224,9 @@ class _Block:
 
     def _within(self, page: Value, first: Value | int, last: Value) -> tuple[Value, Value]:
         """Where in a page those queries start to look, in whole blocks of keys, and at how many positions."""
-        oldest = self._call.oldest(self._row_and_head(first)[0]) // SLICE * SLICE
-        start = maximum(oldest - page * PAGE, 0)
-        return start, minimum(
-            self._call.frame.position(self._row_and_head(last)[0]) + 1 - page * PAGE, PAGE
-        ) - start
+        rows = [self._row_and_head(index)[0] for index in (first, last)]
+        start = maximum(self._call.oldest(rows[0]) // SLICE * SLICE - page * PAGE, 0)
+        return start, minimum(self._call.newest(*rows) + 1 - page * PAGE, PAGE) - start
 
     def _running(self, index: Value) -> Value:
         return self._private + machine().running + index * machine().partial_bytes
@@ -297,7 +318,7 @@ class _Block:
                 for at in loop(0, 4 * count, 4 * SLICE):
                     (scores + at).store(capped((scores + at).load(F32[SLICE]) * factor, call.heads.cap))
                 factor = constant(1, F32)
-            oldest, newest = call.oldest(row) - start, call.frame.position(row) - start
+            oldest, newest = call.oldest(row) - start, call.newest(row, row) - start
             arguments = scores, count, factor, self._private + m.mixed + index * m.partial_bytes
             with when(sees_all := (oldest <= 0) & (newest >= PAGE - 1)):
                 weigh(*arguments, None, None)

@@ -18,10 +18,11 @@ from kilnlm_toolchain.backends.cpu.kernels.numerics import (
     FADED,
     NO_SCORE,
     bounded_exp,
+    inverse_rms,
     lane_indices,
     transposed,
 )
-from kilnlm_toolchain.backends.cpu.kernels.tasks import rows_in_runs, tasks
+from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row, tasks
 from kilnlm_toolchain.backends.cpu.kernels.texts import span_of
 from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory, when
 from kilnlm_toolchain.backends.cpu.machine import KEY_BLOCK, machine, row_bytes
@@ -64,15 +65,18 @@ def attend_texts(place: Value, heads: Heads, reach: Reach, blocks: Value, *offse
     q, k, v, out, q_norm, k_norm, rotation = offsets
     frame, size = Frame(place), 4 * heads.size
     q_stride, kv_stride = row_bytes(heads.width), row_bytes(heads.kv_count * heads.size)
-    positioned = heads.pairs or heads.q_epsilon is not None or heads.k_epsilon is not None
+    positioned = heads.pairs or {heads.q_epsilon, heads.k_epsilon, heads.v_epsilon} != {None}
     if positioned:  # in place, as nothing else reads them
-        for row in rows_in_runs(frame):
+        for row in each_row(frame):
             for head in loop(0, heads.count):
                 query = frame.shared + q + row * q_stride + head * size
                 position_head(place, heads, query, query, q_norm, rotation, row, True)
             for head in loop(0, heads.kv_count):
                 key = frame.shared + k + row * kv_stride + head * size
                 position_head(place, heads, key, key, k_norm, rotation, row, False)
+                if heads.v_epsilon is not None:
+                    value = frame.shared + v + row * kv_stride + head * size
+                    value.store(value.load(F32[heads.size]) * inverse_rms(value, heads.size, heads.v_epsilon))
 
     for task in tasks(frame, blocks * heads.count):
         start, end, first_block = span_of(frame, task // heads.count)

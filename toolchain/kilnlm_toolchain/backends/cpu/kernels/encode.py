@@ -4,48 +4,51 @@ from kilnlm_runtime.bundle.abi import BAD_ROW
 from kilnlm_toolchain.backends.cpu.kernels.attend_texts import Reach, attend_texts
 from kilnlm_toolchain.backends.cpu.kernels.forward import Forward, heads_of
 from kilnlm_toolchain.backends.cpu.kernels.frame import FRAME_BYTES, Frame
-from kilnlm_toolchain.backends.cpu.kernels.rowwise import embed_rows, layer_norm
-from kilnlm_toolchain.backends.cpu.kernels.tasks import join_call, rows_in_runs
-from kilnlm_toolchain.backends.cpu.kernels.texts import note_texts, pool, texts_are_valid
+from kilnlm_toolchain.backends.cpu.kernels.rowwise import clamp, embed_rows, layer_norm, take_given
+from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row, join_call
+from kilnlm_toolchain.backends.cpu.kernels.texts import note_texts, pool, pool_groups, texts_are_valid
 from kilnlm_toolchain.backends.cpu.language import loop, stack_memory, when
 from kilnlm_toolchain.backends.cpu.machine import SPARE_ROWS, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import F32, I32, Value, constant, pointer_to
-from kilnlm_toolchain.ir.step import Activation, AddNorm, Attend, Embed, Norm, Op, Pool, outputs
+from kilnlm_toolchain.ir.step import Activation, AddNorm, Attend, Clamp, Embed, Given, Norm, Op, Pool, outputs
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.module.entry_points import Output
 
-# The parameters of `Encode.run`, as for `Forward.run`.
+# The parameters of `Encode.run`, as for `Decode.run`. A tower has its floats as the first binding.
 BINDINGS = ("weights", "tokens", "lengths", "counters", "state", "out")
 CONSTANTS = ("count", "texts", "first_op", "end_op")
 
 
 class Encode(Forward):
     def run(self, *parameters: Value) -> None:
-        weights, tokens, lengths, counters, scratch, out = map(pointer_to, parameters[: len(BINDINGS)])
-        count, texts, first_op, end_op, worker, workers = parameters[len(BINDINGS) :]
+        *bindings, count, texts, first_op, end_op, worker, workers = parameters
+        *floats, weights, tokens, lengths, counters, scratch, out = map(pointer_to, bindings)
         frame, m, step = Frame(stack_memory(FRAME_BYTES)), machine(), self._step
         frame.weights, frame.output, frame.idle_at, frame.idle_end = weights, Output.HIDDEN, 0, 0
         frame.private, frame.shared = (scratch + each * m.private_bytes for each in (worker, workers))
         frame.rows, frame.step, frame.tokens, frame.token_bytes = count, 0, tokens, 4
+        if floats:
+            frame.given = floats[0]
+        results = count // step.group if step.group else texts
         self._room = count + SPARE_ROWS
         join_call(frame, counters, worker, workers)
 
-        valid = texts_are_valid(frame, lengths, texts, step.table_rows("segment"))
+        valid = texts_are_valid(frame, lengths, texts, step.table_rows("segment"), step.group)
         with when(~valid & worker.equals(0)):
-            for word in loop(0, texts * step.width):
+            for word in loop(0, results * step.width):
                 (out + 4 * word).store(constant(BAD_ROW, I32))
         with when(valid):
             self._blocks = note_texts(frame, lengths, texts)
             for index, op in enumerate(step.ops):
+                if isinstance(op, Pool):
+                    frame.rows = results
                 with when((first_op <= index) & (end_op > index)):
                     self._op(frame, op, constant(0))
-                if isinstance(op, Pool):
-                    frame.rows = texts
             with when(end_op >= len(step.ops)):
                 self._emit(frame, outputs(step.ops[-1])[0], out)
 
     def _emit(self, frame: Frame, result: Activation, out: Value) -> None:
-        for row in rows_in_runs(frame):
+        for row in each_row(frame):
             source = frame.shared + self._offset(result) + row * row_bytes(result.width)
             for at in loop(0, 4 * result.width, 4):
                 (out + row * (4 * result.width) + at).store((source + at).load(F32))
@@ -70,7 +73,13 @@ class Encode(Forward):
                 attend_texts(
                     place, heads_of(op), Reach(side, 0 if op.causal else side), self._blocks, *offsets
                 )
+            case Given(out=out):
+                take_given(place, constant(op.start), at(out), out.width)
+            case Clamp(x=x):
+                clamp(place, at(x), at(op.bounds), at(op.out), x.width)
+            case Pool(x=x, group=0, pooling="mean" | "cls" | "last" as pooling):
+                pool(place, self._blocks, at(x), at(op.out), x.width, pooling)
             case Pool(x=x):
-                pool(place, self._blocks, at(x), at(op.out), x.width, op.pooling)
+                pool_groups(place, at(x), at(op.out), x.width, op.group, op.pooling == "join")
             case _:
                 super()._op(frame, op, first)

@@ -5,7 +5,7 @@ A tile is up to EXPERT_TILE pairs of one group; `routing.py` says what those are
     inputs:  [row][slice]                     each row's normalised input, as `operands.py` prepares it
     hidden:  [tile][slice][pair of the tile]  the gated values, prepared for the last matrix
 
-A panel of the first two matrices gives exactly one slice of `hidden`, so no phase is spent on rounding it.
+A panel of the first matrices gives exactly one slice of `hidden`, so no phase is spent on rounding it.
 """
 
 from collections.abc import Iterator
@@ -52,31 +52,31 @@ class Mixture:
 
     count: int
     used: int
-    epsilon: float
-    matrices: tuple[Matrix, ...]  # gate, up, down
+    epsilon: float | None  # of the norm, if there is one
+    matrices: tuple[Matrix, ...]  # gate, perhaps up, and down
     gate: Gate
     residual: bool
 
     @property
     def width(self) -> int:
-        return self.matrices[2].rows
+        return self.matrices[-1].rows
 
     @property
     def input_forms(self) -> list[Form]:
-        return sorted({matrix.form for matrix in self.matrices[:2]})
+        return sorted({matrix.form for matrix in self.matrices[:-1]})
 
 
 class _Tile:
     def __init__(self, frame: Frame, mixture: Mixture, expert: Value, start: Value, rows: Value) -> None:
         self._frame, self._mixture, self.expert, self.start, self.rows = frame, mixture, expert, start, rows
-        pair_bytes = mixture.matrices[0].panels * OPERAND_BYTES[mixture.matrices[2].form]
+        pair_bytes = mixture.matrices[0].panels * OPERAND_BYTES[mixture.matrices[-1].form]
         self.hidden = frame.shared + machine().expert_hidden + start * pair_bytes
 
     def multiply(self, which: int, weights: Value, x: Value, panel: Value) -> Value:
-        """One of the three matrices, whose first expert is at `weights`. Returns the place of the sums."""
+        """A matrix whose first expert is at `weights`; -1 is the last. Returns the place of the sums."""
         frame, matrices = self._frame, self._mixture.matrices
-        matrix, columns = matrices[which], matrices[0].rows if which == 2 else self._mixture.width
-        formats = [FORMATS[each.type] for each in (matrices[2:] if which == 2 else matrices[:2])]
+        matrix, columns = matrices[which], matrices[0].rows if which < 0 else self._mixture.width
+        formats = [FORMATS[each.type] for each in (matrices[-1:] if which < 0 else matrices[:-1])]
         stride = sum(format.blocks(columns) * format.block_bytes for format in formats)
         own = frame.weights + weights + self.expert * (2 * matrix.panels * stride)
         strips, sums = (
@@ -118,9 +118,10 @@ def experts(
             row = first + task - 1
             for form in mixture.input_forms:
                 source, target = frame.shared + x + row * row_bytes(width), _input(frame, width, form, row)
-                prepare(source, constant(1), frame.weights + norm, target, width, mixture.epsilon, form)
-    _open(frame, mixture, first, *offsets[:4])
-    _close(frame, mixture, first, out, *offsets[4:])
+                weight = None if mixture.epsilon is None else frame.weights + norm
+                prepare(source, constant(1), weight, target, width, mixture.epsilon or 0, form)
+    _open(frame, mixture, first, *offsets[:-2])
+    _close(frame, mixture, first, out, *offsets[-2:])
 
 
 def _input(frame: Frame, width: int, form: Form, row: Value) -> Value:
@@ -139,7 +140,7 @@ def _tiles(frame: Frame, mixture: Mixture, index: Value) -> Iterator[_Tile]:
 
 def _open(frame: Frame, mixture: Mixture, first: Value, *offsets: Value) -> None:
     """A task is a group and a run of panels. How many groups there are may only be read inside one."""
-    gate, _, down = mixture.matrices
+    gate, *_, down = mixture.matrices
     most = minimum((frame.rows - first) * mixture.used, mixture.count)
     run = minimum(maximum(most * gate.panels // (_OPENING_TASKS * frame.workers), 1), gate.panels)
     runs = ceil_div(constant(gate.panels), run)
@@ -150,10 +151,13 @@ def _open(frame: Frame, mixture: Mixture, first: Value, *offsets: Value) -> None
                 for panel in loop(task % runs * run, minimum((task % runs + 1) * run, gate.panels)):
                     sums = [
                         tile.multiply(i, offsets[2 * i], operands[mixture.matrices[i].form], panel)
-                        for i in range(2)
+                        for i in range(len(mixture.matrices) - 1)
                     ]
                     for index in loop(0, tile.rows):
-                        both = (tile.result(i, sums[i], offsets[2 * i + 1], panel, index) for i in range(2))
+                        both = (
+                            tile.result(i, own, offsets[2 * i + 1], panel, index)
+                            for i, own in enumerate(sums)
+                        )
                         target = tile.hidden + (panel * tile.rows + index) * OPERAND_BYTES[down.form]
                         write_slice(target, gated(mixture.gate, *both), down.form)
 
@@ -169,7 +173,7 @@ def _gather(frame: Frame, tile: _Tile, width: int, form: Form) -> Value:
 
 def _close(frame: Frame, mixture: Mixture, first: Value, out: Value, weights: Value, bias: Value) -> None:
     """A task is a run of panels of all groups, so no other adds to its part of the output."""
-    panels = mixture.matrices[2].panels
+    panels = mixture.matrices[-1].panels
     run = maximum(constant(panels) // (_CLOSING_TASKS * frame.workers), 1)
 
     def target(row: Value, panel: Value) -> Value:
@@ -184,8 +188,8 @@ def _close(frame: Frame, mixture: Mixture, first: Value, out: Value, weights: Va
         for number in loop(0, group_count(frame)):
             for tile in _tiles(frame, mixture, number):
                 for panel in loop(*own):
-                    sums = tile.multiply(2, weights, tile.hidden, panel)
+                    sums = tile.multiply(-1, weights, tile.hidden, panel)
                     for index in loop(0, tile.rows):
                         row, weight = pair(frame, tile.start + index)
-                        values, place = tile.result(2, sums, bias, panel, index), target(row, panel)
+                        values, place = tile.result(-1, sums, bias, panel, index), target(row, panel)
                         place.store(multiply_add(values, weight, place.load(F32[PANEL])))

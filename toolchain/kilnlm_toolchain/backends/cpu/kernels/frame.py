@@ -28,6 +28,8 @@ class Frame:
     output = _Field()  # what `out` takes
     words = _Field()  # in `out`, for each token
     logits = _Field(POINTER)  # where they go, if they are stored at all
+    vocabulary = _Field()  # how many of the first tokens may be chosen
+    given = _Field(POINTER)  # a decoder's table of n-grams, or a tower's floats
 
     rows = _Field()
     first = _Field()  # the first row whose output is wanted
@@ -36,6 +38,7 @@ class Frame:
     slots = _Field(POINTER)
     positions = _Field(POINTER)
     step = _Field()  # decoding steps done in this call, which advance every position
+    drafted = _Field()  # of those, the ones in this draft
     all_apart = _Field()  # 1 if each row has a slot of its own
 
     # The state of `tasks`.
@@ -63,6 +66,11 @@ class Frame:
 
     def position(self, row: Value | int) -> Value:
         return (self.positions + 4 * row).load(I32).to(I64) + self.step
+
+    def follows(self, row: Value) -> Value:
+        """Whether it comes right after the row before it, in one slot."""
+        same = self.slot(row).equals(self.slot(row - 1))
+        return same & self.position(row).equals(self.position(row - 1) + 1)
 
     def chosen(self, step: Value, row: Value) -> Value:
         """The place in `out` of a row's token."""

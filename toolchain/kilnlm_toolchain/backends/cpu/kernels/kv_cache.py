@@ -26,11 +26,13 @@ class Heads:
     pairing: Pairing
     q_epsilon: float | None  # of the norm, if there is one
     k_epsilon: float | None
-    v_epsilon: float | None
-    cap: float
-    sinks: bool
-    shared: bool
-    growth: Growth | None
+    v_epsilon: float | None = None
+    cap: float = 0.0
+    sinks: bool = False
+    shared: bool = False
+    growth: Growth | None = None
+    ahead: bool = False
+    borrowed: bool = False  # a draft reads the decoder's entries from before its own first row
 
     @property
     def group(self) -> int:

@@ -132,6 +132,8 @@ def open_gate(gate: Gate, x: Value) -> Value:
         return x
     if gate == "exact_gelu":
         return exact_gelu(x)
+    if gate == "squared_relu":
+        return maximum(x, 0) * maximum(x, 0)
     if gate == "tanh":
         return capped(x, 1.0)
     if gate == "gelu":
@@ -142,7 +144,9 @@ def open_gate(gate: Gate, x: Value) -> Value:
     return (1 if gate == "sigmoid" else x) / (1 + exp(x * (-CLAMPED_SLOPE if gate == "clamped" else -1)))
 
 
-def gated(gate: Gate, x: Value, up: Value) -> Value:
+def gated(gate: Gate, x: Value, up: Value | None = None) -> Value:
+    if up is None:
+        return open_gate(gate, x)
     if gate == "clamped":
         up = minimum(maximum(up, -CLAMPED_LIMIT), CLAMPED_LIMIT) + 1
     return open_gate(gate, x) * up

@@ -20,6 +20,10 @@ def page_offset(line: Value, page: Value) -> Value:
     return (line + 4 * page).load(I32).to(I64) * UNIT
 
 
+def recurrent_state(frame: Frame, cache: Value, layer: Value, row: Value) -> Value:
+    return frame.state + (page_offset(table_line(frame, cache, frame.slot(row)), constant(0)) + layer)
+
+
 def within(value: Value, count: Value | int) -> Value:
     return (value >= 0) & (value < count)
 

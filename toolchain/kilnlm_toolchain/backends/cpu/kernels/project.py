@@ -11,7 +11,7 @@ from kilnlm_toolchain.backends.cpu.formats import FORMATS, PANEL
 from kilnlm_toolchain.backends.cpu.kernels.argmax import offer_logits
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.matmul import multiply
-from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, gated, open_gate
+from kilnlm_toolchain.backends.cpu.kernels.numerics import capped, gated
 from kilnlm_toolchain.backends.cpu.kernels.operands import prepare
 from kilnlm_toolchain.backends.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
@@ -100,14 +100,14 @@ class _Tile:
 
 
 def _panels(
-    frame: Frame, projection: Projection, first: Value, x: Value, norm: Value
+    frame: Frame, projection: Projection, first: Value, x: Value, norm: Value, panels: Value
 ) -> Iterator[tuple[_Tile, Value]]:
     """The phase of a projection over the rows from `first` on: each tile and panel that this worker gets."""
     rows = frame.rows - first
     tile = _Tile(frame, projection, rows)
     tiles = ceil_div(rows, tile.knob(lambda knobs: knobs.row_tile))
     run = tile.knob(lambda knobs: knobs.tile // PANEL)
-    runs = ceil_div(constant(projection.panels), run)
+    runs = ceil_div(panels, run)
     prepared = Variable(-1)
     for task in tasks(frame, tiles * runs):
         index = task // runs
@@ -121,7 +121,7 @@ def _panels(
                 out = tile.operands(form)
                 prepare(source, tile.rows, weight, out, projection.columns, projection.epsilon or 0, form)
         start = task % runs * run
-        for panel in loop(start, minimum(start + run, projection.panels)):
+        for panel in loop(start, minimum(start + run, panels)):
             yield tile, panel
 
 
@@ -137,7 +137,7 @@ def project(
     """`offsets` holds a matrix's, its bias's and its output's, for each matrix."""
     frame = Frame(place)
     linears = [offsets[at : at + 3] for at in range(0, len(offsets), 3)]
-    for tile, panel in _panels(frame, projection, first, x, norm):
+    for tile, panel in _panels(frame, projection, first, x, norm, constant(projection.panels)):
         if projection.gate:
             _gated(tile, panel, linears, projection.gate)
             continue
@@ -164,17 +164,15 @@ def _gated(tile: _Tile, panel: Value, linears: Sequence[Sequence[Value]], gate: 
     for row in loop(0, tile.rows):
         opening = _result(frame, matrices[0], gates, row, gate_bias, panel)
         target = frame.shared + out + (tile.start + row) * row_bytes(matrices[0].rows) + panel * SUM_BYTES
-        if ups:
-            target.store(gated(gate, opening, _result(frame, matrices[1], ups[0], row, second[0][1], panel)))
-        else:
-            target.store(open_gate(gate, opening))
+        up = _result(frame, matrices[1], ups[0], row, second[0][1], panel) if ups else None
+        target.store(gated(gate, opening, up))
 
 
 @kernel
 def head(place: Value, projection: Projection, x: Value, norm: Value, weights: Value, bias: Value) -> None:
     frame = Frame(place)
     (matrix,) = projection.matrices
-    for tile, panel in _panels(frame, projection, frame.first, x, norm):
+    for tile, panel in _panels(frame, projection, frame.first, x, norm, ceil_div(frame.vocabulary, PANEL)):
         sums = tile.multiply(matrix, weights, panel)
         for row in loop(0, tile.rows):
             logits = capped(_result(frame, matrix, sums, row, bias, panel), projection.cap)

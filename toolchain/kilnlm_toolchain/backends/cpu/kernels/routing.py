@@ -5,33 +5,47 @@ groups:  [count i64, unused][expert in use][its number, its first pair, its pair
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kilnlm_toolchain.backends.cpu.formats import SLICE
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
-from kilnlm_toolchain.backends.cpu.kernels.numerics import exp, lane_indices, total
-from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.backends.cpu.kernels.numerics import exp, lane_indices, open_gate, total
+from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row
 from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack_memory, when
 from kilnlm_toolchain.backends.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import F32, I32, I64, Value, constant, maximum, select
 
 
+@dataclass(frozen=True)
+class Router:
+    count: int
+    used: int
+    normalise: bool
+    sigmoid: bool
+
+
 @kernel
 def route(
     place: Value,
+    router: Router,
     first: Value,
     x: Value,
+    biases: Value | None,
     scales: Value | None,
     out: Value,
-    count: int,
-    used: int,
-    normalise: bool,
 ) -> None:
-    frame, left = Frame(place), stack_memory(row_bytes(count))
-    for task in tasks(frame, frame.rows - first):
-        scores = frame.shared + x + (first + task) * row_bytes(count)
-        target = frame.shared + out + (first + task) * row_bytes(2 * used)
+    frame, count, used = Frame(place), router.count, router.used
+    left = stack_memory(row_bytes(count))
+    for row in each_row(frame, first):
+        scores, target = (
+            frame.shared + x + row * row_bytes(count),
+            frame.shared + out + row * row_bytes(2 * used),
+        )
         for at in loop(0, 4 * count, 4 * SLICE):
-            (left + at).store((scores + at).load(F32[SLICE]))
+            values = (scores + at).load(F32[SLICE])
+            if biases is not None:
+                values = open_gate("sigmoid", values) + (frame.weights + biases + at).load(F32[SLICE])
+            (left + at).store(values)
         for choice in loop(0, used):
             best, top = Variable(0), Variable(left.load(F32))
             for expert in loop(1, count):
@@ -42,25 +56,28 @@ def route(
                 )
             (left + 4 * best.value).store(constant(float("-inf"), F32))
             (target + 4 * choice).store(best.value.to(F32))
-            (target + 4 * (used + choice)).store(top.value)
-        _weigh(frame, scores, scales, target, count, used, normalise)
+            (target + 4 * (used + choice)).store((scores + 4 * best.value).load(F32))
+        _weigh(frame, router, scores, scales, target)
 
 
-def _weigh(
-    frame: Frame, scores: Value, scales: Value | None, target: Value, count: int, used: int, normalise: bool
-) -> None:
-    """Turn the chosen scores into their shares of a softmax."""
-    weights = target + 4 * used
+def _weigh(frame: Frame, router: Router, scores: Value, scales: Value | None, target: Value) -> None:
+    """Turn the chosen scores into their sigmoids, or their shares of a softmax."""
+    weights, count, used = target + 4 * router.used, router.count, router.used
     top, every, chosen = weights.load(F32), Variable(constant(0, F32[SLICE])), Variable(constant(0, F32))
+
+    def share_of(score: Value) -> Value:
+        return open_gate("sigmoid", score) if router.sigmoid else exp(score - top)
+
     for at in loop(0, count, SLICE):
-        every.value += select(lane_indices(at) < count, exp((scores + 4 * at).load(F32[SLICE]) - top), 0)
+        every.value += select(lane_indices(at) < count, share_of((scores + 4 * at).load(F32[SLICE])), 0)
     for at in loop(0, 4 * used, 4):
-        (weights + at).store(share := exp((weights + at).load(F32) - top))
+        (weights + at).store(share := share_of((weights + at).load(F32)))
         chosen.value += share
-    # A score that is NaN is never chosen, but must reach the logits.
-    factor = 1 / (chosen.value + total(every.value) * 0 if normalise else total(every.value))
+    whole = total(every.value)
+    if router.normalise or router.sigmoid:  # a score that is NaN is never chosen, but must reach the logits
+        whole = whole * 0 + (chosen.value if router.normalise else 1)
     for at in loop(0, 4 * used, 4):
-        weight = (weights + at).load(F32) * factor
+        weight = (weights + at).load(F32) * (1 / whole)
         if scales is not None:
             weight *= (frame.weights + scales + 4 * (target + at).load(F32).to(I64)).load(F32)
         (weights + at).store(weight)

@@ -62,10 +62,10 @@ class Request:
         return _Record(self.records + 4 * line * self.record_words, self.steps)
 
 
-def records_are_valid(frame: Frame, request: Request) -> Value:
+def records_are_valid(request: Request, lines: Value) -> Value:
     """Whether each lies within its line, and names only tokens."""
     valid, vocab = Variable(constant(1, I1)), machine().vocab
-    for line in loop(0, select(request.record_words > 0, frame.rows - frame.first, 0)):
+    for line in loop(0, select(request.record_words > 0, lines, 0)):
         record = request.record(line)
         known, biases = record.count(SamplingField.HISTORY), record.count(SamplingField.BIASES)
         valid.value &= (known >= 0) & (biases >= 0) & (record.count(SamplingField.PROMPT) >= 0)

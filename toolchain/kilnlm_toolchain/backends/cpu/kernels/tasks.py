@@ -65,10 +65,12 @@ def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
         yield task.value
 
 
-def rows_in_runs(frame: Frame) -> Iterator[Value]:
-    """A phase over an encoder's rows, which are so many that claiming each would show."""
-    for task in tasks(frame, ceil_div(frame.rows, _RUN)):
-        yield from loop(task * _RUN, minimum(task * _RUN + _RUN, frame.rows))
+def each_row(frame: Frame, first: Value | int = 0) -> Iterator[Value]:
+    """A phase over the rows from `first` on. Many go in runs, as claiming each would show."""
+    rows = frame.rows - first
+    run = minimum(rows // (_RUN * frame.workers) + 1, _RUN)
+    for task in tasks(frame, ceil_div(rows, run)):
+        yield from loop(first + task * run, first + minimum(task * run + run, rows))
 
 
 @kernel

@@ -4,12 +4,13 @@ positions:  i32 [row]
 spans:      i32 [block of up to 32 rows of a text][the text's first row, its end, its first block]
 """
 
+import math
 from typing import NamedTuple
 
 from kilnlm_toolchain.backends.cpu.formats import SLICE
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.pages import within
-from kilnlm_toolchain.backends.cpu.kernels.tasks import tasks
+from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row, tasks
 from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, when
 from kilnlm_toolchain.backends.cpu.machine import machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import F32, I1, I32, I64, Value, ceil_div, constant
@@ -30,13 +31,14 @@ def span_of(frame: Frame, block: Value) -> Span:
     return Span(*(_word(frame.private + machine().spans, 3 * block + at) for at in range(3)))
 
 
-def texts_are_valid(frame: Frame, lengths: Value, texts: Value, segments: int) -> Value:
+def texts_are_valid(frame: Frame, lengths: Value, texts: Value, segments: int, group: int) -> Value:
     valid, rows = Variable(constant(1, I1)), Variable(0)
     for text in loop(0, texts):
         valid.value &= within(_word(lengths, text) - 1, machine().context)
+        valid.value &= (_word(lengths, text) % max(group, 1)).equals(0)
         rows.value += _word(lengths, text)
     for row in loop(0, frame.rows):
-        valid.value &= within(frame.token(row), machine().vocab)
+        valid.value &= within(frame.token(row), max(machine().vocab, 1))
         valid.value &= within(_word(frame.tokens, frame.rows + row), max(segments, 1))
     return valid.value & rows.value.equals(frame.rows)
 
@@ -72,3 +74,20 @@ def pool(place: Value, blocks: Value, x: Value, out: Value, width: int, pooling:
                 for row in loop(first, stop):
                     sum.value += (frame.shared + x + row * stride + at).load(F32[SLICE])
                 (frame.shared + out + text.value * stride + at).store(sum.value / (stop - first).to(F32))
+
+
+@kernel
+def pool_groups(place: Value, x: Value, out: Value, width: int, group: int, joining: bool) -> None:
+    """The frame's rows are those of the result."""
+    frame, vector = Frame(place), F32[math.gcd(width, SLICE) if joining else SLICE]
+    for row in each_row(frame):
+        target = frame.shared + out + row * row_bytes(width * group if joining else width)
+        for at in loop(0, 4 * width, vector.size):
+            sum = Variable(constant(0, vector))
+            for index in loop(0, group):
+                values = (frame.shared + x + (row * group + index) * row_bytes(width) + at).load(vector)
+                if joining:
+                    (target + index * (4 * width) + at).store(values)
+                sum.value += values
+            if not joining:
+                (target + at).store(sum.value * (1 / group))
