@@ -35,7 +35,7 @@ class Paging:
                 kind, size = (False, 0), -(-self.head_bytes(op.k.width, cache_type) // op.block)
             else:
                 kind, size = (True, 0), 4 * self._recurrent_floats(op)
-            size += -size % 16 if kind[0] else 0
+            size += -size % 64 if kind[0] else 0  # so that each layer starts a cache line
             kinds.setdefault(kind, []).append((op.layer, size))
         caches = (
             Cache(window, tuple(sizes), recurrent) for (recurrent, window), sizes in sorted(kinds.items())
