@@ -2,7 +2,7 @@
 # Install kilnlm, fetch SmolLM2-135M-Instruct, export it, and print some text.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-install_kilnlm serve
+install_kilnlm serve,images
 
 gguf=models/SmolLM2-135M-Instruct-Q8_0.gguf
 mkdir -p models

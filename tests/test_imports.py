@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("kilnlm", "exporter/kilnlm_exporter", "toolchain/kilnlm_toolchain", "runtime/kilnlm_runtime")
-EXPORTER = ("verify", "bundling", "convert", "models", "tokenizer", "gguf", "cache")
+EXPORTER = ("verify", "bundling", "convert", "vision", "models", "tokenizer", "gguf", "cache")
 # A module may import from its own layer, and from those after it.
 LAYERS = (
     "kilnlm",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kilnlm_exporter.convert.hub_names import Address, choose_gguf, parse_address
+from kilnlm_exporter.convert.hub_names import Address, choose_gguf, choose_projector, parse_address
 from kilnlm_exporter.gguf.file import shard_names
 from kilnlm_runtime.errors import ModelFileError
 
@@ -55,6 +55,17 @@ def download_gguf(address: Address, files: list[str] | None = None) -> Path:
         shards = shard_names(name) or [name]
         paths = [hf_hub_download(address.repository, shard, revision=address.revision) for shard in shards]
     return Path(paths[0])
+
+
+def download_projector(address: Address, model: Path) -> Path | None:
+    """The one that the repository has for its file `model`, if it has any."""
+    try:
+        files = list_files(address)
+    except ModelFileError:  # a file that is named can be had without the list
+        return None
+    own = max((name for name in files if model.as_posix().endswith(f"/{name}")), key=len, default=model.name)
+    name = choose_projector(own, files)
+    return download_gguf(address._replace(path=name)) if name else None
 
 
 def download_files(address: Address, patterns: list[str]) -> Path:

@@ -110,6 +110,17 @@ def choose_gguf(address: Address, files: list[str]) -> str:
     )
 
 
+def choose_projector(model: str, files: list[str]) -> str | None:
+    """The nearest `mmproj` file to `model`: in Q8_0 for a quantised model, and else in floats."""
+    folder = model.rpartition("/")[0]
+    found = sorted(name for name in files if "mmproj" in name.lower() and name.lower().endswith(".gguf"))
+    found = [name for name in found if name.rpartition("/")[0] == folder] or found
+    floats = ("F16", "BF16", "F32")
+    tags = (*floats, "Q8_0") if any(_tagged([model], tag) for tag in floats) else ("Q8_0", *floats)
+    found = next(filter(None, (_tagged(found, tag) for tag in tags)), found)
+    return found[0] if found else None
+
+
 def _tagged(models: list[str], tag: str) -> list[str]:
     """Q4_K is not Q4_K_M, F16 is not BF16, and a plain Q4_K_M comes before UD-Q4_K_M."""
     ending = re.compile(rf"(^|[/._-]){re.escape(tag)}(?!_[A-Z0-9]{{1,3}}[._-])[/._-]", re.IGNORECASE)

@@ -1,6 +1,7 @@
 """Turns any MODEL that a user may name into a local GGUF file."""
 
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import NamedTuple
 
 from kilnlm_exporter.cache import cache_folder, cache_key, mark_used
 from kilnlm_exporter.convert import hub, ollama_store
-from kilnlm_exporter.convert.hub_names import parse_address
+from kilnlm_exporter.convert.hub_names import Address, parse_address
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_runtime.bundle.folder import Bundle
-from kilnlm_runtime.errors import ModelFileError
+from kilnlm_runtime.bundle.manifest import Source
+from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
 
+NO_PROJECTOR = "none"
 _CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors")
 
 
@@ -22,6 +25,8 @@ class Origin(NamedTuple):
     path: Path
     checkpoint: str | Path | None = None
     type: str | None = None  # to convert that to
+    address: Address | None = None  # that the file came from
+    beside: Path | None = None  # the projector that Ollama keeps for it
 
     @property
     def identity(self) -> tuple[str, str | None]:
@@ -47,6 +52,46 @@ class Origin(NamedTuple):
         mark_used(path.parent, is_new)
         return path
 
+    def projector(self, named: str | Path | None, progress: bool) -> Path | None:
+        """The one that is named, or else the model's own. If that cannot run, the model still reads text."""
+        if named == NO_PROJECTOR:
+            return None
+        if named is not None:
+            address = parse_address(named)
+            if address and not address.names_file:  # a repository: its own, for a file like this one
+                return hub.download_projector(address, self.path) or locate(named)._tower()
+            origin = locate(named)
+            return (origin.beside or origin.path) if origin.checkpoint is None else origin._tower()
+        from kilnlm_exporter.vision.tower import read_tower
+
+        try:
+            if found := self._own_projector():
+                read_tower(found, GGUFFile(self.gguf(progress)))
+            return found
+        except UnsupportedModelError as error:
+            reasons = "; ".join(line[4:] for line in str(error).splitlines() if line.startswith("  - "))
+            warnings.warn(f"The model will read only text. Of its projector: {reasons}.", stacklevel=2)
+            return None
+
+    def _own_projector(self) -> Path | None:
+        if self.checkpoint is not None:
+            from kilnlm_exporter.convert.towers import has_tower
+
+            return self._tower() if has_tower(self.path) else None
+        if self.beside or any(name.startswith("v.") for name in GGUFFile(self.path, whole=True).shapes):
+            return self.beside or self.path
+        return hub.download_projector(self.address, self.path) if self.address else None
+
+    def _tower(self) -> Path:
+        """A checkpoint's, converted into the cache."""
+        from kilnlm_exporter.convert.towers import convert_tower
+
+        model = self._converted()
+        if is_new := not (path := model.with_name(f"mmproj-{model.name}")).exists():
+            convert_tower(self.checkpoint or self.path, self.path, path, self.type)
+        mark_used(path.parent, is_new)
+        return path
+
     @contextmanager
     def briefly(self, progress: bool) -> Iterator[Path]:
         """For a bundle that kilnlm keeps, beside which a conversion would be a second copy of the weights."""
@@ -67,25 +112,27 @@ def resolve_model(model: str | Path, progress: bool = False) -> Path:
     return locate(model).gguf(progress)
 
 
+def find_projector(model: str | Path, mmproj: str | Path | None, progress: bool = False) -> Path | None:
+    return None if mmproj == NO_PROJECTOR else locate(model).projector(mmproj, progress)
+
+
 def locate(model: str | Path) -> Origin:
     """Downloads it if need be."""
-    if blob := ollama_store.find(model):
-        return Origin(blob)
+    if blobs := ollama_store.find(model):
+        return Origin(blobs[0], beside=blobs[1])
     address = parse_address(model)
     if address is None:
         is_checkpoint = any((Path(model) / name).is_file() for name in ("config.json", "adapter_config.json"))
         return _checkpoint(model) if is_checkpoint else Origin(Path(model))
     if address.path:
-        return Origin(hub.download_gguf(address))
+        return Origin(hub.download_gguf(address), address=address)
     files, tag = hub.list_files(address), (address.tag or "").lower()
     ggufs = [name.lower() for name in files if name.endswith(".gguf")]
     has_checkpoint = "config.json" in files and any(name.endswith(".safetensors") for name in files)
-    if not tag:
-        return (
-            Origin(hub.download_gguf(address, files)) if ggufs and not has_checkpoint else _checkpoint(model)
-        )
+    if not tag and (has_checkpoint or not ggufs):
+        return _checkpoint(model)
     if not has_checkpoint or any(tag in name for name in ggufs):
-        return Origin(hub.download_gguf(address, files))
+        return Origin(hub.download_gguf(address, files), address=address)
     from kilnlm_exporter.convert.to_gguf import TYPES
 
     if tag not in TYPES:
@@ -98,13 +145,16 @@ def locate(model: str | Path) -> Origin:
     )
 
 
-def find_source(bundle: Bundle) -> Path | None:
-    """The very file that a bundle was exported from, if it is beside the bundle, here, or in a cache."""
-    source = bundle.manifest.source
+def find_source(bundle: Bundle, source: Source | None = None, *near: Path) -> Path | None:
+    """The very file that a bundle was exported from, if it is beside the bundle, here, or in a cache.
+
+    `source` may be its projector's, and `near` are further folders.
+    """
+    source = source or bundle.manifest.source
     name = Path(source.name).name
     converted = (cache_folder() / "converted").glob("*")
     downloaded = (path.parent for path in hub.downloaded_files(name))
-    for folder in (bundle.path.resolve().parent, Path(), *converted, *downloaded):
+    for folder in (*near, bundle.path.resolve().parent, Path(), *converted, *downloaded):
         with suppress(ModelFileError, OSError, ValueError):
             if GGUFFile(folder / name).sha256() == source.sha256:
                 return folder / name

@@ -22,13 +22,9 @@ class Arguments(dict[str, Any]):
     text: str
 
 
-def check_messages(messages: Any) -> None:
-    for_template(messages)
-
-
 def for_template(messages: Any) -> list[dict[str, Any]]:
     """Every message gets text as its content. Keys that hold nothing go, as templates test for presence."""
-    if not _is_list(messages) or not messages:
+    if not is_list(messages) or not messages:
         raise PromptError(f"The conversation is empty, or not a list. {_SHAPE}")
     return [_message(number, message) for number, message in enumerate(messages)]
 
@@ -79,20 +75,20 @@ def _message(number: int, given: Any) -> dict[str, Any]:
         raise PromptError(f"Message {number} has no text under `role`. {_SHAPE}")
     message = {key: value for key, value in given.items() if value is not None}
     if calls := message.pop("tool_calls", None):
-        if not _is_list(calls) or not all(map(_is_call, calls)):
+        if not is_list(calls) or not all(map(_is_call, calls)):
             raise PromptError(f"Message {number} has malformed `tool_calls`. {_CALL_SHAPE}")
         message["tool_calls"] = [_call(call) for call in calls]
     if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
         message |= {"reasoning_content": reasoning, "thinking": reasoning}
     content = message.get("content", "" if calls or reasoning else None)
-    if _is_list(content) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+    if is_list(content) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise PromptError(f"Message {number} has no text under `content`. {_SHAPE}")
     return message | {"content": content}
 
 
-def _is_list(value: Any) -> TypeGuard[Sequence[Any]]:
+def is_list(value: Any) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

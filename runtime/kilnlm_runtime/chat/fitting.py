@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from kilnlm_runtime.chat.conversation import Message
 from kilnlm_runtime.chat.marks import NOTHING, SIGNED, Marks, unsigned
@@ -32,6 +32,14 @@ _SAMPLES: dict[str, Message] = {
 }
 
 
+class Images(Protocol):
+    """Those of a conversation whose texts have a tag for each."""
+
+    def parts(self, content: str) -> list[dict[str, str]]: ...
+
+    def laid_out(self, rendered: str) -> str: ...
+
+
 class Fitter:
     """Learns what its template takes by trying it on samples."""
 
@@ -46,12 +54,14 @@ class Fitter:
         variables: Mapping[str, Any],
         goes_on: bool,
         check: Callable[[], None],
+        images: Images | None = None,
     ) -> list[tuple[str, bool]]:
         """The prompt's text, in pieces that must be encoded apart, and whether each holds a real mark."""
 
         def render(messages: Sequence[Message], **changes: Any) -> str:
+            shape = functools.partial(self._shaped, images=images)
             return self._render(
-                messages, lambda m: self.template.render(m, {**variables, **changes}, goes_on, check)
+                messages, lambda m: self.template.render(m, {**variables, **changes}, goes_on, check, shape)
             )
 
         def lost(messages: Sequence[Message]) -> list[int]:
@@ -68,7 +78,26 @@ class Fitter:
             messages = self._joined(messages) if 0 in numbers else messages
             if remaining := lost(messages):
                 raise _dropped(messages[remaining[0]])
-        return self._marks.pieces(render(messages))
+        return self._marks.pieces(images.laid_out(render(messages)) if images else render(messages))
+
+    def _shaped(self, message: Message, images: Images | None = None) -> Message:
+        """Templates have marks for a user's images, and the first of SmolVLM's takes nothing but parts."""
+        if images and message["role"] == "user" and self._takes_parts:
+            parts = images.parts(message["content"])
+            if {"type": "image"} in parts:
+                return {**message, "content": parts}
+        return _in_one_part(message) if self._needs_parts else message
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """Others show the list itself."""
+        text = self._render_sample("user", _in_one_part)
+        return _WORD.format(0) in text and (self._needs_parts or text == self._sample("user"))
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        shows = [_WORD.format(0) in self._render_sample("user", shape) for shape in (dict, _in_one_part)]
+        return shows == [False, True]
 
     def _fitted(self, messages: Sequence[Message]) -> list[Message]:
         fitted: list[Message] = []
@@ -144,11 +173,16 @@ class Fitter:
         places = [self._sample(kinds).find(word) for word in words]
         return places == sorted(places) and places[0] >= 0
 
-    def _render_sample(self, kinds: str) -> str:
+    def _render_sample(self, kinds: str, shape: Callable[[Message], Message] | None = None) -> str:
+        messages = _outline(_samples(kinds))
         try:
-            return self.template.render(_outline(_samples(kinds)), {"tools": [_TOOL]})
+            return self.template.render(messages, {"tools": [_TOOL]}, shape=shape or self._shaped)
         except PromptError:
             return ""
+
+
+def _in_one_part(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _samples(kinds: str) -> list[Message]:

@@ -14,6 +14,7 @@ from kilnlm_runtime.tokenizer.added_tokens import AddedToken, TokenFinder
 
 _START, _END, _ROLE = "\ud800", "\ud801", "\ud802"
 NOTHING = "\ud803"  # seen by a template, and left out of the prompt
+SPAN, SPAN_TOKEN = "\ud804", -1  # where the rows of an image go, in a prompt's text and in its tokens
 SIGNED = f"{_START}[^{_START}{_END}]*{_END}"
 _SIGNS = re.compile(f"[{_START}-{NOTHING}]")
 
@@ -61,11 +62,14 @@ class Marks:
         return {**message, "content": answer}
 
     def pieces(self, rendered: str) -> list[tuple[str, bool]]:
-        """The prompt's text, cut inside each mark that is not signed, and whether a piece has one that is."""
+        """The prompt's text, cut inside each mark that is not signed, and whether a piece has one that is.
+
+        A `SPAN` is a piece of its own.
+        """
         parts = re.split(f"({SIGNED})", _ROLE_MARK.sub(f"{_START}\\1{_END}", rendered))
         parts = list(map(unsigned, parts))
         text, own = "".join(parts), b"".join(bytes([n % 2]) * len(part) for n, part in enumerate(parts))
-        cuts = {0, len(text)}
+        cuts = {0, len(text), *(at for span in re.finditer(SPAN, text) for at in span.span())}
         for mark in {*parts[1::2], *(mark.content for mark in self._finder.present(text))}:
             # A mark that has no token must be cut where no tokenizer would: after its first letter.
             letter = None if mark in self._tokens else re.search(r"\w", mark)
@@ -79,6 +83,10 @@ class Marks:
 
 def sign(pattern: str, text: str, count: int = 0) -> str:
     return re.sub(pattern, f"{_START}\\g<0>{_END}", text, count=count)
+
+
+def signed(mark: str) -> str:
+    return f"{_START}{mark}{_END}"
 
 
 def unsigned(text: str) -> str:

@@ -48,13 +48,14 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         continue_final_message: bool = False,
         check: Callable[[], None] = lambda: None,
+        shape: Callable[[Message], Message] = lambda message: message,
     ) -> str:
-        """`check` may raise, to cancel."""
+        """`check` may raise, to cancel. `shape` may turn a message's text into parts."""
         mark = str(secrets.randbits(64))
         if continue_final_message:
             messages = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}]
             variables = {**variables, "add_generation_prompt": False}
-        text = self._render({**variables, "messages": messages}, check)
+        text = self._render({**variables, "messages": list(map(shape, messages))}, check)
         return _up_to(mark, text) if continue_final_message else text
 
     def _render(self, variables: Mapping[str, Any], check: Callable[[], None]) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kilnlm_runtime.cli import generation as shared
+from kilnlm_runtime.cli.image_input import Images, question, read_image
 from kilnlm_runtime.cli.saved_chats import load_chat, save_chat
 from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.cli.text_input import STDIN, read_lines
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _GREETING = "Ctrl-C stops an answer, and Ctrl-D leaves. /help lists the commands."
 _HELP = """/help        this list
 /reset       start again
+/image FILE  add an image to the next message
 /save FILE   write the conversation, as JSON
 /load FILE   go on from a saved conversation
 /exit        leave, as Ctrl-D does
@@ -31,6 +33,7 @@ def chat(
     command: typer.Context,
     source: shared.Source,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    image_files: Images = None,
     max_tokens: Annotated[int | None, typer.Option("--max-tokens", "-n", help="For each answer.")] = None,
     stop: shared.Stop = None,
     temperature: shared.Temperature = None,
@@ -52,6 +55,7 @@ def chat(
     from kilnlm_runtime.generation.options import Options
 
     options = shared.generation_options(locals())
+    images = list(map(read_image, image_files or ()))
     model = shared.recipe(locals()).load()
     model.jobs.require_decoder()
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -62,6 +66,8 @@ def chat(
     if listed := [f"{name} {value:g}" for name, value in defaults.items() if name != "logit_bias"]:
         notice(f"The model's file sets {', '.join(listed)}.", "dim")
     session, interactive = _Session(model, opening, defaults | options), sys.stdin.isatty()
+    for image in images:
+        session.attach(image)
     most = model.jobs.most_characters(Options())
     for line in _typed_turns() if interactive else read_lines(STDIN, most + 1):
         if line.strip() == "/exit":
@@ -81,24 +87,37 @@ class _Session:
     def __init__(self, model: "Model", opening: list[dict[str, Any]], options: dict[str, Any]) -> None:
         self._model, self._opening, self._options = model, opening, options
         self._messages = list(opening)
+        self._images: list[dict[str, Any]] = []  # for the next message
+
+    def attach(self, image: dict[str, Any]) -> None:
+        from kilnlm_runtime.generation.options import ChatOptions
+
+        self._model.jobs.turn([question("", [image])], ChatOptions())  # what is wrong with it shows now
+        self._images.append(image)
 
     def take(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line.strip()):
             self._obey(command[1], command[2])
         elif line.strip():
-            question = {"role": "user", "content": line[1:] if re.match(r"//\w", line) else line}
-            self._messages += [question, self._answer([*self._messages, question])]
+            asked = question(line[1:] if re.match(r"//\w", line) else line, self._images)
+            self._messages += [asked, self._answer([*self._messages, asked])]
+            self._images = []
 
     def _obey(self, name: str, argument: str | None) -> None:
         if name in ("help", "?"):
             notice(_HELP)
         elif name == "reset":
-            self._messages = list(self._opening)
+            self._messages, self._images = list(self._opening), []
             notice("The conversation starts again.")
-        elif name not in ("save", "load"):
+        elif name not in ("image", "save", "load"):
             notice(f"/{name} is not a command, and was not sent. /help lists them.", "yellow")
         elif not argument:
-            raise PromptError(f"/{name} needs a file, as in /{name} chat.json")
+            raise PromptError(
+                f"/{name} needs a file, as in /{name} {'photo.jpg' if name == 'image' else 'chat.json'}"
+            )
+        elif name == "image":
+            self.attach(read_image(_path(argument)))
+            notice("The image goes with your next message.")
         elif name == "save":
             save_chat(_path(argument), self._messages)
             notice(f"Saved {len(self._messages)} messages.")

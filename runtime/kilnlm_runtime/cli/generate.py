@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kilnlm_runtime.cli import generation as shared
+from kilnlm_runtime.cli.image_input import Images, question, read_image
 from kilnlm_runtime.cli.terminal import notice
 from kilnlm_runtime.cli.text_input import STDIN, read_document, read_text
 from kilnlm_runtime.errors import PromptError, UsageError
@@ -29,6 +30,7 @@ def generate(
     prompt_file: Annotated[Path | None, typer.Option("--prompt-file", "-f", help="Read the prompt.")] = None,
     ids: Annotated[bool, typer.Option("--ids", help="The prompt is token ids, such as 1,504,3575.")] = False,
     as_chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    image_files: Images = None,
     max_tokens: Annotated[int, typer.Option("--max-tokens", "-n", help="The most tokens to add.")] = 64,
     mode: Annotated[
         str | None, typer.Option(metavar="kv|redecode", help="By default, kv if exported.")
@@ -64,8 +66,9 @@ def generate(
     json_schema, grammar = (read_document(path) if path else None for path in (schema_file, grammar_file))
     options = shared.generation_options(locals())
     checked = checked_options(options)
-    if ids and as_chat:
-        raise UsageError("A chat message is text. Leave out --ids or --chat.")
+    if ids and (as_chat or image_files):
+        raise UsageError(f"A chat message is text. Leave out --ids or {'--chat' if as_chat else '--image'}.")
+    images = list(map(read_image, image_files or ()))
     if logprobs is not None and not as_json:
         raise UsageError("Log-probabilities appear only in the JSON result. Add --json.")
     _check_one_prompt(prompt, prompt_file)
@@ -74,8 +77,8 @@ def generate(
         prompt = _read_prompt(prompt_file or STDIN, model, checked, ids)
     if not prompt:
         raise PromptError("The prompt is empty. Give some text.")
-    if as_chat:
-        stream = model.stream_chat([{"role": "user", "content": prompt}], **options)
+    if as_chat or images:
+        stream = model.stream_chat([question(prompt, images)], **options)
     else:
         stream = model.stream(_parse_ids(prompt) if ids else prompt, **options)
     if as_json:

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm_runtime.bundle.scratch import partial_path
-from kilnlm_runtime.chat.conversation import check_messages
+from kilnlm_runtime.chat.conversation import for_template
 from kilnlm_runtime.cli.text_input import read_document
 from kilnlm_runtime.errors import PromptError
+from kilnlm_runtime.images.attachments import is_image
+
+_MOST_CHARACTERS = 1 << 28  # its images are in it
 
 
 def load_chat(path: Path) -> list[dict[str, Any]]:
-    text = read_document(path)
+    text = read_document(path, _MOST_CHARACTERS)
     try:
         if (messages := json.loads(text)) != []:
-            check_messages(messages)
+            for_template(_without_images(messages))
     except (ValueError, RecursionError) as error:
         raise PromptError(f"{path} is not a saved conversation: {error}") from None
     return messages
@@ -33,6 +36,14 @@ def save_chat(path: Path, messages: list[dict[str, Any]]) -> None:
             draft.replace(path)
     except OSError as error:
         raise PromptError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def _without_images(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_images(item) for key, item in value.items()}
+    return (
+        [_without_images(item) for item in value if not is_image(item)] if isinstance(value, list) else value
+    )
 
 
 def _holds_chat(path: Path) -> bool:

@@ -35,7 +35,12 @@ def serve(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For all models together. By default, what is free.")
     ] = None,
-    max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 1 << 21,
+    max_body: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The largest request, in bytes. By default 2MiB, or 32MiB with a model that sees."
+        ),
+    ] = None,
     cors: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="Let this site's pages call. May be repeated.")
     ] = None,

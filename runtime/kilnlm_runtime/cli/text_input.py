@@ -11,7 +11,7 @@ from typing import Any
 from kilnlm_runtime.errors import PromptError
 
 STDIN = Path("-")
-_MOST_CHARACTERS = 1 << 24  # of a schema, a grammar, a template or a saved conversation
+_MOST_CHARACTERS = 1 << 24  # of a schema, a grammar or a template
 # UTF-32 comes first, as its little-endian mark starts with UTF-16's.
 _MARKS = {(BOM_UTF32_LE, BOM_UTF32_BE): "utf-32", (BOM_UTF16_LE, BOM_UTF16_BE): "utf-16"}
 
@@ -22,11 +22,9 @@ def read_text(path: Path, limit: int = -1) -> str:
         return _checked(file.read(limit), path)
 
 
-def read_document(path: Path) -> str:
-    if len(text := read_text(path, _MOST_CHARACTERS + 1)) > _MOST_CHARACTERS:
-        raise PromptError(
-            f"There are over {_MOST_CHARACTERS} characters in {_name(path)}. Is it the right file?"
-        )
+def read_document(path: Path, most: int = _MOST_CHARACTERS) -> str:
+    if len(text := read_text(path, most + 1)) > most:
+        raise PromptError(f"There are over {most} characters in {_name(path)}. Is it the right file?")
     return text
 
 

@@ -22,6 +22,9 @@ from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options
 from kilnlm_runtime.generation.prompt_rows import Embedding, Encoded, Scores
 from kilnlm_runtime.generation.results import Part
+from kilnlm_runtime.images.album import Album
+from kilnlm_runtime.images.settings import image_settings
+from kilnlm_runtime.images.spans import Span
 from kilnlm_runtime.tokenizer.infill import Gap, gap_tokens
 from kilnlm_runtime.tokenizer.tokenizer import Tokenizer
 
@@ -38,6 +41,7 @@ class Turn(NamedTuple):
     tokens: list[int]
     reasoning: Reasoning | None
     tools: Tools | None
+    images: tuple[Span, ...]
 
 
 class JobMaker:
@@ -48,6 +52,7 @@ class JobMaker:
         self.context = context or manifest.model.default_context
         self._forms = Forms(tokenizer, manifest.model.vocab)
         self._dialect: Dialect | None = None
+        self.image_settings = image_settings(manifest)
 
     def for_prompt(self, prompt: Prompt, options: Options) -> Job:
         return self.for_prompts([prompt], options)[0]
@@ -82,13 +87,16 @@ class JobMaker:
         self._check_options(options)
         limit = self._positions(options) - 1
         with self._fitting(options):
-            tokens, reasoning, tools = self.turn(messages, chat, limit, check)
-        if tools and self.mode(options) == "redecode":
+            tokens, reasoning, tools, images = self.turn(messages, chat, limit, check)
+        if (tools or images) and self.mode(options) == "redecode":
             raise _greedy_only()
         self._check_tokens(tokens, options, limit)
         calls = (tools, self._current_dialect().call_format) if tools else None
         form = self._forms.form(options, reasoning, calls)
-        return self._jobs(tokens, options, form, not chat.continue_final_message, started, copies)
+        jobs = self._jobs(tokens, options, form, not chat.continue_final_message, started, copies)
+        for job in jobs:
+            job.images = images
+        return jobs
 
     def turn(
         self,
@@ -103,9 +111,19 @@ class JobMaker:
         adapt = None if "tools" in variables else dialect.adapt  # else the caller deals with the template
         variables = ({"tools": tools.shown} if tools else {}) | variables
         continued = chat.continue_final_message
+        if album := Album(messages, self.image_settings, self._manifest.model.name):
+            album.decode(limit, check)
+        messages = album.messages
         tokens = self._tokenizer.encode_chat(
-            messages, variables, continue_final_message=continued, limit=limit, check=check, adapt=adapt
+            messages,
+            variables,
+            continue_final_message=continued,
+            limit=limit,
+            check=check,
+            adapt=adapt,
+            images=album or None,
         )
+        tokens, images = album.placed(tokens) if album else (tokens, ())
         if continued:
             tail = for_template(messages[-1:])[0]["content"]
             if dialect.reasoning and not tail.lstrip().startswith(dialect.reasoning.opening):
@@ -116,7 +134,7 @@ class JobMaker:
         if reasoning and reasoning.begun and chat.reasoning_effort == "none":  # the template has no switch
             tokens += self._tokenizer.encode(reasoning.closing + "\n\n", add_bos=False)
             reasoning = None
-        return Turn(tokens, reasoning, tools)
+        return Turn(tokens, reasoning, tools, images)
 
     def for_embeddings(
         self,
@@ -306,6 +324,6 @@ def token_ids(tokens: Iterable[int]) -> list[int]:
 
 def _greedy_only() -> UsageError:
     return UsageError(
-        "The redecode graph gives greedy tokens only. For sampling, penalties, log-probabilities, grammars "
-        "or tools, use the kv mode, from a bundle exported with --graph kv."
+        "The redecode graph gives greedy tokens only. For sampling, penalties, log-probabilities, grammars, "
+        "tools or images, use the kv mode, from a bundle exported with --graph kv."
     )

@@ -1,1 +1,1 @@
-"""From an image file to what a tower and a decoder take. Only `decoding` and `layouts` need Pillow."""
+"""From an image file to what a tower and a decoder take."""

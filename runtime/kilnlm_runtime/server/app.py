@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import string
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from pathlib import Path
@@ -28,11 +29,13 @@ from kilnlm_runtime.server.service import LastEvents, Output, Query, Service, Wh
 from kilnlm_runtime.server.stored import STORING_ROUTES, Store
 
 BODY_SECONDS = 60  # a client that stalls while sending is dropped after this long
+_TEXT_BYTES, _IMAGE_BYTES = 1 << 21, 1 << 25  # the default limits of a body
+_BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/chat.css": ("chat.css", "text/css"),
-    **{f"/{name}": (name, "text/javascript") for name in ("chat.js", "markdown.js")},
+    **{f"/{name}": (name, "text/javascript") for name in ("chat.js", "images.js", "markdown.js")},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
@@ -41,10 +44,12 @@ _PAGE_HEADERS = {
 
 
 class Api:
-    def __init__(self, service: Service, access: Access, max_body: int) -> None:
-        self._service, self._access, self._max_body = service, access, max_body
-        self._store = Store(service, max_body)
-        self._catalog = service.catalog
+    def __init__(self, service: Service, access: Access, max_body: int | None) -> None:
+        self._service, self._access, self._catalog = service, access, service.catalog
+        sees = any(card.manifest.vision for card in self._catalog.cards)
+        self._max_body = max_body or (_IMAGE_BYTES if sees else _TEXT_BYTES)
+        self._max_text = max_body or _TEXT_BYTES
+        self._store = Store(service, self._max_body)
         self.monitor = Monitor()
 
     def app(self) -> ASGIApp:
@@ -154,6 +159,9 @@ class Api:
                         raise too_large(limit)
         except TimeoutError:
             raise Refusal(408, "request_timeout", "The body did not arrive in time. Send it again.") from None
+        # The room for images is not for millions of small values, whose parsing would stall every stream.
+        if len(body) > self._max_text and len(body.translate(None, _BASE64)) > self._max_text:
+            raise too_large(self._max_text, "The body, without its images,")
         return bytes(body)
 
 

@@ -47,6 +47,7 @@ class Card:
         has = {
             "completion": True,
             "embedding": self.manifest.model.config.get("pooling"),
+            "vision": self.manifest.vision,
             "tools": tokenizer.chat_template,
             "thinking": Dialect(tokenizer).reasoning,
             "insert": tokenizer.infill_tokens.keys() >= NEEDED,

@@ -33,7 +33,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, access: Access, max_body: int) -> None:
+    def __init__(self, service: Service, access: Access, max_body: int | None) -> None:
         self._service, self._api = service, Api(service, access, max_body)
         super().__init__(uvicorn.Config(self._api.app(), log_level="warning", lifespan="off", ws="none"))
         # uvicorn raises a signal again once it has shut down, which would otherwise kill the process.

@@ -22,6 +22,7 @@ from kilnlm_runtime.server.shelf import Residence, Shelf
 from kilnlm_runtime.server.worker import Ticket
 
 _LARGE_BODY = 1 << 14  # bytes. Larger requests are read one at a time, beside the small ones
+_IMAGE_SIGNS = (b"base64", b'"images"')  # a small file may have many pixels
 
 
 class Settings(NamedTuple):
@@ -164,9 +165,8 @@ class LocalService:
             return reply
 
         try:
-            return await asyncio.wrap_future(
-                (self._large if len(query.body) > _LARGE_BODY else self._small).submit(read)
-            )
+            is_large = len(query.body) > _LARGE_BODY or any(sign in query.body for sign in _IMAGE_SIGNS)
+            return await asyncio.wrap_future((self._large if is_large else self._small).submit(read))
         finally:
             abandoned.set()
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from kilnlm_runtime.chat.conversation import Message, check_strings, for_template, in_call_order
+from kilnlm_runtime.chat.marks import SPAN, SPAN_TOKEN
 from kilnlm_runtime.errors import BundleError, ContextFullError, PromptError, UsageError
 from kilnlm_runtime.tokenizer.hf_tokenizers import (
     byte_level_spelling,
@@ -27,7 +28,7 @@ from kilnlm_runtime.tokenizer.stored import (
 )
 
 if TYPE_CHECKING:
-    from kilnlm_runtime.chat.fitting import Fitter
+    from kilnlm_runtime.chat.fitting import Fitter, Images
 
 Adapt = Callable[[list[Message], Mapping[str, Any]], tuple[list[Message], Mapping[str, Any]]]
 
@@ -197,11 +198,13 @@ class Tokenizer:
         limit: int | None = None,
         check: Check = lambda: None,
         adapt: Adapt | None = None,
+        images: "Images | None" = None,
     ) -> list[int]:
         """The prompt for the assistant's next turn. The template's marks stay text in any given string.
 
         `variables` go to the template: `tools`, say, or `enable_thinking`, or `add_generation_prompt`.
         `adapt` may change the messages and variables once they are checked, and sign marks of its own.
+        With `images`, a `SPAN_TOKEN` stands for each run of their rows.
         """
         if isinstance(messages, list | tuple):
             _refuse_above(limit, len(messages))  # each takes a token at least
@@ -211,10 +214,13 @@ class Tokenizer:
         if adapt:
             turns, variables = adapt(turns, variables)
         fitter = self.fitter(bool(variables.get("tools")))
-        pieces = fitter.pieces(turns, variables, continue_final_message, check)
+        pieces = fitter.pieces(turns, variables, continue_final_message, check, images)
         _refuse_above(limit, len(pieces))
         tokens: list[int] = []
         for piece, has_marks in pieces:
+            if piece == SPAN:
+                tokens.append(SPAN_TOKEN)
+                continue
             encode = functools.partial(self._pipeline.encode, special=has_marks, check=check)
             _refuse_early(limit, piece, encode)
             tokens += self._following(piece, encode) if tokens else encode(piece)

@@ -1,12 +1,15 @@
 // One conversation, through the server's /api/chat. The browser keeps it, and keeps the key for this tab only.
 
+import { forgetImages, imageUrl, keepImage, thumbnail } from "./images.js";
 import { element, markdown } from "./markdown.js";
 
 const [model, clear, log, problem, composer, text, send, lock, key] =
   "model clear log problem composer text send lock key".split(" ").map((id) => document.getElementById(id));
+const [tray, attach, files] = ["tray", "attach", "files"].map((id) => document.getElementById(id));
 const STORED = "kilnlm.chat";
 
 let messages = [];
+let attached = []; // the keys of the next message's images
 let running = null; // the AbortController of the answer that is coming
 
 async function call(route, options = {}) {
@@ -39,17 +42,52 @@ async function* chunks(response) {
 
 function save() {
   try {
-    localStorage.setItem(STORED, JSON.stringify({ model: model.value, messages }));
+    localStorage.setItem(STORED, JSON.stringify({ model: model.value, messages, attached }));
   } catch {
-    problem.textContent = "The browser cannot store this conversation, so a reload would lose it.";
+    unstored();
   }
+}
+
+function unstored() {
+  problem.textContent = "The browser cannot store this conversation, so a reload would lose it.";
+}
+
+function setAttached(keys) {
+  attached = keys;
+  const buttons = keys.map((key) => {
+    const button = element("button", thumbnail(key), "×");
+    button.ariaLabel = button.title = "Remove this image";
+    button.onclick = () => {
+      setAttached(attached.filter((other) => other !== key));
+      forgetImages([key]);
+      save();
+      text.focus();
+    };
+    return button;
+  });
+  tray.replaceChildren(...buttons);
+}
+
+async function attachFiles(chosen) {
+  problem.textContent = "";
+  for (const file of [...chosen]) {
+    try {
+      const key = await keepImage(file, unstored);
+      setAttached([...attached, key]);
+    } catch {
+      problem.textContent = `${file.name} is not an image that this browser can read.`;
+    }
+  }
+  save();
 }
 
 // Shows a message, and returns a function that shows it again as it grows.
 function show(message) {
   const thinking = element("div"), body = element("div"), note = element("small");
   const fold = element("details", element("summary", "Reasoning"), thinking);
-  const article = log.appendChild(element("article", fold, body, note));
+  const images = element("div", ...(message.images ?? []).map(thumbnail));
+  const article = log.appendChild(element("article", fold, images, body, note));
+  images.className = "images";
   article.className = message.role;
   const update = () => {
     const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
@@ -76,15 +114,20 @@ function showAll() {
   messages.forEach(show);
 }
 
-async function answer(content) {
-  const turns = messages, question = { role: "user", content };
+async function asSent({ note, images = [], ...message }) {
+  const urls = (await Promise.all(images.map(imageUrl))).filter(Boolean);
+  return urls.length ? { ...message, images: urls.map((url) => url.split(",")[1]) } : message;
+}
+
+async function answer(content, images) {
+  const turns = messages, question = { role: "user", content, images };
   const reply = { role: "assistant", content: "", thinking: "", note: "…" };
-  const history = [...turns, question].map(({ note, ...message }) => message);
+  const history = [...turns, question].map(asSent);
   turns.push(question, reply);
   show(question);
   const update = show(reply);
   try {
-    const body = JSON.stringify({ model: model.value, messages: history });
+    const body = JSON.stringify({ model: model.value, messages: await Promise.all(history) });
     for await (const chunk of chunks(await call("api/chat", { method: "POST", body, signal: running.signal }))) {
       if (chunk.error) throw new Error(chunk.error);
       reply.content += chunk.message.content;
@@ -99,6 +142,7 @@ async function answer(content) {
     if (!reply.content && !reply.thinking && turns === messages) { // the question can be sent again
       turns.splice(-2);
       text.value ||= content;
+      setAttached([...images, ...attached]);
       showAll();
     }
   }
@@ -112,11 +156,12 @@ function summary({ model, eval_count: count, eval_duration: nanoseconds, done_re
 composer.onsubmit = async (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  const content = text.value;
-  if (!content.trim()) return;
+  const content = text.value, images = attached;
+  if (!content.trim() && !images.length) return;
+  setAttached([]);
   running = new AbortController();
   [text.value, problem.textContent, send.textContent, log.ariaBusy] = ["", "", "Stop", "true"];
-  await answer(content);
+  await answer(content, images);
   [running, send.textContent, log.ariaBusy] = [null, "Send", "false"];
   save();
 };
@@ -126,11 +171,26 @@ text.onkeydown = (event) => {
   event.preventDefault();
   if (!running) composer.requestSubmit();
 };
+attach.onclick = () => files.click();
+files.onchange = async () => {
+  await attachFiles(files.files);
+  files.value = "";
+  text.focus();
+};
+// Text that is copied from an office program comes with a picture of itself.
+document.onpaste = ({ clipboardData: data }) => data.types.includes("text/plain") || attachFiles(data.files);
+document.ondragover = (event) => !event.dataTransfer.types.includes("Files");
+document.ondrop = (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  attachFiles(event.dataTransfer.files);
+};
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
 };
 clear.onclick = () => {
   running?.abort();
+  forgetImages(messages.flatMap((message) => message.images ?? []));
   [messages, problem.textContent] = [[], ""];
   showAll();
   save();
@@ -142,6 +202,7 @@ onpagehide = () => running && save();
 try {
   const stored = JSON.parse(localStorage.getItem(STORED));
   messages = stored?.messages ?? [];
+  setAttached(stored?.attached ?? []);
   showAll();
   const { models } = await (await call("api/tags")).json();
   model.append(...models.map(({ name }) => new Option(name, name, false, name === stored?.model)));

@@ -13,11 +13,12 @@ from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Block, BlockReply, Ready, Reply
 from kilnlm_runtime.server.protocol.requests import (
     Content,
+    ContentPart,
     GenerationBody,
     Request,
     ResponseFormat,
     Served,
-    TextPart,
+    content_of,
     text_of,
 )
 from kilnlm_runtime.server.protocol.wires import named_event
@@ -33,7 +34,7 @@ _DELTAS = {
 }
 
 
-class _Block(TextPart):
+class _Block(ContentPart):
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -41,6 +42,12 @@ class _Block(TextPart):
     tool_use_id: str = ""
     content: Content = None
     is_error: bool | None = None
+
+    def result(self) -> str | list[Json]:
+        content, heading = content_of(self.content, "messages", _GAP), "Error: " * bool(self.is_error)
+        return (
+            heading + content if isinstance(content, str) else [{"type": "text", "text": heading}, *content]
+        )
 
 
 class _Message(Struct):
@@ -54,15 +61,14 @@ class _Message(Struct):
         results, calls, thoughts, texts = [], [], [], []
         for block in self.content:
             if block.type == "tool_result":
-                text = "Error: " * bool(block.is_error) + text_of(block.content, "messages", _GAP)
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": block.result()})
             elif block.type == "tool_use":
                 calls.append(requests.tool_call(block.id, block.name, block.input))
             elif block.type in ("thinking", "redacted_thinking"):
                 thoughts.append(block.thinking)
             else:
                 texts.append(block)
-        own: Json = {"role": self.role, "content": text_of(texts, "messages", _GAP), "tool_calls": calls}
+        own: Json = {"role": self.role, "content": content_of(texts, "messages", _GAP), "tool_calls": calls}
         own["reasoning_content"] = "".join(thoughts) or None
         return results if results and not texts else [*results, own]
 

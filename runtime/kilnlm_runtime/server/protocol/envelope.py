@@ -19,6 +19,7 @@ class Envelope(Struct):
     keep_alive: Any = None
     prompt: Raw = Raw()
     messages: Raw = Raw()
+    images: Raw = Raw()
 
     @classmethod
     def of(cls, body: bytes) -> "Envelope":
@@ -28,7 +29,9 @@ class Envelope(Struct):
 
     @property
     def is_empty(self) -> bool:
-        return all(bytes(text) in (b"", b'""', b"[]", b"null") for text in (self.prompt, self.messages))
+        return all(
+            bytes(text) in (b"", b'""', b"[]", b"null") for text in (self.prompt, self.messages, self.images)
+        )
 
     def seconds_to_stay(self) -> float | None:
         """None is for as long as there is room."""

@@ -83,7 +83,7 @@ def props(card: Card, slots: int) -> Json:
         "total_slots": slots,
         "default_generation_settings": {"n_ctx": card.context, "params": card.traits.sampling},
         "chat_template": card.traits.template,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": bool(card.manifest.vision), "audio": False},
     }
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from msgspec import Meta, Struct
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options, checked, checked_options
 from kilnlm_runtime.generation.prompts import Check, Prompt
+from kilnlm_runtime.images.attachments import image_part
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.protocol.fields import NO_PENALTIES, Json, given_fields, without_samplers
 from kilnlm_runtime.tokenizer.infill import Gap
@@ -26,6 +28,7 @@ _SHARED = frozenset(Options.__struct_fields__) - {
     "logit_bias",
     "temperature",
 }
+_IMAGES = ("image", "image_url", "input_image")
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
@@ -51,9 +54,19 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class TextPart(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
+    image_url: str | Json | None = None  # OpenAI's
+    detail: str | None = None
+    source: str | Json | None = None  # Anthropic's
+
+    def image(self) -> Json:
+        """In the shape of OpenAI's chat. What is not data is refused later, in the same words for all."""
+        if isinstance(self.source, dict) and self.source.get("type") == "base64":
+            return image_part(str(self.source.get("data")))
+        given = self.image_url if isinstance(self.image_url, dict) else {"url": self.image_url}
+        return {"type": "image_url", "image_url": {"detail": self.detail} | given}
 
 
 class NamedSchema(Struct):
@@ -130,7 +143,7 @@ class Request:
 Kind = TypeVar("Kind", bound=Struct)
 Generation = TypeVar("Generation", bound=GenerationBody)
 Prompts = str | list[int | str | list[int]]
-Content = str | list[TextPart] | None
+Content = str | list[ContentPart] | None
 
 
 def take_scope(fields: Json, credential: bytes) -> bytes:
@@ -158,19 +171,28 @@ def split_generation(fields: Json, kind: type[Generation]) -> tuple[Generation, 
     return body, options | (without_samplers(body.samplers) if body.samplers else {})
 
 
-def text_of(content: str | Sequence[TextPart] | None, field: str, between: str = "") -> str:
+def text_of(content: str | Sequence[ContentPart] | None, field: str, between: str = "") -> str:
     if content is None or isinstance(content, str):
         return content or ""
     for part in content:
-        if "image" in part.type:
-            raise no_images(field)
         if part.type not in _TEXTS or part.text is None:
             raise OptionError(f"`{field}` has a part of the type {part.type[:100]!r}. Send only text.", field)
     return between.join(part.text for part in content if part.text)
 
 
-def no_images(field: str) -> OptionError:
-    return OptionError(f"`{field}` has an image, and this model reads only text. Leave the image out.", field)
+def content_of(
+    content: str | Sequence[ContentPart] | None, field: str, between: str = ""
+) -> str | list[Json]:
+    """A text, or parts if there is an image."""
+    if content is None or isinstance(content, str) or not any(part.type in _IMAGES for part in content):
+        return text_of(content, field, between)
+    parts: list[Json] = []
+    for are_images, run in itertools.groupby(content, lambda part: part.type in _IMAGES):
+        if are_images:
+            parts += [part.image() for part in run]
+        else:
+            parts.append({"type": "text", "text": text_of(list(run), field, between)})
+    return parts
 
 
 def hosted_tool(kind: str) -> OptionError:

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from kilnlm_runtime.generation.job import Job
-from kilnlm_runtime.generation.options import Alternatives, ChatOptions, Effort
+from kilnlm_runtime.generation.options import Alternatives, ChatOptions, Effort, OptionError
+from kilnlm_runtime.images.attachments import image_part
 from kilnlm_runtime.server.protocol import requests
 from kilnlm_runtime.server.protocol.fields import Json
 from kilnlm_runtime.server.protocol.replies import Block, BlockReply, Embeddings, Ready, Reply
@@ -47,7 +48,7 @@ class _Message(Struct):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: list[str] | None = None
     tool_calls: list[_Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -100,7 +101,7 @@ class _Generate(_Generation):
     suffix: str = ""
     system: str = ""
     raw: bool = False
-    images: list[Any] | None = None
+    images: list[str] | None = None
 
 
 class _Embed(_Common):
@@ -122,16 +123,16 @@ def chat(fields: Json, served: Served) -> Reply:
 
 def generate(fields: Json, served: Served) -> Reply:
     body = requests.body_of(fields, _Generate)
-    if body.images:
-        raise requests.no_images("images")
+    if body.images and (body.suffix or body.raw):
+        raise OptionError("`images` go through the chat template. Leave out `raw` and `suffix`.", "images")
     if body.suffix:
         request = body.request(prompts=[Gap(body.prompt, body.suffix)])
-    elif not body.prompt:
+    elif not body.prompt and not body.images:
         return Ready(served, nothing("/api/generate", served.name, "load"))
-    elif body.raw or served.model.tokenizer.chat_template is None:
+    elif body.raw or (served.model.tokenizer.chat_template is None and not body.images):
         request = body.request(prompts=[body.prompt])
     else:
-        said = {"system": body.system, "user": body.prompt}
+        said = {"system": body.system, "user": _content(body.prompt, body.images)}
         request = body.request(
             messages=[{"role": role, "content": text} for role, text in said.items() if text]
         )
@@ -166,13 +167,16 @@ def _head(name: str) -> Json:
     return {"model": name, "created_at": datetime.now(UTC), "done": False}
 
 
+def _content(text: str, images: list[str] | None) -> str | list[Json]:
+    return [*map(image_part, images), {"type": "text", "text": text}] if images else text
+
+
 def _conversation(given: list[_Message]) -> list[Json]:
     """Calls and results often come without ids, which templates need to pair them."""
     messages, numbers, unanswered = [], count(), dict[str, str]()
     for message in given:
-        if message.images:
-            raise requests.no_images("messages")
-        plain: Json = {"role": message.role, "content": message.content or "", "thinking": message.thinking}
+        content = _content(message.content or "", message.images)
+        plain: Json = {"role": message.role, "content": content, "thinking": message.thinking}
         if message.role == "tool":
             fitting = (id for id, name in unanswered.items() if message.tool_name in (None, "", name))
             id = message.tool_call_id or next(fitting, "")

@@ -29,7 +29,7 @@ class _Message(Struct):
     audio: None = None
 
     def plain(self) -> Json:
-        text = None if self.content is None else requests.text_of(self.content, "messages")
+        text = None if self.content is None else requests.content_of(self.content, "messages")
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": text or "" if self.role == "assistant" else text,

@@ -17,6 +17,7 @@ from kilnlm_runtime.server.protocol.requests import (
     Request,
     ResponseFormat,
     Served,
+    content_of,
     text_of,
 )
 
@@ -84,11 +85,13 @@ def read(fields: Json, served: Served) -> Reply:
 def _conversation(body: _Body) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     for item in body.input:
-        text = text_of(item.output if item.type.endswith("_output") else item.content, "input")
         if item.type.endswith("_output"):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+            messages.append(
+                {"role": "tool", "tool_call_id": item.call_id, "content": content_of(item.output, "input")}
+            )
         elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": "system" if item.role == "developer" else item.role, "content": text})
+            role = "system" if item.role == "developer" else item.role
+            messages.append({"role": role, "content": content_of(item.content, "input")})
         else:  # the assistant's items in a row make one turn
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append(
@@ -99,5 +102,6 @@ def _conversation(body: _Body) -> list[Json]:
                 call = requests.tool_call(item.call_id, function_name(item.namespace, item.name), arguments)
                 messages[-1]["tool_calls"].append(call)
             else:
+                text = text_of(item.content, "input")
                 messages[-1]["content" if item.type == "message" else "reasoning_content"] += text
     return messages

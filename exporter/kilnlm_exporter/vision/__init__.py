@@ -1,0 +1,1 @@
+"""Towers: the encoders that turn an image into rows for a decoder."""
