@@ -42,6 +42,8 @@ class Emulated:
         self.command = [*qemu, f"./{loader_name(module.architecture)}", "--library-path", "."]
         self.command += ["./iree-run-module", "--device=local-task", "--task_topology_group_count=2"]
         self.command += [f"--module={module.vmfb}", f"--parameters=model={module.archive}"]
+        if table := bundle.manifest.ngrams:
+            self.command.append(f"--parameters=model={bundle.path / table.file}")
 
     def run(self, function, *inputs, outputs=1):
         """The process. An array is passed as a tensor of i32, and anything else as its text."""

@@ -9,10 +9,12 @@ from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices import host
+from kilnlm_runtime.errors import UsageError
+from kilnlm_toolchain.android.folder import android_modules
 from kilnlm_toolchain.backends.cpu.targets import CPU_TIERS
 from kilnlm_toolchain.backends.targets import resolve_target
 from tests.support.emulation import Emulated, way_to_run
-from tests.support.tiny_models import write_tiny
+from tests.support.tiny_models import write_tiny, write_tiny_qwen4
 
 LACKING = {  # for each target, a CPU that is not enough
     "x86-64-v4-vnni": ("Haswell", "avx512f"),
@@ -57,3 +59,20 @@ def test_a_tier_gives_the_references_logits(gguf, tmp_path, tier):
     assert expected.compare(range(37), many).share <= 1
     for count in (1, 5):
         np.testing.assert_array_equal(emulated.logits(TOKENS[:count]), many[:count])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("target", ["android-arm64-dotprod", "android-x86-64"])
+def test_qwen4_past_its_budget_on_narrow_vectors(tmp_path, target):
+    gguf = write_tiny_qwen4(tmp_path / "a.gguf", "f16", head=False, budget=16)
+    bundle, model = (
+        Bundle(kilnlm.export(gguf, tmp_path / "bundle", [target], graphs=["kv"])),
+        open_model(gguf),
+    )
+    rounding = rounding_of("custom", bundle.module(target))
+    expected = Expectation(model, model.source, "f16", rounding, TOKENS, range(len(TOKENS)))
+    assert (
+        expected.compare(range(37), Emulated(bundle, target, tmp_path / "folder").logits(TOKENS)).share <= 1
+    )
+    with pytest.raises(UsageError, match="table of n-grams"):
+        android_modules(bundle)

@@ -20,6 +20,11 @@ _CHECKSUMS = "SHA256SUMS"  # pushed last, so that it lists only files that arriv
 
 def android_modules(bundle: Bundle, target: str | None = None) -> dict[str, Module]:
     """The named target's module, or all that are for Android. The most demanding comes first."""
+    if bundle.manifest.ngrams:
+        raise UsageError(
+            "This model has a table of n-grams, which the phone's runner would load whole into its memory. "
+            "Use a model without one."
+        )
     targets = {target: bundle.module(target)} if target else bundle.manifest.targets
     names = [name for name in targets if name.startswith("android")]
     if not names:

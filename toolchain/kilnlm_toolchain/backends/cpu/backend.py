@@ -22,7 +22,7 @@ from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
 from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Scan, Step, linears
 from kilnlm_toolchain.ir.tensors import WeightSource
-from kilnlm_toolchain.module.entry_points import STOP, entry_functions
+from kilnlm_toolchain.module.entry_points import STOP, encoder_entry_functions, entry_functions
 from kilnlm_toolchain.module.mlir_text import fill
 
 __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
@@ -32,7 +32,6 @@ LAYOUT = Versioned[Path]("CPU weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
 # Nothing is worth hoisting, and the new globals make IREE walk the kernels many more times.
 _NO_HOISTING = "--iree-opt-const-expr-hoisting=false"
-_TEMPLATES = Path(__file__).parent
 _WRITTEN = ("counters", "state", "out", "taken")
 
 
@@ -82,24 +81,10 @@ def _emit_encoder(
     spec: ModuleSpec, weights: WeightLayout, machine: Machine, rules: tuple[Rule, ...]
 ) -> Emitted:
     step, row_bytes = spec.step, machine.shared_bytes
-    run, bindings = encode.Encode(step, weights.offsets, rules).run, encode.BINDINGS
-    tower = dict.fromkeys(
-        ("check_floats", "floats_parameter", "floats", "floats_type", "bound", "bound_type"), ""
-    )
-    if step.given_width:
-        bindings, type = ("floats", *bindings), "tensor<?x?xf32>"
-        tower = {
-            "check_floats": fill(_TEMPLATES / "floats.mlir", width=step.given_width, group=step.group),
-            "floats_parameter": f", %floats: {type}",
-            "floats": ", %floats",
-            "floats_type": f", {type}",
-            "bound": "%floats, ",
-            "bound_type": f"{type}{{%given_rows, %given_columns}}, ",
-        }
-    kernels = executable(Library(machine), run, bindings, _WRITTEN, encode.CONSTANTS)
-    sizes = {"chunk": machine.chunk, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes, "ops": len(step.ops)}
-    results = "%groups" if step.group else "%texts"
-    module = _filled("encoder.mlir", weights, machine, width=step.width, results=results, **sizes, **tower)
+    run = encode.Encode(step, weights.offsets, rules).run
+    kernels = executable(Library(machine), run, encode.BINDINGS, _WRITTEN, encode.CONSTANTS)
+    sizes = {"width": step.width, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes}
+    module = _filled("encoder.mlir", weights, machine, **sizes)
     plan = Plan(
         abi.ENCODER_ENTRY_POINTS,
         machine.chunk,
@@ -114,13 +99,13 @@ def _emit_encoder(
         state=SequenceState(1, ()),
         encoder=EncoderPlan(len(step.ops), row_bytes, max(step.table_rows("segment"), 1)),
     )
-    text = "\n".join([kernels, module, spec.target.guard()])
+    text = "\n".join([kernels, module, encoder_entry_functions(spec, machine.chunk)])
     return Emitted(text, (*spec.target.flags, _NO_HOISTING), plan)
 
 
 def _filled(template: str, weights: WeightLayout, machine: Machine, **values: object) -> str:
     return fill(
-        _TEMPLATES / template,
+        Path(__file__).with_name(template),
         scope=abi.PARAMETER_SCOPE,
         parameter=PARAMETER,
         weights=f"tensor<{weights.size}xi8>",

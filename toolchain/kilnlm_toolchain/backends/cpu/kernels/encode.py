@@ -14,23 +14,20 @@ from kilnlm_toolchain.ir.step import Activation, AddNorm, Attend, Clamp, Embed, 
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.module.entry_points import Output
 
-# The parameters of `Encode.run`, as for `Decode.run`. A tower has its floats as the first binding.
-BINDINGS = ("weights", "tokens", "lengths", "counters", "state", "out")
-CONSTANTS = ("count", "texts", "first_op", "end_op")
+# The parameters of `Encode.run`, as for `Decode.run`.
+BINDINGS = ("weights", "tokens", "lengths", "floats", "counters", "state", "out")
+CONSTANTS = ("count", "texts", "results", "first_op", "end_op")
 
 
 class Encode(Forward):
     def run(self, *parameters: Value) -> None:
-        *bindings, count, texts, first_op, end_op, worker, workers = parameters
-        *floats, weights, tokens, lengths, counters, scratch, out = map(pointer_to, bindings)
+        *bindings, count, texts, results, first_op, end_op, worker, workers = parameters
+        weights, tokens, lengths, floats, counters, scratch, out = map(pointer_to, bindings)
         frame, m, step = Frame(stack_memory(FRAME_BYTES)), machine(), self._step
         frame.weights, frame.output, frame.idle_at, frame.idle_end = weights, Output.HIDDEN, 0, 0
         frame.private, frame.shared = (scratch + each * m.private_bytes for each in (worker, workers))
         frame.rows, frame.step, frame.tokens, frame.token_bytes = count, 0, tokens, 4
-        if floats:
-            frame.given = floats[0]
-        results = count // step.group if step.group else texts
-        self._room = count + SPARE_ROWS
+        frame.given, self._room = floats, count + SPARE_ROWS
         join_call(frame, counters, worker, workers)
 
         valid = texts_are_valid(frame, lengths, texts, step.table_rows("segment"), step.group)
