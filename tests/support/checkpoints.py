@@ -43,6 +43,10 @@ def save_model(folder, model):
     model.save_pretrained(folder)
     if any(getattr(model.config, key, 0) for key in ("mtp_num_hidden_layers", "num_nextn_predict_layers")):
         edit_weights(folder, lambda weights: _drafting_layer(weights, model.config))
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     words = synthetic_vocabulary(VOCAB)
     ids = {token: index for index, token in enumerate(words["tokenizer.ggml.tokens"])}
     merges = [tuple(merge.split()) for merge in words["tokenizer.ggml.merges"]]

@@ -64,10 +64,10 @@ def qwen35_keys(key_heads: int, value_heads: int, size: int = 128) -> dict[str, 
     )
 
 
-def ngram_keys(rows: int, heads_per_ngram: int = 8, columns: int = 128) -> dict[str, Any]:
+def ngram_keys(rows: int, heads_per_ngram: int = 8, columns: int = 128, layer: int = 0) -> dict[str, Any]:
     sizes = [rows + 2 * head + 1 for head in range(2 * heads_per_ngram)]
     keys = {
-        **{"layers": [0], "ngram_size": 3, "heads_per_ngram": heads_per_ngram},
+        **{"layers": [layer], "ngram_size": 3, "heads_per_ngram": heads_per_ngram},
         **{"conv_kernel": 4, "eos_token_id": 257, "head_vocab_sizes": Uint64s(sizes)},
         "head_offsets": Uint64s(itertools.accumulate(sizes[:-1], initial=0)),
         "layer_multipliers": Uint64s([23703573157769, 20109073645365, 8052911324071]),
@@ -101,7 +101,7 @@ _GEMMA4_E2B = {
 _QWEN3_A3B = _head_size(128) | _experts(128, 8, 768)
 _QWEN35_A3B = qwen35_keys(16, 32) | _experts(256, 8, 512) | {"expert_shared_feed_forward_length": 512}
 # No published header was at hand. The sizes of the mixers and the indexer are transformers' defaults.
-_QWEN4_A3B = _QWEN35_A3B | qwen4_keys(320, 4, 256, 2048) | ngram_keys(10_000_000)
+_QWEN4_A3B = _QWEN35_A3B | qwen4_keys(320, 4, 256, 2048) | ngram_keys(10_000_000, layer=1)
 _QWEN4_FUSED = ("hc_attn_down_inject", "hc_ffn_down_inject", "attn_qkv_gate", "ssm_beta_alpha")
 _GPT_OSS = _head_size(64) | _experts(32, 4, 2880) | {"attention.sliding_window": 128}
 _MIXTRAL = _experts(8, 2, 14336)
@@ -184,7 +184,7 @@ def named(name: str) -> Preset | None:
     model, changes = PRESETS.get(base), {key: int(value) for key, value in (each.split("=") for each in rest)}
     if model is None or changes.keys() - {"layers", "head", "ngrams"}:
         return None
-    keys = model.keys | (ngram_keys(changes["ngrams"]) if "ngrams" in changes else {})
+    keys = model.keys | (ngram_keys(changes["ngrams"], layer=1) if "ngrams" in changes else {})
     return replace(
         model, depth=changes.get("layers", model.depth), head=bool(changes.get("head", model.head)), keys=keys
     )

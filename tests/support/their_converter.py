@@ -2,12 +2,14 @@
 
 their_converter.py LLAMA_CPP VOCABULARY.json CHECKPOINT...      writes CHECKPOINT/theirs.gguf, in F32
 
-A checkpoint's own vocabulary.txt comes before VOCABULARY.json.
+A checkpoint's own vocabulary.txt comes before VOCABULARY.json. One with a file named "apart" also gets
+its model and its head for drafts as two files, no-mtp.gguf and mtp.gguf.
 """
 
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 
 def dense_nemotron(config):
@@ -30,19 +32,26 @@ def main(root, vocabulary, *folders):
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             model.gguf_writer.add_key_value(key, value, kind)
 
-    for folder in map(Path, folders):
+    def write(folder, name, **flags):
         config = json.loads((folder / "config.json").read_text())
         kind = conversion.get_model_class(*config["architectures"])
-        model = kind(
-            folder,
-            gguf.LlamaFileType.ALL_F32,
-            folder / "theirs.gguf",
-            eager=True,
-            hparams=dense_nemotron(config),
-            sentence_transformers_dense_modules=True,
-        )
-        type(getattr(model, "impl", model)).set_vocab = set_vocab
-        model.write()
+        with mock.patch.multiple(kind, **{"no_mtp": False} | flags):
+            model = kind(
+                folder,
+                gguf.LlamaFileType.ALL_F32,
+                folder / name,
+                eager=True,
+                hparams=dense_nemotron(config),
+                sentence_transformers_dense_modules=True,
+            )
+            type(getattr(model, "impl", model)).set_vocab = set_vocab
+            model.write()
+
+    for folder in map(Path, folders):
+        write(folder, "theirs.gguf")
+        if (folder / "apart").exists():
+            write(folder, "no-mtp.gguf", no_mtp=True)
+            write(folder, "mtp.gguf", mtp_only=True)
 
 
 if __name__ == "__main__":

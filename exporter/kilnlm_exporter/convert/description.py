@@ -14,14 +14,18 @@ from kilnlm_exporter.convert.tokenizer_files import tokenizer_metadata
 from kilnlm_exporter.gguf.header import MAX_ARRAY_ITEMS, quoted
 from kilnlm_exporter.models.architectures import read_blueprint
 from kilnlm_exporter.models.config import RANK
-from kilnlm_exporter.models.families import FAMILIES, RERANKERS
+from kilnlm_exporter.models.families import ASSISTANTS, FAMILIES, RERANKERS
 from kilnlm_exporter.models.family import MAX_LAYERS
 from kilnlm_exporter.models.hf_config import HFConfig
 from kilnlm_exporter.models.problems import refusal
 from kilnlm_runtime.errors import ModelFileError
 
 ADAPTER_FILE = "adapter_config.json"
-_KINDS = [(name, kind) for name, family in FAMILIES.items() for kind in vars(family).get("checkpoints", ())]
+_KINDS = [
+    (name, kind)
+    for name, family in (FAMILIES | ASSISTANTS).items()
+    for kind in vars(family).get("checkpoints", ())
+]
 
 
 class Description(NamedTuple):
@@ -41,7 +45,7 @@ def describe(model: str | Path, folder: Path) -> Description:
     config = outer
     if isinstance(outer.get("text_config"), dict):  # a model that also sees, of which the text model converts
         config = outer["text_config"] | {"tie_word_embeddings": outer.get("tie_word_embeddings", True)}
-        config["image_token_id"] = outer.get("image_token_id")
+        config |= {key: outer[key] for key in ("image_token_id", "backbone_hidden_size") if key in outer}
     architecture, kind = _kind(model, outer.get("architectures"), config.get("model_type"))
     for reranker in RERANKERS[architecture].checkpoints if architecture in RERANKERS else ():
         if issubclass(reranker, kind) and re.search(reranker.known_by, hub.model_name(model), re.IGNORECASE):
@@ -62,7 +66,8 @@ def describe(model: str | Path, folder: Path) -> Description:
     architecture = settings.architecture(architecture)
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
     metadata |= settings.metadata()
-    read_blueprint(metadata, settings.vocab_size, problems)
+    if architecture not in ASSISTANTS:
+        read_blueprint(metadata, settings.vocab_size, problems)
     metadata |= tokenizer_metadata(folder, settings.vocab_size, problems, "bert" in architecture)
     if problems:
         raise refusal(model, problems)

@@ -37,10 +37,7 @@ def convert(
 ) -> Path:
     """Convert a checkpoint's folder or name. With no `type`, an F16 checkpoint gives f16 and others bf16."""
     output = Path(output)
-    if type is not None and type not in TYPES:
-        raise UsageError(f"There is no type {type!r} to convert to. Choose from: {', '.join(TYPES)}.")
-    if output.exists() and not (output.is_file() and output.suffix == ".gguf"):
-        raise UsageError(f"{output} exists, and is not a .gguf file. Choose another output.")
+    check_request(output, type)
     folder = checkpoint_folder(hf_model)
     description = describe(hf_model, folder)
     source = ConvertedWeights(hf_model, folder, description, type and type.upper())
@@ -53,6 +50,13 @@ def convert(
         task = bar.add_task("Converting", total=sum(tensor.size for tensor in source.tensors.values()))
         write_gguf(output, metadata, source, lambda size: bar.advance(task, size), shapes=source.shapes)
     return output
+
+
+def check_request(output: Path, type: str | None) -> None:
+    if type is not None and type not in TYPES:
+        raise UsageError(f"There is no type {type!r} to convert to. Choose from: {', '.join(TYPES)}.")
+    if output.exists() and not (output.is_file() and output.suffix == ".gguf"):
+        raise UsageError(f"{output} exists, and is not a .gguf file. Choose another output.")
 
 
 def checkpoint_folder(model: str | Path) -> Path:

@@ -16,6 +16,7 @@ from kilnlm_exporter.convert.pooling import dense_folders
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.models.architectures import read_blueprint
 from kilnlm_exporter.models.drafts import ENTRY
+from kilnlm_exporter.models.families import ASSISTANTS
 from kilnlm_exporter.models.hf_config import HFConfig, Keys
 from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors, held, stacked, swapped_axes
 from kilnlm_exporter.models.problems import refusal, shape_problems
@@ -40,30 +41,16 @@ class ConvertedWeights:
     """A source of tensors. With no `type`, matrices are F16 if the checkpoint's are, and else BF16."""
 
     def __init__(self, model: str | Path, folder: Path, description: Description, type: str | None) -> None:
-        settings, problems = description.settings, list[str]()
+        settings = description.settings
         stored, keys = _arranged(model, folder, settings)
         self.metadata = _completed(description, keys, stored)
-        blueprint = read_blueprint(self.metadata, settings.vocab_size, problems, stored)
-        if blueprint is None:
-            raise refusal(model, problems)
-        stored = {name: tensor for name, tensor in stored.items() if blueprint.used(name)}
-        vectors = {name: held(values) for name, values in settings.vectors().items()}
-        stored |= vectors
-        self.shapes = _expected(blueprint.survey, settings, stored) | {
-            name: each.shape for name, each in vectors.items()
-        }
-        given = blueprint.survey.unpadded({name: tensor.shape for name, tensor in stored.items()})
-        problems += shape_problems(given, self.shapes, {})
-        if problems:
-            raise refusal(model, problems)
-        if blueprint.config.pairing == "neighbours":  # transformers always rotates the halves of a head
-            size = blueprint.config.head_size
-            for name in filter(re.compile(r"\.attn_[qk]\.").search, stored):
-                stored[name] = stored[name].reordered(
-                    swapped_axes(2, size // 2, outer=stored[name].rows // size)
-                )
+        stored |= {name: held(values) for name, values in settings.vectors().items()}
+        if self.metadata["general.architecture"] in ASSISTANTS:  # only its model can tell what it must hold
+            self.shapes = {name: tensor.shape for name, tensor in stored.items()}
+        else:
+            self.shapes = _fitted(model, settings, self.metadata, stored)
         self._stored = stored
-        self.type = type or ("F16" if stored[_EMBEDDING].dtype == "F16" else "BF16")
+        self.type = type or ("F16" if _EMBEDDING in stored and stored[_EMBEDDING].dtype == "F16" else "BF16")
         self.tensors = {name: self._tensor(name, shape) for name, shape in self.shapes.items()}
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
@@ -87,6 +74,24 @@ class ConvertedWeights:
         elif type == "Q4_0" and name == (_OUTPUT if _OUTPUT in self._stored else _EMBEDDING):
             type = "Q8_0"  # the logits suffer most from rounding, so llama-quantize spares them too
         return Weight(name, math.prod(shape[:-1]), shape[-1], type)
+
+
+def _fitted(model: str | Path, settings: HFConfig, metadata: dict[str, Any], stored: Tensors) -> Shapes:
+    """The shapes to write. The tensors in `stored` must fit the family, and get its order of rows."""
+    problems, vectors = list[str](), {name: each.shape for name, each in settings.vectors().items()}
+    blueprint = read_blueprint(metadata, settings.vocab_size, problems, stored)
+    if blueprint is None:
+        raise refusal(model, problems)
+    given = {name: tensor.shape for name, tensor in stored.items() if blueprint.used(name)} | vectors
+    shapes = _expected(blueprint.survey, settings, given) | vectors
+    problems += shape_problems(blueprint.survey.unpadded(given), shapes, {})
+    if problems:
+        raise refusal(model, problems)
+    if blueprint.config.pairing == "neighbours":  # transformers always rotates the halves of a head
+        size = blueprint.config.head_size
+        for name in filter(re.compile(r"\.attn_[qk]\.").search, shapes):
+            stored[name] = stored[name].reordered(swapped_axes(2, size // 2, outer=stored[name].rows // size))
+    return shapes
 
 
 def _completed(description: Description, keys: Keys, stored: Tensors) -> dict[str, Any]:
@@ -146,7 +151,7 @@ def _lazy(tensor: StoredTensor) -> LazyTensor:
     return LazyTensor(shape, tensor.dtype, matrix.read)
 
 
-def _expected(survey: Survey, settings: HFConfig, stored: Tensors) -> Shapes:
+def _expected(survey: Survey, settings: HFConfig, stored: Shapes) -> Shapes:
     """Exactly what transformers loads. It would make up a missing tensor, and pass over any other."""
     biases = tuple(f".{name}.bias" for name in settings.biased())
 

@@ -22,9 +22,7 @@ from kilnlm_exporter.models.config import (
     Variant,
 )
 from kilnlm_exporter.models.encoder import Encoder
-from kilnlm_exporter.models.families import FAMILIES, RERANKERS
-from kilnlm_exporter.models.families.gemma4 import Gemma4
-from kilnlm_exporter.models.families.gemma4_assistant import Gemma4Assistant
+from kilnlm_exporter.models.families import ASSISTANTS, FAMILIES, RERANKERS
 from kilnlm_exporter.models.family import Family
 from kilnlm_exporter.models.head_files import has_head, head_refusal, is_only_a_head, with_head
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
@@ -122,9 +120,10 @@ def family_of(config: ModelConfig) -> Family:
 def _family(keys: Hyperparameters, context: int | None, variant: Variant) -> Family:
     ranks = keys.architecture in RERANKERS and keys.metadata.get(f"{keys.architecture}.pooling_type") == RANK
     family = (RERANKERS if ranks else FAMILIES)[keys.architecture](keys, context)
-    if variant.assistant and isinstance(family, Gemma4):
-        family.drafter = assistant = Gemma4Assistant(variant.assistant, family, keys.problems)
-        keys.complete &= assistant.complete
+    if variant.assistant:
+        own = Hyperparameters(variant.assistant, variant.assistant["general.architecture"], keys.problems)
+        family.drafter = ASSISTANTS[own.architecture](own, family)
+        keys.complete &= own.complete
     elif variant.drafts:
         family.drafter = family.own_head()
     if variant.images and (isinstance(family, Encoder) or not family.takes_images):

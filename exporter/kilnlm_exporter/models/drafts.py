@@ -7,6 +7,7 @@ from kilnlm_exporter.models.layers import Block, Run
 from kilnlm_toolchain.ir.step import Activation, Embed, Head, Linear, Norm
 
 ENTRY = "nextn.eh_proj"  # the matrix by which such a layer is known
+ASSISTANT_PREFIX = "draft."  # of an assistant's tensors, among the main model's
 
 
 def exchange_hidden(run: Run, x: Activation) -> Activation:

@@ -5,8 +5,8 @@ from typing import Any
 
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.header import array_length, quoted
-from kilnlm_exporter.models.drafts import ENTRY
-from kilnlm_exporter.models.families import gemma4_assistant
+from kilnlm_exporter.models.drafts import ASSISTANT_PREFIX, ENTRY
+from kilnlm_exporter.models.families import ASSISTANTS
 from kilnlm_runtime.errors import UnsupportedModelError
 
 _TOKENS = "tokenizer.ggml.tokens"
@@ -28,10 +28,10 @@ def with_head(file: GGUFFile, head: GGUFFile) -> tuple[GGUFFile, dict[str, Any]]
     if not _is_assistant(head):
         layer = f"blk.{_depth(head.metadata)}."
         return file.joined(head, {name: name for name in head.shapes if name.startswith(layer)}, layer), {}
-    prefix = gemma4_assistant.PREFIX
+    prefix, own = ASSISTANT_PREFIX, ("general.architecture", _architecture(head))
     # The masked embedding narrows the vocabulary, which kilnlm's drafts do in their own way.
     names = {prefix + name: name for name in head.shapes if not name.startswith("masked_embd")}
-    keys = {key: head.metadata[key] for key in head.metadata if key.startswith(gemma4_assistant.ARCHITECTURE)}
+    keys = {key: head.metadata[key] for key in head.metadata if key.startswith(own)}
     return file.joined(head, names, prefix), keys
 
 
@@ -44,10 +44,10 @@ def head_refusal(file: GGUFFile, head: GGUFFile, problems: list[str]) -> Unsuppo
 
 
 def _misfit(file: GGUFFile, head: GGUFFile) -> str | None:
-    own, other = (each.metadata.get("general.architecture") for each in (file, head))
+    own, other = map(_architecture, (file, head))
     if not _is_assistant(head) and not has_head(head.metadata, head.shapes):
         return "it has no nextn layer"
-    if own != (wanted := "gemma4" if _is_assistant(head) else other):
+    if own != (wanted := ASSISTANTS[other].serves if _is_assistant(head) else other):
         return f"it is for the architecture {quoted(wanted)}, not {quoted(own)}"
     if not _is_assistant(head) and _depth(file.metadata) != _depth(head.metadata):
         return f"it follows {_depth(head.metadata)} layers, not {_depth(file.metadata)}"
@@ -59,7 +59,11 @@ def _misfit(file: GGUFFile, head: GGUFFile) -> str | None:
 
 
 def _is_assistant(file: GGUFFile) -> bool:
-    return file.metadata.get("general.architecture") == gemma4_assistant.ARCHITECTURE
+    return _architecture(file) in ASSISTANTS
+
+
+def _architecture(file: GGUFFile) -> str:
+    return str(file.metadata.get("general.architecture"))
 
 
 def _depth(metadata: Mapping[str, Any]) -> int | None:

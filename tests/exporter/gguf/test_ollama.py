@@ -23,14 +23,16 @@ from tests.support.tiny_models import write_tiny, write_tiny_hybrid
 from tests.support.vocabularies import load, small_tokenizer, write_vocabulary
 
 QWEN35 = {"attention.head_count_kv": [0, 0, 0, 2], "rope.dimension_sections": [3, 3, 2]} | dict.fromkeys(
-    ["attention.recurrent_layers", "full_attention_interval"]
+    ["attention.recurrent_layers", "full_attention_interval", "nextn_predict_layers"]
 )
+QWEN35["block_count"] = 4
+QWEN35_NAMES = {r"ssm_dt\.bias": "ssm_dt", r"^blk\.4\.": "mtp."}
 # Changes to the keys (None removes one) and to the tensors' names, and tensors of the model's other parts.
 QUIRKS = {
-    "qwen35": (QWEN35, {r"ssm_dt\.bias": "ssm_dt"}, ["v.blk.0.attn_q.weight", "mtp.fc.weight"]),
+    "qwen35": (QWEN35, QWEN35_NAMES, ["v.blk.0.attn_q.weight"]),
     "qwen35moe": (
         QWEN35 | {"feed_forward_length": 0, "ssm.v_head_reordered": True},
-        {r"ssm_dt\.bias": "ssm_dt"},
+        QWEN35_NAMES,
         ["v.pos_embed.weight"],
     ),
     "gemma4-experts": (
@@ -87,7 +89,7 @@ def summary(config):
 def test_ollamas_file_runs_as_the_checkpoint_does(tmp_path, name):
     folder = save_checkpoint(tmp_path, CASES[name][0], **CASES[name][1])
     standard = convert(folder, folder / "a.gguf")
-    model, plain = open_model(imitate(standard, *QUIRKS[name])), open_model(standard)
+    model, plain = open_model(imitate(standard, *QUIRKS[name])), open_model(standard, head=False)
     logits = Reference(model.config, model.source).logits(TOKENS)
     assert np.abs(logits - transformers_logits(folder)).max() < TOLERANCE
     assert model.file.metadata["tokenizer.ggml.pre"] == PRE_TOKENIZERS.get(name, "gpt-2")

@@ -5,6 +5,7 @@ from kilnlm_exporter.models.families import (
     gemma2,
     gemma3,
     gemma4,
+    gemma4_assistant,
     gemma_embedding,
     gpt_oss,
     granite,
@@ -50,5 +51,7 @@ FAMILIES: dict[str, type[Family]] = {
     "nomic-bert": nomic_bert.NomicBert,
     "gemma-embedding": gemma_embedding.GemmaEmbedding,
 }
+# Heads for drafts that are models of their own. Each names the architecture that it `serves`.
+ASSISTANTS = {"gemma4-assistant": gemma4_assistant.Gemma4Assistant}
 # Each takes the place of a decoder's family, in a file whose pooling is that of a reranker.
 RERANKERS: dict[str, type[Family]] = {"qwen3": qwen3_reranker.Qwen3Reranker}

@@ -4,7 +4,7 @@ Its last layers may read earlier ones' keys and values. Each layer may have its 
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -34,7 +34,7 @@ class _Layer(msgspec.Struct, forbid_unknown_fields=True):
 
 class Gemma4Config(GemmaConfig, kw_only=True):
     model_type = "gemma4_text"
-    classes = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
     modules = GemmaConfig.modules | {
         "embed_tokens_per_layer": "per_layer_token_embd",
         "per_layer_model_projection": "per_layer_model_proj",

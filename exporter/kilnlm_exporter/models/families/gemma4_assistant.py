@@ -1,29 +1,48 @@
 """Gemma 4's head for drafts: a small Gemma 4 of its own, which reads the main model's keys and values."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
+from kilnlm_exporter.models.drafts import ASSISTANT_PREFIX as PREFIX
 from kilnlm_exporter.models.drafts import exchange_hidden
-from kilnlm_exporter.models.families.gemma4 import Gemma4
+from kilnlm_exporter.models.families.gemma4 import Gemma4, Gemma4Config
 from kilnlm_exporter.models.family import Drafter
+from kilnlm_exporter.models.hf_config import Keys
 from kilnlm_exporter.models.hyperparameters import Hyperparameters
 from kilnlm_exporter.models.layers import Block, Run
 from kilnlm_exporter.models.rope import Rope
 from kilnlm_toolchain.ir.step import Activation, Attend, Embed, Head, Linear, Norm, Project
 
-ARCHITECTURE = "gemma4-assistant"
-PREFIX = "draft."  # of its tensors, among the main model's
 _OF_EVERY_LAYER = ("nextn_predict_layers", "attention.shared_kv_layers")  # which go without saying
 
 
+class Gemma4AssistantConfig(Gemma4Config, kw_only=True):
+    classes = ("Gemma4AssistantForCausalLM",)
+    modules = Gemma4Config.modules | {
+        f"{name}_projection": f"nextn.{name}_projection" for name in ("pre", "post")
+    }
+
+    backbone_hidden_size: int = 1536
+
+    def keys(self, problems: list[str]) -> Keys:
+        own = {"embedding_length_out": self.backbone_hidden_size}
+        return super().keys(problems) | own | dict.fromkeys(_OF_EVERY_LAYER, self.num_hidden_layers)
+
+    def is_unused(self, name: str) -> bool:
+        return name.startswith("masked_embedding.")
+
+
 class Gemma4Assistant(Gemma4, Drafter):
-    def __init__(self, metadata: Mapping[str, Any], main: Gemma4, problems: list[str]) -> None:
-        own = {key: value for key, value in metadata.items() if not key.endswith(_OF_EVERY_LAYER)}
-        keys = Hyperparameters(own, ARCHITECTURE, problems)
+    checkpoints = (Gemma4AssistantConfig,)
+    serves = "gemma4"
+
+    def __init__(self, keys: Hyperparameters, main: Any) -> None:
+        keys.metadata = {
+            key: value for key, value in keys.metadata.items() if not key.endswith(_OF_EVERY_LAYER)
+        }
         super().__init__(keys, None)
         keys.expect("embedding_length_per_layer_input", 0)
-        self.main, self.complete = main, keys.complete
+        self.main: Gemma4 = main
         if (width := keys.integer("embedding_length_out")) != main.width:
             keys.refuse(f"the assistant is for a model of width {width}, not {main.width}")
         last = {
@@ -36,7 +55,7 @@ class Gemma4Assistant(Gemma4, Drafter):
         ]
         self.lenders = [last[kind] for kind in kinds if kind in last]
         if len(self.lenders) < self.depth:
-            self.complete = False
+            keys.complete = False
             keys.refuse("the assistant reads other keys and values than the model keeps")
 
     def read_ropes(self, keys: Hyperparameters) -> list[Rope]:

@@ -180,18 +180,24 @@ class Qwen35(Llama):
             yield "feed-forward", block.add(x, hidden, "ffn_down")
 
     def attention(self, x: Activation, block: Block, at: int) -> Activation:
-        return block.add(x, self.attended(x, block, at, "attn_norm"), "attn_output")
+        return block.add(
+            x, self.attended(self.projected(x, block, at, "attn_norm"), block, at), "attn_output"
+        )
 
-    def attended(
-        self, x: Activation, block: Block, at: int, norm: str | None, sparse: Mapping[str, Any] = {}
-    ) -> Activation:
-        """The heads' mixed values, gated. `sparse` has further fields of `Attend`."""
+    def projected(self, x: Activation, block: Block, at: int, norm: str | None) -> list[Activation]:
+        """Q, K, V and the gates."""
         heads = self.heads[at]
         gated_queries = dict.fromkeys(["attn_q", "attn_q_gate"], heads.count * heads.size)
         block.fuse("attn_q", gated_queries, self.width, groups=heads.count, always=True)
-        q, k, v = block.project(x, heads.rows, norm)
-        (gates,) = block.project(x, {"attn_q_gate": heads.count * heads.size}, norm)
-        mixed = block.attend(q, (k, v), heads, self.ropes[at], "halves", norms=_HEAD_NORMS, **sparse)
+        qkv = block.project(x, heads.rows, norm)
+        return qkv + block.project(x, {"attn_q_gate": heads.count * heads.size}, norm)
+
+    def attended(
+        self, projected: list[Activation], block: Block, at: int, sparse: Mapping[str, Any] = {}
+    ) -> Activation:
+        """The heads' mixed values, gated. `sparse` has further fields of `Attend`."""
+        q, k, v, gates = projected
+        mixed = block.attend(q, (k, v), self.heads[at], self.ropes[at], "halves", norms=_HEAD_NORMS, **sparse)
         return block.multiply(mixed, gates, "sigmoid")
 
     def store(

@@ -13,6 +13,7 @@ from kilnlm_runtime.bundle.abi import NGRAM_PARAMETER
 from kilnlm_runtime.bundle.ngrams import NGrams
 from kilnlm_toolchain.ir.step import (
     Activation,
+    Gate,
     Head,
     Index,
     Inject,
@@ -57,6 +58,10 @@ class Hashing:
         if self.rows >= 1 << 31:
             keys.refuse(f"its table of n-grams has {self.rows:,} rows, which is too many")
 
+    def begin(self, run: Run) -> None:
+        """Early, so that a GPU's host can fetch the rows while the first layers run."""
+        run.notes[self] = run.apply(Recent(out=unnumbered(self.length), end=self.end, layer=run.next_state()))
+
     def look_up(self, run: Run) -> Activation:
         if max(self.multipliers) * (run.vocab - 1) >= 1 << 63 or self.end >= run.vocab:
             self.refuse("the hash of its n-grams does not fit its vocabulary")
@@ -64,8 +69,7 @@ class Hashing:
         ngrams = NGrams(
             table.name, self.rows, self.columns, table.type, self.multipliers, self.starts, self.sizes
         )
-        recent = run.apply(Recent(out=unnumbered(self.length), end=self.end, layer=run.next_state()))
-        return run.apply(LookUp(x=recent, table=ngrams))
+        return run.apply(LookUp(x=run.notes[self], table=ngrams))
 
 
 class Qwen4(Qwen35):
@@ -104,6 +108,8 @@ class Qwen4(Qwen35):
 
     def stream(self, run: Run) -> Stream:
         part, branch = "the embedding", Branch(self.embed(run))
+        if self.hashing:
+            self.hashing.begin(run)
         run.rotate(self.ropes)
         for at in range(self.depth):
             block = Block(run, at, self.epsilon)
@@ -119,7 +125,7 @@ class Qwen4(Qwen35):
             x, branch = self.channel_mixer(branch, block, at)
             yield f"layer {at} ({'DeltaNet' if self.recurrent[at] else 'attention'})", x
             part = f"layer {at} ({'experts' if self.mixture else 'feed-forward'})"
-        x, run.notes["mixed"], _ = self.read(run, branch, "output_hc")
+        x, run.notes["mixed"] = self.read(run, branch, "output_hc")
         yield part, x
 
     def head(self, run: Run, x: Activation) -> Head:
@@ -136,49 +142,43 @@ class Qwen4(Qwen35):
         )
         return run.recorder.add(op)
 
-    def read(self, run: Run, branch: Branch, name: str) -> tuple[Activation, Activation, Activation]:
-        """The streams, their gated mean, and their norm. That is divided by their count, as all uses are."""
+    def read(self, run: Run, branch: Branch, name: str, injects: bool = False) -> list[Activation]:
+        """The streams and their gated mean. With `injects`, also how much of the next branch each takes."""
         weights, wide, origin = run.weights, self.streams * self.width, f"{name}_norm.weight"
-        shares = weights.derive(
-            Derived(f"{name}_norm.shares", (wide,), origin, lambda each: each / self.streams)
-        )
-        x, normed = self.settle(run, branch, Norm(shares, self.epsilon))
-        down = Linear(weights.need(f"{name}_down.weight", self.rank, wide))
-        up = Linear(weights.need(f"{name}_up.weight", wide, self.rank))
-        gates = run.apply(
-            Project(x=run.apply(Project(x=normed, linears=(down,), gate="silu")), linears=(up,))
-        )
-        mean = Multiply(out=unnumbered(self.width), x=normed, by=gates, gate="sigmoid", folds=self.streams)
-        return x, run.apply(mean), normed
 
-    def enter(self, branch: Branch, block: Block, name: str) -> tuple[Activation, Activation, Activation]:
-        """As `read`, for a part of a layer."""
-        rows = {f"{name}_down": self.rank, f"{name}_inject": self.streams}
-        block.fuse(f"{name}_down_inject", rows, self.streams * self.width)
-        return self.read(block.run, branch, f"blk.{block.index}.{name}")
+        def product(x: Activation, matrix: str, rows: int, gate: Gate | None = None) -> Activation:
+            linear = Linear(weights.need(f"{name}_{matrix}.weight", rows, x.width))
+            return run.apply(Project(x=x, linears=(linear,), gate=gate))
+
+        halves = {f"{name}_down.weight": (self.rank, wide), f"{name}_inject.weight": (self.streams, wide)}
+        weights.allow_fused(f"{name}_down_inject.weight", {**halves})
+        # Each use of the norm is divided by the number of streams.
+        shares = Derived(f"{name}_norm.shares", (wide,), origin, lambda values: values / self.streams)
+        x, normed = self.settle(run, branch, Norm(weights.derive(shares), self.epsilon))
+        by = [product(normed, "inject", self.streams)] if injects else []
+        gates = product(product(normed, "down", self.rank, "silu"), "up", wide)
+        mean = Multiply(out=unnumbered(self.width), x=normed, by=gates, gate="sigmoid", folds=self.streams)
+        return [x, run.apply(mean), *by]
 
     def token_mixer(
         self, branch: Branch, block: Block, at: int, recurrent: bool
     ) -> tuple[Activation, Branch]:
-        x, mean, normed = self.enter(branch, block, "hc_attn")
-        (by,) = block.project(normed, {"hc_attn_inject": self.streams})
+        x, mean, by = self.read(block.run, branch, f"blk.{block.index}.hc_attn", injects=True)
         if recurrent:
             (result,) = block.project(self.recalled(mean, block, None), {"ssm_out": self.width})
         else:
-            (chosen,) = self.index(mean, block, at)
-            mixed = self.attended(mean, block, at, None, {"block": self.block_size, "chosen": chosen})
+            projected, (chosen,) = self.projected(mean, block, at, None), self.index(mean, block, at)
+            mixed = self.attended(projected, block, at, {"block": self.block_size, "chosen": chosen})
             (result,) = block.project(mixed, {"attn_output": self.width})
         return x, Branch(result, by, x)
 
     def channel_mixer(self, branch: Branch, block: Block, at: int) -> tuple[Activation, Branch]:
-        x, mean, normed = self.enter(branch, block, "hc_ffn")
-        (by,) = block.project(normed, {"hc_ffn_inject": self.streams})
+        x, mean, by = self.read(block.run, branch, f"blk.{block.index}.hc_ffn", injects=True)
         if self.mixture:
             *_, (_, result) = self.mixture.layer(mean, block, None, switch="ffn_gate_inp_shexp")
         else:
-            (result,) = block.project(
-                block.gated(mean, self.ffn_widths[at], "silu", None), {"ffn_down": self.width}
-            )
+            hidden = block.gated(mean, self.ffn_widths[at], "silu", None)
+            (result,) = block.project(hidden, {"ffn_down": self.width})
         return x, Branch(result, by, x)
 
     def index(self, x: Activation, block: Block, at: int, chooses: bool = True) -> list[Activation]:
@@ -232,7 +232,7 @@ class Qwen4Head(NextLayer):
         return run.join(*(block.project(pair, {ENTRY: width})[0] for pair in pairs))
 
     def store(self, x: Activation, block: Block) -> None:
-        _, mean, _ = self.family.enter(Branch(x), block, "hc_attn")
+        _, mean = self.family.read(block.run, Branch(x), f"blk.{block.index}.hc_attn")
         self.family.index(mean, block, -1, chooses=False)
         self.family.store(mean, block, -1, None, {"block": self.family.block_size})
 
@@ -240,6 +240,6 @@ class Qwen4Head(NextLayer):
         run, family = block.run, self.family
         _, branch = family.token_mixer(Branch(x), block, -1, recurrent=False)
         _, branch = family.channel_mixer(branch, block, -1)
-        x, mean, _ = family.read(run, branch, f"blk.{block.index}.nextn.hc_head")
+        x, mean = family.read(run, branch, f"blk.{block.index}.nextn.hc_head")
         exchange_hidden(run, x)
         run.recorder.add(Head(x=mean, norm=None, linear=self.output(block), stream=x))
