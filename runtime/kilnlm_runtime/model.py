@@ -14,13 +14,14 @@ from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.engine.batcher import LONG_RUN, SHORT_RUN, Batcher
 from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.engine import Engine
-from kilnlm_runtime.engine.loading import open_encoder, open_engine, up_to_date
+from kilnlm_runtime.engine.loading import open_encoder, open_engine, open_tower, up_to_date
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import Options, checked_chat_options, checked_options
 from kilnlm_runtime.generation.prompt_rows import Embedding, Encoded
 from kilnlm_runtime.generation.prompts import JobMaker, Prompt, token_ids
 from kilnlm_runtime.generation.results import Part, Result
+from kilnlm_runtime.images.spans import Span
 from kilnlm_runtime.tokenizer.tokenizer import SCORES_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
 
 
@@ -92,9 +93,10 @@ class Model:
             raise UsageError("An encoder has no tokens to guess. Leave the draft out.")
         self.tokenizer = _checked_tokenizer(self.bundle)
         self.jobs = JobMaker(manifest, self.tokenizer, (self.encoder or self.engine).context)
-        drafts = [] if draft is None else [self._draft_engine(up_to_date(Bundle(draft)), threads)]
+        small = None if draft is None else self._draft_engine(up_to_date(Bundle(draft)), threads)
         if not self.encoder:
-            self.batcher = Batcher(self.engine, self.tokenizer.control_tokens, *drafts)
+            tower = open_tower(self.bundle, target, threads) if manifest.vision else None
+            self.batcher = Batcher(self.engine, self.tokenizer.control_tokens, small, tower)
 
     @property
     def runner(self) -> Batcher | Encoder:
@@ -194,10 +196,10 @@ class Model:
         self._run(jobs, progress)
         return np.array([job.rows.score for job in jobs if isinstance(job.rows, Encoded)], np.float32)
 
-    def logits(self, tokens: Iterable[int]) -> np.ndarray:
+    def logits(self, tokens: Iterable[int], images: Sequence[Span] = ()) -> np.ndarray:
         """Float32 [len(tokens), vocab], from the compiled module."""
         self.jobs.mode(Options(mode="kv"))
-        return self.batcher.logits(token_ids(tokens))
+        return self.batcher.logits(token_ids(tokens), images)
 
     def close(self) -> None:
         """Free the weights and the cache now. Any later call fails, as does a stream that is under way."""

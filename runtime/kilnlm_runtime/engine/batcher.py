@@ -3,23 +3,24 @@
 import threading
 import time
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.abi import Arithmetic
-from kilnlm_runtime.bundle.manifest import Plan
-from kilnlm_runtime.engine.choosing import Choice, Chosen, choose, choose_on_host
-from kilnlm_runtime.engine.engine import Engine, Row, not_finite, sequence_rows
-from kilnlm_runtime.engine.scheduler import Running, Scheduler
+from kilnlm_runtime.engine.choosing import choose, choose_in_rounds, choose_on_host
+from kilnlm_runtime.engine.details import Images, uncut
+from kilnlm_runtime.engine.engine import Engine, sequence_rows
+from kilnlm_runtime.engine.image_feed import ImageFeed
+from kilnlm_runtime.engine.job_rows import JobRows, accept, by_arithmetic, choices_of, failing, take, timed
+from kilnlm_runtime.engine.scheduler import Running, Scheduler, joined
 from kilnlm_runtime.engine.speculation.costs import StepCosts
-from kilnlm_runtime.engine.speculation.speculator import Speculator
-from kilnlm_runtime.errors import DeviceMemoryError, KilnError
+from kilnlm_runtime.engine.speculation.speculator import Rounds, Speculator
+from kilnlm_runtime.engine.tower import Tower
+from kilnlm_runtime.errors import DeviceMemoryError
 from kilnlm_runtime.generation.job import Job
-from kilnlm_runtime.generation.results import TokenLogprob
+from kilnlm_runtime.images.spans import Span
 
 # A call has a fixed cost, so decoding takes several steps in each: about this many seconds' worth.
 SHORT_RUN = 0.025  # when somebody reads the text as it comes
@@ -29,41 +30,30 @@ _LEAST_PROMPT_ROWS = 8  # fewer would take no less time
 _PAUSE_STEPS = 5.5  # how long a step with prompts in it may take, in plain steps, while others are read
 
 
-class _Part(NamedTuple):
-    """One job's rows in a call."""
-
-    running: Running
-    rows: list[Row]
-    completes: bool  # whether the last of them gives the job's next token
-    draft: list[int]
-
-    @property
-    def job(self) -> Job:
-        return self.running.job
-
-    @property
-    def is_answer(self) -> bool:
-        return self.rows[0].position >= len(self.job.prompt)
-
-    def asking_rows(self) -> list[Row]:
-        """Those whose tokens are chosen: the last, if it completes the job's text, and the draft's."""
-        _, slot, position = last = self.rows[-1]
-        return [last, *sequence_rows(self.draft, slot, position + 1)] if self.completes else []
-
-
 class Batcher:
     """Jobs join and leave between steps. Any thread may add a job, cancel one or take a step."""
 
     def __init__(
-        self, engine: Engine, control_tokens: Collection[int], draft_engine: Engine | None = None
+        self,
+        engine: Engine,
+        control_tokens: Collection[int],
+        draft_engine: Engine | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self._engine, self._scheduler = engine, Scheduler(engine, control_tokens)
         self._engines = [engine, draft_engine] if draft_engine else [engine]
         self._lock = threading.RLock()
         self._costs = StepCosts()
-        self._speculator = Speculator(engine, self._costs, draft_engine)
+        self._speculator = Speculator(engine, self._costs, control_tokens, draft_engine)
+        self.tower, self._images = tower, ImageFeed(engine, tower)
         self._prompt_rows = _LEAST_PROMPT_ROWS  # that fit a pause
         self._last_step: float | None = None
+
+    @property
+    def backed_bytes(self) -> int:
+        """What it has taken since it was loaded. It takes no lock."""
+        slots = self._engine.slots
+        return (slots.pool.backed_bytes if slots.count else 0) + self._images.backed_bytes
 
     def reserve(self, count: int) -> None:
         """Let `count` jobs run at once, or as many as the module takes."""
@@ -72,6 +62,8 @@ class Batcher:
 
     def add(self, job: Job, request: Hashable = None) -> None:
         """Requests get even shares of the slots. By default a job is a request of its own."""
+        with failing([job]):
+            self._images.check(job.images)
         self._scheduler.arriving.append((job, request or job))
 
     def withdraw(self, job: Job, request: Hashable) -> None:
@@ -92,17 +84,33 @@ class Batcher:
 
     def redecode(self, job: Job) -> None:
         """Advance a job by one token with the stateless graph, which needs no slot."""
-        with self._lock, _failing([job]), _timed([job]):
-            _take(job, int(self._engine.redecode(job.prompt + job.tokens)[-1]))
+        with self._lock, failing([job]), timed([job]):
+            take(job, int(self._engine.redecode(job.prompt + job.tokens)[-1]))
 
-    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+    def logits(self, tokens: Sequence[int], images: Sequence[Span] = ()) -> np.ndarray:
         with self._lock:
             self._begin()
-            slot, slots = self._scheduler.free_slot(), self._engine.slots
+            self._images.check(images)
+            engine, slot = self._engine, self._scheduler.free_slot()
+            rows, pieces = sequence_rows(tokens, slot), list[np.ndarray]()
             try:
-                return self._engine.logits(sequence_rows(tokens, slot))
+                if not (images and self.tower):
+                    return engine.logits(rows)
+                engine.details.images[slot] = Images(images, {s.digest: self.tower.encode(s) for s in images})
+                while (start := sum(map(len, pieces))) < len(rows):
+                    pieces.append(engine.logits(rows[start : uncut(images, start + engine.chunk)]))
+                return np.concatenate(pieces)
             finally:
-                slots.keep(slot, 0)
+                engine.slots.keep(slot, 0)
+                engine.details.images.pop(slot, None)
+
+    def vacate(self) -> None:
+        """Let go of the jobs that have ended and of all that is cached, and give their memory back."""
+        with self._lock:
+            self._images.rest(forget=True)
+            if self._engine.slots.count:
+                self._scheduler.retire()
+                self._scheduler.give_back(everything=True)
 
     def rest(self) -> None:
         """If there has been no step for a while, give memory back."""
@@ -112,6 +120,7 @@ class Batcher:
             if time.monotonic() - (self._last_step or 0) >= IDLE_SECONDS and self._engine.slots.count:
                 self._scheduler.retire()
                 self._scheduler.give_back()
+                self._images.rest()
         finally:
             self._lock.release()
 
@@ -119,6 +128,9 @@ class Batcher:
         with self._lock:
             for engine in self._engines:
                 engine.close()
+            self._images.rest(forget=True)
+            if self.tower:
+                self.tower.close()
             self._scheduler = Scheduler(self._engine, ())
 
     def _begin(self) -> None:
@@ -129,6 +141,10 @@ class Batcher:
         self._last_step = time.monotonic()
 
     def _step(self, running: list[Running], seconds: float) -> None:
+        if blind := [each for each in running if each.job.images and self._images.lacking(each)]:
+            running = [each for each in running if each not in blind]
+            pause = _PAUSE_STEPS * (self._costs.plain(len(running)) or 0)
+            self._encode(self._images.next_of(blind), max(seconds, pause, SHORT_RUN))
         ready = [each for each in running if each.job.tokens and each.missing == 1]
         # Short prompts go first, and do not wait for the whole of a long one.
         behind = sorted((each for each in running if each not in ready), key=lambda each: each.missing)
@@ -147,22 +163,39 @@ class Batcher:
                 ready, behind, _PAUSE_STEPS * plain_seconds if paced and plain_seconds else None
             )
 
+    def _encode(self, running: Running, seconds: float) -> None:
+        try:
+            with failing([running.job]), timed([running.job]):
+                self._images.advance(running, seconds)
+        except DeviceMemoryError:
+            before = self._engine.slots.pool.backed_bytes
+            self._scheduler.give_back(everything=True)
+            if self._engine.slots.pool.backed_bytes == before:
+                raise
+
     def _decode(self, ready: list[Running], seconds: float) -> None:
         jobs = [each.job for each in ready]
         most = min(map(self._scheduler.steps_allowed, ready), default=1)
+        loops = len(ready) == 1 and self._speculator.loops(jobs[0])
+        if loops and (rounds := self._speculator.rounds(ready[0], _run_seconds(jobs, seconds), most)):
+            return self._call_rounds(ready[0], rounds)
         drafts: list[list[int]] = [[] for _ in ready]
         # The fastest sums for a larger batch follow its count of rows, which drafts would change.
         if len(ready) <= (self._engine.plan.answer_rows or len(ready)):
-            with _failing(jobs), _timed(jobs):
-                drafts = [draft[: most - 1] for draft in self._speculator.drafts(ready)]
+            with failing(jobs), timed(jobs):
+                longest = min(most - 1, self._engine.longest_draft)
+                drafts = [draft[:longest] for draft in self._speculator.drafts(ready)]
         if ready := [each for each in ready if not each.job.done]:
             steps = 1 if any(drafts) else min(self._run_length(jobs, seconds), most)
             self._call(self._parts(ready, len(ready), steps, dict(zip(jobs, drafts, strict=True))), steps)
 
     def _step_with_prompts(self, ready: list[Running], behind: list[Running], pause: float | None) -> None:
         """`pause` is how many seconds it should take."""
-        started, room = time.perf_counter(), self._engine.plan.chunk - len(ready)
-        allowed = min(room, self._prompt_rows) if pause else room
+        if (least := behind[0].least_rows) > self._engine.chunk - len(ready):
+            self._call(self._parts(ready, len(ready)))
+            ready = []
+        started, room = time.perf_counter(), self._engine.chunk - len(ready)
+        allowed = min(room, max(self._prompt_rows, least)) if pause else room
         if behind[0].job.reads and not behind[0].job.tokens:
             self._call(self._parts(ready, len(ready)))
             taken = self._read(behind[0], allowed)
@@ -181,35 +214,35 @@ class Batcher:
 
     def _parts(
         self, jobs: list[Running], room: int, steps: int = 1, drafts: Mapping[Job, list[int]] = {}
-    ) -> list[_Part]:
+    ) -> list[JobRows]:
         """The next rows of each job in turn, up to `room` in all."""
         parts = []
         for running in jobs:
             job, slot, known = running.job, running.slot, len(running.cached)
             if count := self._scheduler.rows_allowed(running, room):
                 draft = drafts.get(job, [])
-                if steps > 1 or draft:  # the call may go further than the job does
+                if steps > 1:  # the call may go further than the job does
                     self._engine.slots.mark(slot)
                 self._engine.slots.prepare(slot, known, known + count + len(draft) + steps - 1)
-                rows = sequence_rows(_tokens_from(job, known, count), slot, known)
-                parts.append(_Part(running, rows, count == running.missing, draft))
+                rows = sequence_rows(joined(job.prompt, job.tokens, known, count), slot, known)
+                parts.append(JobRows(running, rows, count == running.missing, draft))
                 room -= count
         return parts
 
-    def _call(self, parts: list[_Part], steps: int = 1) -> None:
+    def _call(self, parts: list[JobRows], steps: int = 1) -> None:
         decoding = all(part.job.tokens and part.completes and len(part.rows) == 1 for part in parts)
         seconds = []
-        for arithmetic, own in _by_arithmetic(parts, self._engine.plan):
+        for arithmetic, own in by_arithmetic(parts, self._engine.plan):
             with self._engine.using(arithmetic):
                 seconds.append(self._call_together(own, steps))
         if decoding and seconds and all(seconds):
             self._costs.record(len(parts), sum(len(part.draft) for part in parts), sum(seconds))
 
-    def _call_together(self, parts: list[_Part], steps: int) -> float:
+    def _call_together(self, parts: list[JobRows], steps: int) -> float:
         """Returns the seconds for each step, or 0 if none gave tokens."""
         jobs, started, seconds = [part.job for part in parts], time.perf_counter(), 0.0
-        with _failing(jobs), _timed(jobs):
-            choices = [_choices(part) for part in parts]
+        with failing(jobs), timed(jobs):
+            choices = [choices_of(part) for part in parts]
             rows = [row for part in parts for row in part.rows[: len(part.rows) - part.completes]]
             rows += [row for part in parts for row in part.asking_rows()]
             runs = []
@@ -220,33 +253,50 @@ class Batcher:
             elif rows:
                 self._engine.prefill(rows)
             for part, own in zip(parts, choices, strict=True):
-                with _failing([part.job]):
-                    _accept(part, [chosen for run in runs[: len(own)] for chosen in run], own)
+                with failing([part.job]):
+                    accept(part, [chosen for run in runs[: len(own)] for chosen in run], own)
                 del runs[: len(own)]
         return seconds
+
+    def _call_rounds(self, running: Running, rounds: Rounds) -> None:
+        (part,), job = self._parts([running], 1, rounds.steps + rounds.drafts), running.job
+        known, started = len(running.cached), time.perf_counter()
+        with self._engine.using(Arithmetic.AS_ANSWER), failing([job]), timed([job]):
+            (choice,) = choices_of(part)
+            run, count = choose_in_rounds(self._engine, part.rows[0], choice, *rounds, job.end_tokens)
+            self._speculator.learn(job, rounds.drafts, count, len(run), time.perf_counter() - started)
+            accept(part, run, [choice])
+            job.timings.drafted_tokens += count * rounds.drafts
+            job.timings.accepted_tokens += (len(run) - count) * (len(running.cached) - known) // len(run)
 
     def _read(self, running: Running, room: int) -> int:
         """Hand the job some rows of its prompt, and return their count."""
         job, parts = running.job, self._parts([running], room)
         compute = self._engine.logits if job.reads == "logits" else self._engine.hidden
         for part in parts:
-            with _failing([job]), _timed([job]):
+            with failing([job]), timed([job]):
                 with self._engine.using(Arithmetic.AS_PROMPT if running.seeded else Arithmetic.FASTEST):
                     values = compute(part.rows)
                 job.read(part.rows[0].position, values)
-                choices = [] if job.done else _choices(part)
-                _accept(part, [choose_on_host(values[-1], choice) for choice in choices], choices)
+                choices = [] if job.done else choices_of(part)
+                accept(part, [choose_on_host(values[-1], choice) for choice in choices], choices)
         return sum(len(part.rows) for part in parts)
 
     def _run_length(self, jobs: list[Job], seconds: float) -> int:
-        if any(job.mask() is not None or (job.sampler and job.sampler.forgets) for job in jobs):
+        if not (seconds := _run_seconds(jobs, seconds)):
             return 1
-        if any(job.options.stop for job in jobs):  # the steps after a stop string are wasted
-            seconds = min(seconds, SHORT_RUN)
         most = [int(seconds / (self._costs.plain(len(jobs)) or LONG_RUN)), *(job.remaining for job in jobs)]
         if any(map(self._speculator.applies, jobs)):
             most.append(self._speculator.patience(len(jobs)))
         return max(1, min(most))
+
+
+def _run_seconds(jobs: list[Job], seconds: float) -> float:
+    """For how long a call may go on by itself."""
+    if any(job.mask() is not None or (job.sampler and job.sampler.forgets) for job in jobs):
+        return 0
+    # The steps after a stop string are wasted.
+    return min(seconds, SHORT_RUN) if any(job.options.stop for job in jobs) else seconds
 
 
 def _watch(batcher: "weakref.ref[Batcher]") -> None:
@@ -257,87 +307,3 @@ def _watch(batcher: "weakref.ref[Batcher]") -> None:
             return
         alive.rest()
         del alive
-
-
-def _by_arithmetic(parts: list[_Part], plan: Plan) -> list[tuple[Arithmetic, list[_Part]]]:
-    """The calls for a step. A job without a seed takes whichever arithmetic spares a call."""
-    if len(parts) <= plan.answer_rows and all(p.is_answer and len(p.rows) <= plan.batch for p in parts):
-        return [(Arithmetic.AS_ANSWER, parts)]  # so that drafts, and rows that go in again, change nothing
-    answers, rest = list[_Part](), list[_Part]()
-    for part in parts:
-        (answers if part.running.seeded and part.is_answer else rest).append(part)
-    other = Arithmetic.AS_PROMPT if any(part.running.seeded for part in rest) else Arithmetic.FASTEST
-    return [call for call in ((Arithmetic.AS_ANSWER, answers), (other, rest)) if call[1]]
-
-
-def _choices(part: _Part) -> list[Choice]:
-    """One for each of its asking rows. The draft is cut to what the job's grammar allows."""
-    job, draft = part.job, part.draft
-    if not part.completes:
-        return []
-    masks = [job.mask(), *[None] * len(draft)]
-    if draft and masks[0] is not None:
-        masks[1:] = job.masks_after(draft)
-        del draft[len(masks) - 1 :]
-    job.timings.drafted_tokens += len(draft)
-    return [Choice(job.sampler, mask, job.options.logprobs, draft[:at]) for at, mask in enumerate(masks)]
-
-
-def _tokens_from(job: Job, start: int, count: int) -> list[int]:
-    """Of its prompt and its answer, joined."""
-    first = max(start - len(job.prompt), 0)
-    return (job.prompt[start : start + count] + job.tokens[first : first + count])[:count]
-
-
-def _accept(part: _Part, run: list[Chosen], choices: list[Choice]) -> None:
-    """`run` is of several steps, or of a draft's rows. A token counts if its row had the one before it."""
-    running, job, given = part.running, part.job, [row.token for row in part.rows]
-    if not run:
-        running.cached += given
-    for index, (token, logprob) in enumerate(run):
-        if job.done:
-            return
-        if index:
-            unmasked = not part.draft or choices[index].mask is None
-            guessed = not part.draft or given == part.draft[index - 1 : index]
-            if not guessed or running.missing > 1 or (unmasked and job.mask() is not None):
-                return
-            job.timings.accepted_tokens += bool(part.draft)
-        if token == abi.NOT_FINITE:
-            raise not_finite()
-        # A job takes its token before the slot records the input, so an interrupt in between loses nothing.
-        _take(job, token, logprob)
-        running.cached += given
-        given = [token]
-
-
-def _take(job: Job, token: int, logprob: TokenLogprob | None = None) -> None:
-    before = len(job.tokens)
-    job.accept(token, logprob)
-    if before:  # forced tokens count, and so does an end token, which the job does not keep
-        job.timings.decode_tokens += max(len(job.tokens) - before, 1)
-
-
-@contextmanager
-def _timed(jobs: list[Job]) -> Iterator[None]:
-    """Prefill gives a job's first token."""
-    started, counts = time.perf_counter(), [len(job.tokens) for job in jobs]
-    yield
-    elapsed = time.perf_counter() - started
-    for job, before in zip(jobs, counts, strict=True):
-        if before:
-            job.timings.decode_seconds += elapsed
-        else:
-            job.timings.prefill_seconds += elapsed
-
-
-@contextmanager
-def _failing(jobs: list[Job]) -> Iterator[None]:
-    """A failed call ends the jobs that were in it, and no others. A lack of memory is the scheduler's."""
-    try:
-        yield
-    except DeviceMemoryError:
-        raise
-    except KilnError as error:
-        for job in jobs:
-            job.error = error

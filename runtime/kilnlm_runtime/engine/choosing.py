@@ -42,6 +42,17 @@ def choose(
     return [[choose_on_host(*pair)] for pair in zip(logits, choices, strict=True)]
 
 
+def choose_in_rounds(
+    engine: Engine, row: Row, choice: Choice, drafts: int, steps: int, vocabulary: int, stop: Sequence[int]
+) -> tuple[list[Chosen], int]:
+    """As `choose` for one row with no mask, through the module's `speculate`. Returns its rounds too."""
+    alternatives = -1 if choice.alternatives is None else min(choice.alternatives, engine.vocab)
+    words, rounds = engine.speculate(
+        row, drafts, steps, vocabulary, stop, _records([choice], steps), alternatives
+    )
+    return _read(words, choice.alternatives), rounds
+
+
 def _records(choices: Sequence[Choice], steps: int) -> list[np.ndarray]:
     if not any(choice.sampler for choice in choices):
         return []

@@ -1,7 +1,6 @@
 """Runs an encoder's module. Waiting texts share calls, and a long call is taken a few ops at a time."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import chain
@@ -9,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilnlm_runtime.bundle import abi
-from kilnlm_runtime.bundle.manifest import Plan
-from kilnlm_runtime.devices.lifetime import Held
+from kilnlm_runtime.bundle.manifest import EncoderPlan, Plan
 from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.engine.batcher import SHORT_RUN
-from kilnlm_runtime.errors import DeviceMemoryError, KilnError, NumericalError
+from kilnlm_runtime.engine.op_runner import OpRunner
+from kilnlm_runtime.errors import KilnError, NumericalError
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.prompt_rows import Encoded
 
@@ -28,7 +26,7 @@ def encoder_arguments(texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray]:
     """The `tokens` and `lengths` of the module's entry points."""
     lengths = np.array([len(text.tokens) for text in texts], np.int32)
     tokens = np.zeros((2, lengths.sum()), np.int32)
-    tokens[0] = list(chain.from_iterable(text.tokens for text in texts))
+    tokens[0] = np.fromiter(chain.from_iterable(text.tokens for text in texts), np.int32)
     for text, end in zip(texts, lengths.cumsum().tolist(), strict=True):
         tokens[1, end - text.second : end] = 1
     return tokens, lengths
@@ -37,21 +35,32 @@ def encoder_arguments(texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray]:
 class _Lane:
     """Texts that wait, and the call that is under way."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: LoadedModule, plan: EncoderPlan) -> None:
         self.waiting: deque[Job] = deque()
         self.jobs: list[Job] = []
-        self.arguments: list[Held] = []
-        self.scratch: Held | None = None
-        self.rows = self.next_op = 0
-        self.op_seconds = 1e-4  # for one row, as last measured
+        self.runner, self._most = OpRunner(module, plan), plan.rows
 
     def take_texts(self) -> list[Text]:
-        self.jobs, self.rows, self.next_op = [], 0, 0
-        while self.waiting and (not self.jobs or self.rows + len(self.waiting[0].prompt) <= abi.ENCODER_ROWS):
+        self.jobs, rows = [], 0
+        while self.waiting and (not self.jobs or rows + len(self.waiting[0].prompt) <= self._most):
             if not (job := self.waiting.popleft()).done:
                 self.jobs.append(job)
-                self.rows += len(job.prompt)
+                rows += len(job.prompt)
         return [Text(job.prompt, _encoded(job).second) for job in self.jobs]
+
+    def advance(self, seconds: float) -> None:
+        if not self.jobs:
+            if not (texts := self.take_texts()):
+                return
+            try:
+                self.runner.begin(encoder_arguments(texts))
+            except KeyboardInterrupt:
+                self.waiting.extendleft(reversed(self.jobs))
+                self.jobs = []
+                raise
+        if (result := self.runner.advance(seconds)) is not None:
+            for job, values, finite in zip(self.jobs, result, np.isfinite(result).all(1), strict=True):
+                _finish(job, values, finite)
 
 
 class Encoder:
@@ -60,14 +69,14 @@ class Encoder:
     def __init__(self, module: LoadedModule, plan: Plan, context: int) -> None:
         assert plan.encoder
         self.module, self.plan, self.context = module, plan.encoder, context
-        self._short, self._long = _Lane(), _Lane()
+        self._short, self._long = _Lane(module, self.plan), _Lane(module, self.plan)
         self._lanes = deque([self._short, self._long])
         self._lock = threading.Lock()
 
     @property
     def backed_bytes(self) -> int:
-        """Of a long text's scratch, which is its own."""
-        return self._long.rows * self.plan.row_bytes if self._long.scratch else 0
+        """Of the scratch that has grown."""
+        return self._short.runner.scratch_bytes + self._long.runner.scratch_bytes
 
     def encode(self, texts: Sequence[Text]) -> np.ndarray:
         """In one call of the entry point that other programs use. Nothing is checked."""
@@ -79,7 +88,7 @@ class Encoder:
         """It has no slots."""
 
     def add(self, job: Job, request: Hashable = None) -> None:
-        (self._short if len(job.prompt) <= abi.ENCODER_ROWS else self._long).waiting.append(job)
+        (self._short if len(job.prompt) <= self.plan.rows else self._long).waiting.append(job)
 
     def withdraw(self, job: Job, request: Hashable) -> None:
         """A cancelled job is passed over when its turn comes, but a call under way may hold much memory."""
@@ -93,7 +102,7 @@ class Encoder:
                 self._retire(lane)
                 if lane.jobs or lane.waiting:
                     try:
-                        self._advance(lane, seconds)
+                        lane.advance(seconds)
                     except KilnError as error:
                         for job in lane.jobs:
                             job.error = error.with_traceback(None)
@@ -102,40 +111,14 @@ class Encoder:
     def close(self) -> None:
         with self._lock:
             for lane in self._lanes:
-                lane.arguments, lane.scratch = [], None
+                lane.runner.release()
             self.module.close()
 
     def _retire(self, lane: _Lane) -> None:
         if all(job.done for job in lane.jobs):
-            lane.jobs, lane.arguments = [], []
+            lane.jobs = []
             if lane is self._long:
-                lane.scratch = None
-
-    def _advance(self, lane: _Lane, seconds: float) -> None:
-        if not lane.jobs:
-            if not (texts := lane.take_texts()):
-                return
-            lane.arguments = list(map(self.module.upload, encoder_arguments(texts)))
-        lane.scratch = lane.scratch or self._new_scratch(max(lane.rows, abi.ENCODER_ROWS))
-        first, started = lane.next_op, time.perf_counter()
-        end = min(first + max(int(seconds / (lane.op_seconds * lane.rows)), 1), self.plan.ops)
-        lane.next_op = 0  # ops work in place, so after Ctrl-C the call must start again
-        result, lane.scratch = self.module.call("encode_ops", *lane.arguments, first, end, lane.scratch)
-        measured = (time.perf_counter() - started) / ((end - first) * lane.rows)
-        # Ops differ, so a quick one must not let many slow ones follow it.
-        lane.op_seconds = max(measured, lane.op_seconds / 2)
-        if end < self.plan.ops:
-            lane.next_op = end
-        else:
-            for job, values in zip(lane.jobs, self.module.download(result), strict=True):
-                _finish(job, values)
-
-    def _new_scratch(self, rows: int) -> Held:
-        if rows > abi.ENCODER_ROWS and (size := rows * self.plan.row_bytes) > self.module.free_memory():
-            raise DeviceMemoryError(
-                f"A text of {rows} tokens needs {size >> 20}MiB more. Shorten it, or free some memory."
-            )
-        return self.module.call("new_scratch", rows)
+                lane.runner.release()
 
 
 def _encoded(job: Job) -> Encoded:
@@ -143,8 +126,8 @@ def _encoded(job: Job) -> Encoded:
     return job.rows
 
 
-def _finish(job: Job, values: np.ndarray) -> None:
-    if np.isfinite(values).all():
+def _finish(job: Job, values: np.ndarray, finite: bool) -> None:
+    if finite:
         _encoded(job).add(0, values[None])
         job.finish_reason = "length"
     else:

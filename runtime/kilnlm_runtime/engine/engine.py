@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.bundle.state import DETAILED_ROWS
 from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_runtime.engine.details import Details
 from kilnlm_runtime.engine.slots import Slots
 from kilnlm_runtime.errors import (
     ContextFullError,
@@ -20,6 +23,7 @@ from kilnlm_runtime.errors import (
 )
 
 _NO_LINES = ((-1,),)  # as records, too narrow to be any; as masks, either that or a mask of all
+_SLOT_BITS = (1 << abi.ARITHMETIC_SHIFT) - 1
 
 
 class Row(NamedTuple):
@@ -40,12 +44,25 @@ class Engine:
     ) -> None:
         self.module, self.plan = module, plan
         self.vocab, self.context, self.seq = vocab, context, seq
-        self.slots = Slots(module, plan)
+        self.slots, self.details = Slots(module, plan), Details(plan.details_at)
         self._constants: dict[tuple, Any] = {}
         # A longer text has other RoPE factors from its start. Its call shows that, or `long_slots` does.
         self.short_context = short_context or 1 << 31
         self.long_slots: set[int] = set()
         self._arithmetic = abi.Arithmetic.FASTEST
+
+    @property
+    def chunk(self) -> int:
+        """The most rows in one call."""
+        return min(self.plan.chunk, DETAILED_ROWS) if self.plan.details_at else self.plan.chunk
+
+    @property
+    def longest_draft(self) -> int:
+        """That one call can check, and then forget."""
+        state = self.plan.state
+        return (state.rewind if state.recurrent else self.plan.batch - 1) * (
+            "choose" in self.plan.entry_points
+        )
 
     @contextmanager
     def using(self, arithmetic: abi.Arithmetic) -> Iterator[None]:
@@ -63,6 +80,7 @@ class Engine:
 
     def close(self) -> None:
         self.slots, self._constants = Slots(self.module, self.plan), {}
+        self.details.images.clear()
         self.module.close()
 
     def prefill(self, rows: Sequence[Row]) -> int:
@@ -113,7 +131,48 @@ class Engine:
         arguments = len(rows) - last, steps, self._stop_list(stop), *lines, alternatives
         words = self.module.download(self._step("choose", chunk, *arguments))
         _whole(words[..., 0])
+        self._note_guesses(chunk[:, len(rows) - last :])
         return self._taken(rows, words[..., 0], words)
+
+    def draft(self, rows: Sequence[Row], steps: int, vocabulary: int | None = None) -> np.ndarray:
+        """The greedy tokens of the model's own head, as [steps, rows]. The rows are not cached.
+
+        They are among the first `vocabulary`, or negative from where the head has failed.
+        """
+        chunk = self._for_head(rows, steps)
+        return _whole(self.module.download(self._step("draft", chunk, steps, vocabulary or self.vocab)))
+
+    def draft_logits(self, rows: Sequence[Row]) -> np.ndarray:
+        """Of one step of the head, as [rows, vocab]. A further one may follow it."""
+        logits = self.module.download(self._step("draft_logits", self._for_head(rows, 1)))
+        if not np.isfinite(logits).all():
+            _whole(logits[:, 0].view(np.int32))
+            raise not_finite()
+        return logits
+
+    def speculate(
+        self,
+        row: Row,
+        drafts: int,
+        steps: int,
+        vocabulary: int | None = None,
+        stop: Sequence[int] = (),
+        records: Sequence[np.ndarray] = (),
+        alternatives: int = -1,
+    ) -> tuple[np.ndarray, int]:
+        """What `choose` gives for the row, as [steps taken, words], and how many rounds that took.
+
+        In each, the head drafts so many tokens, and one step checks them.
+        """
+        self._require("speculate")
+        if not 1 <= drafts <= abi.MAX_DRAFT:
+            raise UsageError(f"A round takes from 1 to {abi.MAX_DRAFT} drafts.")
+        chunk = self._run_of(sequence_rows([row.token] * (1 + drafts), *row[1:]), 1, steps, apart=False)
+        arguments = steps, vocabulary or self.vocab, self._stop_list(stop), self._lines(records), alternatives
+        words = self.module.download(self._step("speculate", chunk, *arguments))
+        taken = int(np.count_nonzero(_whole(words[:-1, 0]) != abi.NO_TOKEN))
+        self.slots.ended(row.slot, row.position + taken)
+        return words[:taken], int(words[-1, 0])
 
     def redecode(self, tokens: Sequence[int]) -> np.ndarray:
         """The greedy successor of each prefix of `tokens`, with no cache."""
@@ -145,6 +204,11 @@ class Engine:
             self.slots.ended(row.slot, row.position + taken)
         return run[:taken]
 
+    def _note_guesses(self, unskipped: np.ndarray) -> None:
+        if self.plan.state.rewind and unskipped.shape[1] > 1:
+            for slot, run in groupby((unskipped[1] & _SLOT_BITS).tolist()):
+                self.slots.ended(slot, self.slots.sequences[slot].length, len(list(run)) - 1)
+
     def _floats(self, name: str, rows: Sequence[Row], last: int, checked: bool) -> np.ndarray:
         skip, whole = len(rows) - last, np.empty(0, np.float32)
         for chunk in self._chunks(rows):
@@ -152,6 +216,7 @@ class Engine:
                 self._step("prefill", chunk)
             else:
                 piece = self.module.download(self._step(name, chunk, max(skip, 0)))
+                self._note_guesses(chunk[:, max(skip, 0) :])
                 if not np.isfinite(piece).all():
                     _whole(piece[:, 0].view(np.int32))  # read as a float, an error's token is a NaN
                     if checked:
@@ -171,6 +236,8 @@ class Engine:
 
     def _require(self, name: str) -> None:
         if name not in self.plan.entry_points:
+            if name in ("draft", "draft_logits", "speculate"):
+                raise UsageError("This bundle has no head that drafts. Name one with --draft at export.")
             remedy = f"Export it with --graph {'redecode' if name == 'redecode' else 'kv'} and custom kernels"
             raise UsageError(f"This bundle has no `{name}` entry point. {remedy}.")
 
@@ -197,14 +264,26 @@ class Engine:
         self.reserve(1)
         if apart and not last == len(rows) == len({row.slot for row in rows}):
             raise UsageError("Rows that decode together need a slot each.")
-        if len(rows) > self.plan.chunk or last > self.plan.batch or steps < 1:
+        if len(rows) > self.chunk or last > self.plan.batch or steps < 1:
             raise UsageError(
-                f"Take at least one step of at most {self.plan.chunk} rows, with {self.plan.batch} tokens."
+                f"Take at least one step of at most {self.chunk} rows, with {self.plan.batch} tokens."
             )
         (chunk,) = self._chunks(rows, steps)
         return chunk
 
-    def _chunks(self, rows: Sequence[Row], steps: int = 1) -> Iterator[np.ndarray]:
+    def _for_head(self, rows: Sequence[Row], steps: int) -> np.ndarray:
+        self._require("draft")
+        if (
+            not len(rows) == len({row.slot for row in rows}) <= abi.DRAFT_ROWS
+            or not 0 < steps <= abi.MAX_DRAFT
+        ):
+            raise UsageError(
+                f"A draft takes 1 to {abi.MAX_DRAFT} steps of at most {abi.DRAFT_ROWS} rows, in a slot each."
+            )
+        (chunk,) = self._chunks(rows, steps, cached=False)
+        return chunk
+
+    def _chunks(self, rows: Sequence[Row], steps: int = 1, cached: bool = True) -> Iterator[np.ndarray]:
         """Each has its memory when it comes."""
         self._check_tokens([row.token for row in rows])
         self.reserve(1)
@@ -218,15 +297,20 @@ class Engine:
             )
         if self.short_context < self.context:
             tokens += self.vocab * np.isin(slots, [*self.long_slots, *slots[positions >= self.short_context]])
-        for start in range(0, len(rows), self.plan.chunk):
-            chunk = np.ascontiguousarray(columns[:, start : start + self.plan.chunk], np.int32)
+        for start in range(0, len(rows), self.chunk):
+            chunk = np.ascontiguousarray(columns[:, start : start + self.chunk], np.int32)
             _, slots, positions = chunk.tolist()
-            first = dict(zip(slots[::-1], positions[::-1], strict=True))
-            for slot, position in dict(zip(slots, positions, strict=True)).items():
-                self.slots.prepare(slot, first[slot], position + steps)
-                self.slots.ended(slot, position + steps)
-            if self.module.ngrams and len(slots) > max(len(first), abi.DRAFT_ROWS):
+            starts = dict(zip(slots[::-1], positions[::-1], strict=True))
+            if not cached:  # the head's earlier steps may lie between
+                starts = {slot: min(at, self.slots.sequences[slot].length) for slot, at in starts.items()}
+            ends = {slot: at + steps for slot, at in dict(zip(slots, positions, strict=True)).items()}
+            for slot, end in ends.items():
+                self.slots.prepare(slot, starts[slot], end)
+            self.details.write(self.slots.pool, slots, positions)
+            if self.module.ngrams and len(slots) > abi.DRAFT_ROWS * len(ends):
                 self.module.ngrams.fetch(chunk[0])
+            for slot, end in (ends if cached else starts).items():
+                self.slots.ended(slot, end)
             chunk[1] += self._arithmetic << abi.ARITHMETIC_SHIFT
             yield chunk
 

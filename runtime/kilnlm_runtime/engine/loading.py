@@ -1,5 +1,6 @@
 """From a bundle to an engine: choose the module that suits this machine, check it, and load it."""
 
+from functools import partial
 from importlib import metadata
 from numbers import Integral
 from pathlib import Path
@@ -13,6 +14,7 @@ from kilnlm_runtime.devices.module import LoadedModule, runtime_version
 from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.engine import Engine
+from kilnlm_runtime.engine.tower import Tower
 from kilnlm_runtime.errors import BundleError, DeviceError, UsageError
 
 
@@ -81,6 +83,14 @@ def open_encoder(
     """Of a bundle that is up to date."""
     module, context = bundle.module(choose_target(bundle, target)), _context(bundle.manifest.model, context)
     return Encoder(_load(bundle, module, bundle.path / module.vmfb, threads), module.plan, context)
+
+
+def open_tower(bundle: Bundle, target: str | None = None, threads: int | None = None) -> Tower | None:
+    """Of a bundle that is up to date, if it has one. Nothing is read yet."""
+    if not (module := bundle.module(choose_target(bundle, target)).tower):
+        return None
+    load = partial(_load, bundle, module, bundle.path / module.vmfb, threads)
+    return Tower(load, module.plan, bundle.archive_bytes(module))
 
 
 def _load(

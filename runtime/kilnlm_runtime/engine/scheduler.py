@@ -7,7 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from kilnlm_runtime.bundle import abi
+from kilnlm_runtime.engine.details import Images, uncut
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.engine.prefixes import PrefixCache, common_length, cut_to
 from kilnlm_runtime.generation.job import Job
@@ -25,9 +28,28 @@ class Running:
     slot: int
     long: bool  # whether its text was past the engine's short context when it got the slot
     seeded: bool  # whether its prompt and its answer must each have their own `abi.Arithmetic`
-    cached: list[int] = field(default_factory=list)  # the tokens whose keys and values the slot holds
+    cached: list[int] = field(default_factory=list)  # as much of its `prompt` and answer as the slot holds
     awaited: "tuple[Running, int] | None" = None  # who is prefilling so many of its tokens
     stops: set[int] = field(default_factory=set)  # lengths at which its text is to go into the prefix cache
+    image_rows: dict[bytes, np.ndarray] = field(default_factory=dict)  # see `Images`
+
+    @cached_property
+    def prompt(self) -> list[int]:
+        """As the prefix cache knows it: an image's rows have a number of its content, below any token."""
+        prompt = self.job.prompt.copy() if self.job.images else self.job.prompt
+        for span in self.job.images:
+            prompt[span.start : span.end] = [~(int.from_bytes(span.digest) << 32 | span.columns)] * span.rows
+        return prompt
+
+    @property
+    def least_rows(self) -> int:
+        """In its next call."""
+        whole = (span.rows for span in self.job.images if span.sees_ahead and span.start == len(self.cached))
+        return next(whole, 1)
+
+    def advance(self, count: int) -> None:
+        """The slot holds so many more of its tokens."""
+        self.cached += joined(self.prompt, self.job.tokens, len(self.cached), count)
 
     @property
     def length(self) -> int:
@@ -41,7 +63,7 @@ class Running:
     @property
     def shareable(self) -> list[int]:
         """A seeded job's answer is summed in another way than the same tokens in a prompt would be."""
-        return self.job.prompt if self.seeded else self.job.prompt + self.job.tokens
+        return self.prompt if self.seeded else self.prompt + self.job.tokens
 
     @property
     def missing(self) -> int:
@@ -51,6 +73,12 @@ class Running:
     @property
     def shares(self) -> bool:
         return self.job.options.reuse_prefix and not self.job.reads
+
+
+def joined(prompt: list[int], answer: list[int], start: int, count: int) -> list[int]:
+    """So many tokens of the one after the other."""
+    first = max(start - len(prompt), 0)
+    return (prompt[start : start + count] + answer[first : first + count])[:count]
 
 
 class Scheduler:
@@ -112,7 +140,8 @@ class Scheduler:
         stops = [*running.stops] if self._layout.recurrent else []
         if running.seeded and len(running.cached) < len(running.job.prompt):
             stops.append(len(running.job.prompt))
-        return min([room, running.missing, *(stop - len(running.cached) for stop in stops)])
+        end = min([len(running.cached) + room, running.length, *stops])
+        return uncut(running.job.images, end) - len(running.cached)
 
     def steps_allowed(self, running: Running) -> int:
         """At most, before the context ends, or a short text becomes long and must be prefilled again."""
@@ -141,11 +170,11 @@ class Scheduler:
             self.set_aside(self.running[-1])
         return self._unused_slot()
 
-    def give_back(self) -> None:
+    def give_back(self, everything: bool = False) -> None:
         """The memory that holds nothing, and as many prefixes as it takes to leave the device its share."""
         pool = self._slots.pool
         pool.give_back()
-        while pool.is_large() and self.prefixes.evict():
+        while (everything or pool.is_large()) and self.prefixes.evict():
             pool.give_back()
 
     def _queue_arrivals(self) -> None:
@@ -162,6 +191,8 @@ class Scheduler:
         new = Running(job, request, self._unused_slot(), long, seeded)
         if long:
             self._engine.long_slots.add(new.slot)
+        if job.images:
+            self._engine.details.images[new.slot] = Images(job.images, new.image_rows)
         self._slots.keep(new.slot, 0)
         self.running.append(new)
         if not new.shares:
@@ -181,8 +212,11 @@ class Scheduler:
             other.stops.add(length)
         # A window or a recurrent state must be stored where later texts will part from this one.
         if any(cache.window or cache.recurrent for cache in self._layout.caches):
-            turn = cuts[min(bisect_left(cuts, len(job.prompt) - _TURN_ENDING), len(cuts) - 1)]
-            new.stops = {stop for stop in (turn, cut_to(cuts, max(common, length))) if stop > len(new.cached)}
+            likely = [len(job.prompt) - _TURN_ENDING, *(span.end for span in job.images[-1:])]
+            stops = [cuts[min(bisect_left(cuts, place), len(cuts) - 1)] for place in likely]
+            new.stops = {
+                stop for stop in (*stops, cut_to(cuts, max(common, length))) if stop > len(new.cached)
+            }
         if seeded and len(job.prompt) > len(new.cached):
             new.stops.add(len(job.prompt))
 
@@ -190,12 +224,14 @@ class Scheduler:
         """The tokens that a cache could spare the job, and the lengths at which it may take them."""
         job = running.job
         tokens = running.shareable[: running.length - 1]  # the last always runs, as no logits are kept
+        inside = {at for span in job.images if span.sees_ahead for at in range(span.start + 1, span.end)}
         if job.scope is None:
-            return tokens, range(len(tokens) + 1)
+            anywhere = range(len(tokens) + 1)
+            return tokens, [at for at in anywhere if at not in inside] if inside else anywhere
         # Any finer, and the count of cached tokens would let a client guess a prompt token by token.
         cuts = {at + 1 for at, token in enumerate(tokens) if token in self._control_tokens}
         cuts |= {*range(0, len(tokens) + 1, self._layout.page_positions), len(tokens) if job.tokens else 0}
-        return tokens, sorted(cuts)
+        return tokens, sorted(cuts - inside)
 
     def _take_prefix(self, running: Running) -> int:
         """Returns how many tokens it has in common with a cached text."""
@@ -226,6 +262,7 @@ class Scheduler:
             self._store(running, ended=bool(running.job.finish_reason and running.job.tokens))
         self._slots.keep(running.slot, 0)
         self._engine.long_slots.discard(running.slot)
+        self._engine.details.images.pop(running.slot, None)
         self.running.remove(running)
 
     def _store(self, running: Running, ended: bool = False) -> None:

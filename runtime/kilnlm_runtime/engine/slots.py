@@ -23,7 +23,8 @@ T = TypeVar("T")
 class Sequence:
     lines: Lines
     length: int = 0
-    # A recurrent state cannot be cut back, so a mark holds its page as it was: (length, place).
+    guesses: int = 0  # its last positions, which a recurrent state can still forget; see `SequenceState`
+    # It cannot be cut back further, so a mark holds its page as it was: (length, place).
     mark: tuple[int, int] | None = None
 
 
@@ -67,9 +68,10 @@ class Slots:
                 if page not in line or not self.pool.is_writable(line[page], max(start, page * size)):
                     self._own(line, page, self._layout.page_units(cache))
 
-    def ended(self, slot: int, end: int) -> None:
+    def ended(self, slot: int, end: int, guesses: int = 0) -> None:
         """After a call that wrote the positions up to `end`."""
-        self.sequences[slot].length = end
+        sequence = self.sequences[slot]
+        sequence.length, sequence.guesses = end, min(guesses, self._layout.rewind)
 
     def reachable(self, slot: int, length: int) -> int:
         """The longest prefix, up to `length`, that the slot can go back to."""
@@ -136,20 +138,23 @@ class Slots:
         """The places of its recurrent states, by their lengths."""
         assert self._recurrent is not None
         sequence = self.sequences[slot]
-        own = [(sequence.length, place) for place in sequence.lines[self._recurrent].values()]
+        lengths = range(sequence.length - sequence.guesses, sequence.length + 1)
+        own = [(length, place) for place in sequence.lines[self._recurrent].values() for length in lengths]
         return dict([sequence.mark, *own] if sequence.mark else own)
 
     def _return_to(self, slot: int, length: int) -> None:
         sequence = self.sequences[slot]
-        if self._recurrent is not None and length != sequence.length:
+        forgotten = sequence.length - length
+        if self._recurrent is not None and not 0 <= forgotten <= sequence.guesses:
             line, place = sequence.lines[self._recurrent], self._states(slot).get(length)
             self._drop(line, list(line))
             if length and place:
                 line[0], self._mapped = place, False
                 self.pool.hold(place)
-            if sequence.mark and sequence.mark[0] > length:
-                self._unmark(sequence)
-        sequence.length = length
+            sequence.guesses = forgotten = 0
+        if sequence.mark and sequence.mark[0] > length:
+            self._unmark(sequence)
+        sequence.length, sequence.guesses = length, max(sequence.guesses - forgotten, 0)
 
     def _unmark(self, sequence: Sequence) -> None:
         if sequence.mark:

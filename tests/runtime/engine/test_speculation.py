@@ -20,7 +20,7 @@ def row_cost(monkeypatch):
 
     def set_cost(cost):
         monkeypatch.setattr(StepCosts, "plain", lambda *_: 1.0)
-        monkeypatch.setattr(StepCosts, "ratio", lambda _, jobs, drafted: 1 + cost * drafted)
+        monkeypatch.setattr(StepCosts, "ratio", lambda _, jobs, drafted, looped=False: 1 + cost * drafted)
 
     set_cost(0.01)
     return set_cost

@@ -1,12 +1,12 @@
-"""The two sources of drafts. Each follows one job, and learns how often it is right."""
+"""Drafts from the text, or from a smaller model. Each follows one job, and learns how often it is right."""
 
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
 from typing import Protocol
 
 from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
 from kilnlm_runtime.engine.prefixes import common_length
+from kilnlm_runtime.engine.speculation.rates import Rate
 
 LONGEST_DRAFT = 15
 # The longer a repeat has gone on, the likelier it is to go on. These odds hold until the job's own are known.
@@ -22,30 +22,11 @@ _MODEL_ODDS = 0.65
 
 
 class Drafter(Protocol):
-    token_seconds: float  # the cost of drafting one
+    def cost(self, jobs: int, plain: float) -> float:
+        """Of drafting one token, in plain steps of so many jobs, which take `plain` seconds."""
 
-    def odds(self, history: Sequence[int]) -> list[float]:
+    def odds(self, history: list[int]) -> list[float]:
         """For each token that it could draft, the chance that it is right if those before it are."""
-
-    def draft(self, history: Sequence[int], count: int, slot: int) -> list[int]: ...
-
-
-class _Rate:
-    """A share of successes, which starts at a guess and forgets old trials."""
-
-    def __init__(self, guess: float) -> None:
-        self._guess, self._hits, self._trials = guess, 0.0, 0.0
-
-    @property
-    def value(self) -> float:
-        return (self._hits + 4 * self._guess) / (self._trials + 4)
-
-    def fade(self) -> None:
-        self._hits, self._trials = 0.98 * self._hits, 0.98 * self._trials
-
-    def add(self, hit: bool) -> None:
-        self.fade()
-        self._hits, self._trials = self._hits + hit, self._trials + 1
 
 
 class SuffixDrafter:
@@ -55,18 +36,19 @@ class SuffixDrafter:
     again in the rest of the script, as in renaming.
     """
 
-    token_seconds = 0.0
-
     def __init__(self) -> None:
         self._text = ""  # a character for each token, as strings are quick to search
-        self._rates = [_Rate(odds) for odds in _MATCH_ODDS.values()]
-        self._edit_rates = [_Rate(odds) for odds in _EDIT_ODDS]
+        self._rates = [Rate(odds) for odds in _MATCH_ODDS.values()]
+        self._edit_rates = [Rate(odds) for odds in _EDIT_ODDS]
         self._script = self._guess = ""
         self._matched = 0.0  # tokens before the script; those before an edit count for less
         self._edit = ""  # the tokens since the last one that matched
         self._replacements: dict[str, str] = {}
 
-    def odds(self, history: Sequence[int]) -> list[float]:
+    def cost(self, jobs: int, plain: float) -> float:
+        return 0.0
+
+    def odds(self, history: list[int]) -> list[float]:
         if new := "".join(map(chr, history[len(self._text) :])):
             for offset, (guessed, actual) in enumerate(zip(self._guess, new, strict=False)):
                 self._rate(offset).add(guessed == actual)
@@ -81,10 +63,10 @@ class SuffixDrafter:
             self._guess = self._script[len(self._edit) : len(self._edit) + LONGEST_DRAFT]
         return [self._rate(offset).value for offset in range(len(self._guess))]
 
-    def draft(self, history: Sequence[int], count: int, slot: int) -> list[int]:
+    def draft(self, history: list[int], count: int, slot: int) -> list[int]:
         return list(map(ord, self._guess[:count]))
 
-    def _rate(self, offset: int) -> _Rate:
+    def _rate(self, offset: int) -> Rate:
         if self._edit and not offset:
             return self._edit_rates[len(self._edit) > 1]
         return self._rates[bisect_right(_MATCH_LENGTHS, self._matched + offset) - 1]
@@ -131,23 +113,22 @@ class ModelDrafter:
 
     def __init__(self, engine: Engine, cached: dict[int, list[int]]) -> None:
         self._engine, self._cached = engine, cached
-        self._rate, self._start, self._guess = _Rate(_MODEL_ODDS), 0, list[int]()
+        self._rate, self._start, self._guess = Rate(_MODEL_ODDS), 0, list[int]()
         self.token_seconds = 0.0
 
-    def odds(self, history: Sequence[int]) -> list[float]:
-        self._rate.fade()  # so that it is tried again some time after it has failed
-        for guessed, actual in zip(self._guess, history[self._start :], strict=False):
-            self._rate.add(guessed == actual)
-            if guessed != actual:
-                break
+    def cost(self, jobs: int, plain: float) -> float:
+        return self.token_seconds / plain
+
+    def odds(self, history: list[int]) -> list[float]:
+        self._rate.judge(self._guess, history[self._start : self._start + len(self._guess)])
         self._guess = []
         # Until its cost is known, one token is all that is risked.
         return [self._rate.value] * min(
             self._engine.context - len(history), LONGEST_DRAFT if self.token_seconds else 1
         )
 
-    def draft(self, history: Sequence[int], count: int, slot: int) -> list[int]:
-        engine, cached, known = self._engine, self._cached[slot], list(history[:-1])
+    def draft(self, history: list[int], count: int, slot: int) -> list[int]:
+        engine, cached, known = self._engine, self._cached[slot], history[:-1]
         engine.reserve(slot + 1)
         kept = engine.slots.keep(slot, common_length(cached, known))
         del cached[kept:]

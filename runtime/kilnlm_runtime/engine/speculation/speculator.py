@@ -1,7 +1,8 @@
 """Decides how long each job's draft is: so that a step gives the most tokens for its time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -11,75 +12,146 @@ from kilnlm_runtime.engine.engine import Engine
 from kilnlm_runtime.engine.scheduler import Running
 from kilnlm_runtime.engine.speculation.costs import StepCosts
 from kilnlm_runtime.engine.speculation.drafters import Drafter, ModelDrafter, SuffixDrafter
+from kilnlm_runtime.engine.speculation.head import Head, HeadDrafter, Wish
 from kilnlm_runtime.generation.job import Job
 
 _LEAST_GAIN = 1.05  # for a draft to be tried, as its odds and its cost are only estimates
 _LOOK_SECONDS = 0.05  # the longest run of plain steps between two looks for a draft
+_TIMED_STEPS = 8  # in a plain run that is only there to be timed
+# A call of `speculate` cuts its last round short. That costs more than it saves if the call has few.
+_LEAST_LOOPED_STEPS = 5
+_LOOP_SECONDS = 0.1
+
+
+class Rounds(NamedTuple):
+    """A call of `speculate`."""
+
+    drafts: int
+    steps: int
+    vocabulary: int
 
 
 class _Offer(NamedTuple):
     chance: float  # that this token and all before it are right
+    cost: float  # of drafting it, in plain steps
     job: int
     drafter: Drafter
 
 
+class _Best(NamedTuple):
+    gain: float  # the speed, over that of plain decoding
+    length: int
+
+
 class Speculator:
-    def __init__(self, engine: Engine, costs: StepCosts, draft_engine: Engine | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        costs: StepCosts,
+        control_tokens: Collection[int] = (),
+        draft_engine: Engine | None = None,
+    ) -> None:
         self._engine, self._costs, self._draft_engine = engine, costs, draft_engine
-        self._drafters: WeakKeyDictionary[Job, list[Drafter]] = WeakKeyDictionary()
+        self._head = Head(engine, control_tokens) if "draft" in engine.plan.entry_points else None
+        self._drafters: WeakKeyDictionary[Job, list[Drafter]] = WeakKeyDictionary()  # a head's is the last
         self._draft_caches: dict[int, list[int]] = defaultdict(list)
         self._steps = 1
 
     def applies(self, job: Job) -> bool:
-        return job.options.speculate and "choose" in self._engine.plan.entry_points
+        return job.options.speculate and self._engine.longest_draft > 0
+
+    def loops(self, job: Job) -> bool:
+        """Whether it may have `rounds`."""
+        return self._head is not None and self.applies(job)
 
     def patience(self, jobs: int) -> int:
         """How many plain steps to take before the next look. A call's cost is spread as drafts stay away."""
         self._steps = min(2 * self._steps, 1 << 10)
         return max(1, min(self._steps // 2, int(_LOOK_SECONDS / (self._costs.plain(jobs) or _LOOK_SECONDS))))
 
-    def drafts(self, ready: Sequence[Running]) -> list[list[int]]:
-        """One for each job. Most are empty."""
-        histories = [each.job.prompt + each.job.tokens if self.applies(each.job) else [] for each in ready]
-        offers = [
-            self._offers(index, each.job, histories[index], len(ready)) for index, each in enumerate(ready)
-        ]
-        ranked = sorted((offer for own in offers for offer in own), key=lambda offer: -offer.chance)
-        count, gain = self._best(ranked[: self._engine.plan.batch - len(ready)], len(ready))
-        taken = [offer.job for offer in ranked[:count]] if gain >= _LEAST_GAIN else []
-        if taken:
-            self._steps = 1
-        return [
-            own[0].drafter.draft(history, taken.count(index), ready[index].slot) if index in taken else []
-            for index, (own, history) in enumerate(zip(offers, histories, strict=True))
-        ]
+    def rounds(self, running: Running, seconds: float, most: int) -> Rounds | None:
+        """For a lone job, if those promise the most. They take about so long, and `most` positions."""
+        job, plain, seconds = running.job, self._plain(1), min(seconds, _LOOP_SECONDS)
+        if not (self._head and plain) or seconds < _LEAST_LOOPED_STEPS * plain:
+            return None
+        history = job.prompt + job.tokens
+        *others, own = self._offers(0, job, history, 1, plain)
+        own = [offer._replace(cost=0) for offer in own]  # the round's time has that
+        gain, drafts = _best(own, 1, partial(self._costs.ratio, 1, looped=True))
+        rivals = [_best(offers, 1, partial(self._costs.ratio, 1)).gain for offers in others]
+        room = min(most, self._engine.context + 1 - len(history)) - drafts
+        steps = min(int(gain * seconds / plain), job.remaining, room)
+        if gain < max(_LEAST_GAIN, *rivals) or steps <= drafts:
+            return None
+        self._steps = 1
+        return Rounds(drafts, steps, self._head.vocabulary(history))
 
-    def _offers(self, index: int, job: Job, history: list[int], jobs: int) -> list[_Offer]:
-        """Those of the job's most promising drafter."""
-        if not history or self._costs.plain(jobs) is None:
-            return []
+    def learn(self, job: Job, drafts: int, rounds: int, tokens: int, seconds: float) -> None:
+        """From a call of `speculate`."""
+        drafter = self._drafters[job][-1]
+        assert isinstance(drafter, HeadDrafter)
+        drafter.learn(drafts, rounds, tokens)
+        self._costs.record(1, drafts, seconds / rounds, looped=True)
+
+    def drafts(self, ready: Sequence[Running]) -> list[list[int]]:
+        """One for each job, which may be empty."""
+        jobs, drafts = len(ready), [list[int]() for _ in ready]
+        if not (plain := self._plain(jobs)):
+            return drafts
+        histories = {
+            at: each.job.prompt + each.job.tokens for at, each in enumerate(ready) if self.applies(each.job)
+        }
+        ratio, room = cache(partial(self._costs.ratio, jobs)), self._engine.plan.batch - jobs
+        ranked: list[_Offer] = []
+        for index, history in histories.items():
+            options = self._offers(index, ready[index].job, history, jobs, plain)
+            # The job's most promising drafter is the best if all jobs did the same.
+            ranked += max(options, key=lambda own: _best(own[: max(room // jobs, 1)], jobs, ratio, jobs).gain)
+        ranked.sort(key=lambda offer: -offer.chance)
+        gain, count = _best(ranked[:room], jobs, ratio)
+        taken, wishes = ranked[:count] if gain >= _LEAST_GAIN else [], {}
+        for index, drafter in {offer.job: offer.drafter for offer in taken}.items():
+            self._steps, slot, count = 1, ready[index].slot, sum(offer.job == index for offer in taken)
+            if isinstance(drafter, HeadDrafter):
+                wishes[index] = Wish(drafter, histories[index], slot, count)
+            else:
+                assert isinstance(drafter, SuffixDrafter | ModelDrafter)
+                drafts[index] = drafter.draft(histories[index], count, slot)
+        for index, draft in zip(
+            wishes, self._head.draft([*wishes.values()], plain) if self._head else (), strict=True
+        ):
+            drafts[index] = draft
+        return drafts
+
+    def _plain(self, jobs: int) -> float | None:
+        """Its time, or None for a plain run that measures it. A head's drafts would leave room for none."""
+        if self._head and self._costs.is_in_doubt(jobs):
+            self._steps = max(self._steps, _TIMED_STEPS)
+            return None
+        return self._costs.plain(jobs)
+
+    def _offers(
+        self, index: int, job: Job, history: list[int], jobs: int, plain: float
+    ) -> list[list[_Offer]]:
+        """Those of each of the job's drafters."""
         if job not in self._drafters:
-            small = self._draft_engine
+            small, head = self._draft_engine, self._head
             self._drafters[job] = [
                 SuffixDrafter(),
                 *([ModelDrafter(small, self._draft_caches)] if small else []),
+                *([HeadDrafter(head)] if head else []),
             ]
-        options = [
-            [_Offer(chance, index, drafter) for chance in accumulate(drafter.odds(history), mul)][
-                : job.remaining - 1
-            ]
-            for drafter in self._drafters[job]
-        ]
-        return options[0] if len(options) == 1 else max(options, key=lambda own: self._best(own, jobs)[1])
+        longest, options = min(job.remaining - 1, self._engine.longest_draft), []
+        for drafter in self._drafters[job]:
+            chances, cost = accumulate(drafter.odds(history)[:longest], mul), drafter.cost(jobs, plain)
+            options.append([_Offer(chance, cost, index, drafter) for chance in chances])
+        return options
 
-    def _best(self, offers: list[_Offer], jobs: int) -> tuple[int, float]:
-        """How many of them to take, and the speed that gives over plain decoding."""
-        best, tokens, drafting = (0, 1.0), float(jobs), 0.0
-        for count, offer in enumerate(offers, 1):
-            tokens += offer.chance
-            drafting += offer.drafter.token_seconds / (self._costs.plain(jobs) or 1)
-            cost = self._costs.ratio(jobs, count)
-            if self._engine.plan.state.recurrent:  # after a wrong guess, the right ones go in again
-                cost += (1 - offer.chance) * (cost - 1)
-            best = max(best, (count, tokens / jobs / (cost + drafting)), key=lambda pair: pair[1])
-        return best
+
+def _best(offers: list[_Offer], jobs: int, ratio: Callable[[int], float], copies: int = 1) -> _Best:
+    """How many of the first to take, if each stood for so many. `ratio` is the cost of checking them."""
+    best, tokens, drafting = _Best(1.0, 0), float(jobs), 0.0
+    for count, offer in enumerate(offers, 1):
+        tokens, drafting = tokens + copies * offer.chance, drafting + copies * offer.cost
+        best = max(best, _Best(tokens / jobs / (ratio(copies * count) + drafting), count))
+    return best
