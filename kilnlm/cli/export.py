@@ -37,6 +37,14 @@ def export(
             metavar="FILE[:SCALE]", help="Merge a GGUF or PEFT adapter into the weights. Repeatable."
         ),
     ] = None,
+    draft: Annotated[
+        str | None,
+        typer.Option(metavar="HEAD", help="An mtp-*.gguf or a Gemma 4 assistant, to draft with. Or none."),
+    ] = None,
+    mmproj: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A projector for images, in place of the model's own. Or none."),
+    ] = None,
     no_cache: Annotated[
         bool, typer.Option("--no-cache", help="Neither reuse nor keep compiled modules.")
     ] = False,
@@ -55,6 +63,8 @@ def export(
         cache=not no_cache,
         cache_type=cache_type,
         lora=lora or (),
+        draft=draft,
+        mmproj=mmproj,
         progress=True,
     )
     notice(f"Wrote {output}")

@@ -10,15 +10,18 @@ from typing import Any, get_args
 
 import msgspec
 
+from kilnlm_exporter.bundling.companions import NONE, find_companions
 from kilnlm_exporter.bundling.contents import Contents
 from kilnlm_exporter.bundling.modules import ModuleMaker
 from kilnlm_exporter.bundling.precision import default_cache_type
 from kilnlm_exporter.bundling.progress import Stages
 from kilnlm_exporter.convert.adapters import resolve_adapters, with_adapters
 from kilnlm_exporter.convert.sources import resolve_model
+from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.tokenizer.vocabulary import tokenizer_from_gguf
+from kilnlm_exporter.vision.tower import open_tower
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.hashes import describe_file, remember
 from kilnlm_runtime.bundle.manifest import (
@@ -29,6 +32,7 @@ from kilnlm_runtime.bundle.manifest import (
     Manifest,
     ModelSummary,
     Source,
+    Vision,
     encode_manifest,
 )
 from kilnlm_runtime.errors import BundleError, UsageError
@@ -42,7 +46,7 @@ from kilnlm_toolchain.backends.interface import (
 from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.backends.targets import resolve_target
 from kilnlm_toolchain.bundles.atomic import atomic_bundle
-from kilnlm_toolchain.bundles.stored import target_of
+from kilnlm_toolchain.bundles.stored import target_of, tower_spec
 from kilnlm_toolchain.ir.schedule import EMPTY, read_schedule, schedule_document
 from kilnlm_toolchain.ir.step import CacheType
 from kilnlm_toolchain.module.compiler import compiler_version
@@ -67,9 +71,12 @@ def export(
     cache_type: str | None = None,
     progress: bool = False,
     lora: Iterable[StrPath | tuple[StrPath, float]] = (),
+    draft: StrPath | None = None,
+    mmproj: StrPath | None = None,
 ) -> Path:
     chosen_targets = [resolve_target(name) for name in _names("target", targets)]
-    if others := _other_targets(Path(bundle), chosen_targets):
+    old = _earlier(Path(bundle))
+    if others := _other_targets(old, chosen_targets):
         chosen_targets += others
         names = ", ".join(target.name for target in others)
         warnings.warn(
@@ -92,18 +99,23 @@ def export(
         raise UsageError(
             "Only the custom CPU kernels read a q8_0 cache. Drop --cache-type for other targets."
         )
+    draft, mmproj = _companion("draft", draft, kernels), _companion("mmproj", mmproj, kernels)
     version, stages = compiler_version(), Stages(progress)
 
     with new_bundle(Path(bundle)) as (folder, write_manifest), ThreadPoolExecutor(1) as background:
         adapters, path = resolve_adapters(lora), resolve_model(os.fspath(model), progress)
+        head, projector = find_companions(os.fspath(model), path, draft, mmproj, old, progress)
         with stages("Reading"):
-            opened = with_adapters(open_model(path, context), adapters, context, exact=weights == "bf16")
+            opened = open_model(path, context, draft=head, head=draft != NONE, images=bool(projector))
+            opened = with_adapters(opened, adapters, context, exact=weights == "bf16")
+            tower = open_tower(projector, opened) if projector else None
             source_hash = background.submit(opened.file.sha256)
             tokenizer = tokenizer_from_gguf(opened.file)
             for name, text in tokenizer.files().items():
                 (folder / name).write_bytes(text.encode())
         for target in chosen_targets if kernels == "custom" else ():
-            require_kernels(target, opened.ops)
+            for ops in [opened.ops, tower.ops] if tower else [opened.ops]:
+                require_kernels(target, ops)
         config = opened.config
         if encodes := config.task != "generate":
             _check_encoder(config, kernels, context, cache_type)
@@ -124,6 +136,11 @@ def export(
             ),
             lambda step, target: ModuleSpec(step, target, chosen_graphs, seq, rules, context),
         )
+        if tower:
+            for name, module in contents.compile(
+                chosen_targets, tower.source, tower.step, tower_spec
+            ).items():
+                modules[name] = msgspec.structs.replace(modules[name], tower=module)
         archives = contents.pack()
 
         count = sum(tensor.rows * tensor.columns for tensor in opened.file.tensors.values())
@@ -157,7 +174,9 @@ def export(
             tokenizer.settings(),
             modules,
             files={},
+            draft=_source(opened.draft_file) if opened.draft_file else None,
             ngrams=contents.ngrams,
+            vision=Vision(_source(tower.file), tower.settings) if tower else None,
         )
         write_manifest(manifest, archives)
     return Path(bundle)
@@ -189,13 +208,27 @@ def _check_encoder(config: ModelConfig, kernels: str, context: int | None, cache
         raise UsageError(f"This encoder has {config.context} positions. Give a smaller --context.")
 
 
-def _other_targets(path: Path, named: list[Target]) -> list[Target]:
-    """Those that an earlier bundle there has. They are exported again, so that none is lost or stale."""
+def _earlier(path: Path) -> Bundle | None:
     try:
-        old = Bundle(path)
+        return Bundle(path)
     except BundleError:
-        return []
-    return [target_of(old, name) for name in old.manifest.targets if all(name != each.name for each in named)]
+        return None
+
+
+def _other_targets(old: Bundle | None, named: list[Target]) -> list[Target]:
+    """Those that an earlier bundle has. They are exported again, so that none is lost or stale."""
+    names = {each.name for each in named}
+    return [target_of(old, name) for name in old.manifest.targets if name not in names] if old else []
+
+
+def _companion(option: str, given: StrPath | None, kernels: str) -> str | None:
+    if kernels == "stock" and given not in (None, NONE):
+        raise UsageError(f"--{option} needs the custom kernels. Drop it, or --kernels stock.")
+    return NONE if kernels == "stock" else None if given is None else os.fspath(given)
+
+
+def _source(file: GGUFFile) -> Source:
+    return Source(file.paths[0].name, file.sha256())
 
 
 def _names(option: str, names: Iterable[str]) -> list[str]:
