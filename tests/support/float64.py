@@ -28,6 +28,7 @@ from kilnlm_toolchain.ir.step import (
 from kilnlm_toolchain.ir.tensors import Weight, read_floats
 from kilnlm_toolchain.module.compiler import compile_module
 from kilnlm_toolchain.weights.archive import write_archive
+from tests.support.handmade import tensors_of
 from tests.support.seeded import SeededSource
 
 FLOATS = ("F32", "F16", "BF16")
@@ -108,19 +109,25 @@ class Compiled:
         target = resolve_target(target)
         if not target.runs_here():
             pytest.skip(f"this CPU cannot run {target.name}")
-        tables = [Weight(each.name, each.rows, each.columns, each.type) for each in [step.ngrams] if each]
-        self.step, self.folder, self.source = step, folder, source([*step.tensors, *tables])
+        self.step, self.folder, self.source = step, folder, source(tensors_of(step))
         self.rounds_to_bf16 = target.features[-1].endswith("bf16")
         self.on_x86 = target.architecture == "x86_64"
         self.emitted = backend.emit(ModuleSpec(step, target, ("kv",), 8, schedule))
+        self.plan = self.emitted.plan
         compile_module(self.emitted.mlir, self.emitted.flags, folder / "module.vmfb")
         end_tokens = Parameter("end_tokens", 64, [np.full(16, -1, np.int32)])
-        ngrams = [Parameter(NGRAM_PARAMETER, x.size, [self.source.read(x.name, 0, x.rows)]) for x in tables]
+        ngrams = [
+            Parameter(NGRAM_PARAMETER, x.size, [self.source.read(x.name, 0, x.rows)])
+            for x in [step.ngrams]
+            if x
+        ]
         write_archive(folder / "model.irpa", [*backend.parameters(step, self.source), end_tokens, *ngrams])
 
+    def module(self, threads=2):
+        return LoadedModule(self.folder / "module.vmfb", self.folder / "model.irpa", threads=threads)
+
     def engine(self, threads=2):
-        module = LoadedModule(self.folder / "module.vmfb", self.folder / "model.irpa", threads=threads)
-        return Engine(module, self.emitted.plan, self.step.vocab, self.step.context, 8)
+        return Engine(self.module(threads), self.plan, self.step.vocab, self.step.context, 8)
 
     def weight(self, tensor):
         values = read_floats(self.source, tensor.name).astype(np.float64)

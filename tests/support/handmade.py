@@ -1,24 +1,24 @@
-"""Hand-made steps in awkward shapes: making them, calling them, and their torch definitions in float64."""
+"""Hand-made steps in awkward shapes, for any backend. `handmade_checks` has what each must do."""
 
 import itertools
 
-import iree.runtime as rt
 import numpy as np
-import torch
 
-from kilnlm_exporter.models import ops
 from kilnlm_exporter.models.recorder import Recorder
-from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.ngrams import NGrams
-from kilnlm_runtime.bundle.state import DETAIL_WORDS, GIVEN_ROWS_AT
-from kilnlm_runtime.devices.lifetime import Held
-from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_toolchain.ir import step as ir
 from kilnlm_toolchain.ir.tensors import Weight
-from tests.support.plain_steps import source_weights
+from tests.support.seeded import SeededSource
 
-VOCAB, END = 77, 5
-NO_STOP = np.array(abi.stop_list([]))
+VOCAB, END, WIDTH, STREAMS = 77, 5, 44, 3
+WIDE = WIDTH * STREAMS
+CONTEXT, LONG_CONTEXT = 200, 700
+
+
+class Source(SeededSource):
+    def read(self, name, start, stop):
+        fixed = {"axes": [0, 1, 2] * 3 + [0, 0], "bounds": [-0.5, 0.7]}.get(name.split(".")[-1])
+        return np.array([fixed], np.float32).view(np.uint8) if fixed else super().read(name, start, stop)
 
 
 class Maker(Recorder):
@@ -104,50 +104,103 @@ class Maker(Recorder):
         return done
 
 
-class Oracle:
-    def __init__(self, compiled, slots=1):
-        step = compiled.step
-        self._weight = source_weights(compiled.source)
-        self.states = (
-            {} if step.encodes else ops.new_states(step.ops, slots, step.context, *[torch.float64] * 2)
-        )
+def hybrid(table_type, columns):
+    """Recurrent layers, several residual streams, n-grams, and a head that drafts."""
+    m = Maker()
 
-    def run(self, steps_ops, rows, **extras):
-        """The last op's result. `extras` are attributes of the `Call`."""
-        call, values = ops.Call(torch.tensor(np.array(rows)).T, self._weight, self.states), {}
-        vars(call).update(extras)
-        for op in steps_ops:
-            results = call.run(op, values)
-            values |= zip(ir.outputs(op), results, strict=False)
-        return results[0].numpy()
+    def inject(x, stream, by=None):
+        fields = {"by": by, "scale": 2.0, "norm": m.norm(WIDE), "count": STREAMS, "width": WIDE}
+        return m(ir.Inject, x=x, residual=stream, **fields)
+
+    def mixed(normed):
+        by = m.project(m.project(normed, 19, gate="silu"), WIDE)
+        return m(ir.Multiply, out=ir.unnumbered(WIDTH), x=normed, by=by, gate="sigmoid", folds=STREAMS)
+
+    stream, normed = inject(m.embed(WIDTH), None)
+    keys, values = m.project(m.n_grams(table_type, columns), WIDE, WIDTH)
+    stream, normed = inject(values, stream, m(ir.Match, out=ir.unnumbered(STREAMS), x=keys, by=normed))
+    stream, normed = inject(m.convolve(normed, 4, "silu", dilation=3), stream)
+    for layer in (
+        lambda x: m.delta_rule(x, 6, 2, 48),
+        lambda x: m.experts(x, 37, 3, 21, normalise=True, biases=m.vector(37), scales=m.vector(37, "norm")),
+        lambda x: m.scan(x, 6, 3, 20, 72),
+        lambda x: m.experts(x, 5, 2, 40, normalise=False),
+    ):
+        stream, normed = inject(m.project(layer(mixed(normed)), WIDTH), stream, m.project(normed, STREAMS))
+    hidden, table, output = mixed(normed), m.linear(VOCAB, WIDTH).matrix, m.linear(VOCAB, WIDTH)
+    delayed, cached, own = next(m.layers), next(m.layers), next(m.layers)
+
+    def head_input(x):
+        earlier, token = m.convolve(x, 2, layer=delayed), m(ir.Embed, table=table, scale=3.0)
+        return m(ir.Join, slices=(ir.Slice(token, 1, 43), ir.Slice(earlier, 7, 30)))
+
+    k, v = m.project(head_input(hidden), 24, 24)
+    m.attend(None, k, v, 24, cached, rotation=m.rotation(5))
+    m.attend(None, v, k, 12, own, window=9)
+    ops = m.finish(hidden, output, stream=stream)
+
+    q, k, v = m.project(head_input(m(ir.Embed, table=table, scale=1.0)), 72, 24, 24)
+    x = m.project(m.attend(q, k, v, 24, cached, rotation=m.rotation(5)), WIDTH)
+    borrowed = {"rotation": m.rotation(3, anchored=True), "window": 9, "borrowed_heads": 2, "shared": True}
+    x = m.project(m.attend(q, None, None, 12, own, **borrowed), WIDTH, residual=x)
+    m.convolve(x, 2, layer=delayed)
+    return ir.Step(ops, CONTEXT, "f32", draft=m.finish(x, output, norm=m.norm(WIDTH)))
 
 
-class Calls:
-    """A module's entry points, on a state with a few slots and with nothing in between."""
+def table(type):
+    m = Maker()
+    x = m.project(m.n_grams(type, 64), 8, residual=m.embed(8))
+    m.attend(None, x, x, 8)
+    return ir.Step(m.finish(x), CONTEXT, "f32")
 
-    def __init__(self, compiled, threads=2):
-        self._plan, folder = compiled.emitted.plan, compiled.folder
-        self.module = LoadedModule(folder / "module.vmfb", folder / "model.irpa", threads=threads)
-        self._state = None if compiled.step.encodes else self.module.call("new_state", 3)
 
-    def __call__(self, name, rows, *arguments):
-        given = [
-            x if isinstance(x, int) else self.module.upload(x) for x in (np.array(rows).T.copy(), *arguments)
-        ]
-        result, *_, self._state = self.module.call(name, *given, self._state)
-        return self.module.download(result)
+def sparse(cache_type, heads, kv_heads, size, index_heads, index_size, block):
+    """It chooses 135 blocks, so that lists and rankings take more than a page."""
+    m = Maker()
+    x, rotation = m.embed(40), m.rotation(9)
+    q, k = m.project(x, index_heads * index_size, index_size)
+    norms = {"q_norm": m.norm(index_size), "k_norm": m.norm(index_size)}
+    rotations = {"rotation": rotation, "k_rotation": m.rotation(9)}
+    chosen = m(ir.Index, q=q, k=k, **rotations, **norms, layer=next(m.layers), block=block, count=135)
+    q, k, v = m.project(x, heads * size, kv_heads * size, kv_heads * size)
+    mixed = m.attend(q, k, v, size, rotation=rotation, k_norm=m.norm(size), block=block, chosen=chosen)
+    return ir.Step(m.finish(mixed), LONG_CONTEXT, cache_type)
 
-    def logits(self, rows):
-        size = self._plan.chunk
-        return np.concatenate([self("logits", rows[at : at + size], 0) for at in range(0, len(rows), size)])
 
-    def describe(self, details, given):
-        state = self.module.download(self._state)
-        lines = np.vstack([[len(details), *[0] * (DETAIL_WORDS - 1)], details]).astype(np.int32)
-        for at, values in ((0, lines), (GIVEN_ROWS_AT, given.astype(np.float32))):
-            state[self._plan.details_at + at :][: values.nbytes] = values.view(np.int8).ravel()
-        self._state = self.upload(state, rt.HalElementType.INT_8)
+def tower(pooling):
+    m = Maker()
+    x = m.project(m(ir.Given, out=ir.unnumbered(27), start=0), WIDTH)
+    x, rotation = m.embed(WIDTH, 420, by="position", residual=x), m(ir.Given, out=ir.unnumbered(72), start=27)
+    normed = m(ir.AddNorm, x=x, norm=m.norm(WIDTH), bias=m.vector(WIDTH), residual=None)
+    q, k, v = m.project(m(ir.Clamp, x=normed, bounds=m.vector(2, "bounds")), 144, 144, 144)
+    mixed = m.attend(q, k, v, 72, rotation=rotation, q_norm=m.norm(72), v_epsilon=1e-5, causal=False)
+    x = m(ir.AddNorm, x=m.project(mixed, WIDTH), norm=m.norm(WIDTH), residual=x)
+    m.project(m(ir.Pool, x=x, pooling=pooling, group=6), 50, gate="gelu")
+    return ir.Step(tuple(m.ops), 420, "f32")
 
-    def upload(self, array, type):
-        owner, kinds = self.module.device.owner, (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
-        return Held(owner.hal.allocator.allocate_buffer_copy(*kinds, owner.hal, array, type), owner)
+
+def seeing(cache_type):
+    """A decoder that takes images."""
+    m = Maker()
+    x, rotation = m.embed(WIDTH, given=True), m.rotation(11, axes=m.vector(11, "axes"))
+    for window in (0, 40):
+        mixed = m.attend(*m.project(x, 120, 24, 24), 24, rotation=rotation, window=window, ahead=True)
+        x = m.project(mixed, WIDTH, residual=x)
+    return ir.Step(m.finish(x), LONG_CONTEXT, cache_type)
+
+
+STEPS = {
+    "hybrid-BF16": hybrid("BF16", 20),
+    "hybrid-Q4_0": hybrid("Q4_0", 32),
+    **{f"table-{type}": table(type) for type in ("F32", "F16", "Q8_0", "IQ4_NL")},
+    "sparse-f32": sparse("f32", 7, 1, 100, 5, 42, 2),
+    "sparse-f16": sparse("f16", 16, 2, 64, 4, 64, 4),
+    "sparse-q8_0": sparse("q8_0", 6, 2, 40, 6, 24, 2),
+    **{f"tower-{pooling}": tower(pooling) for pooling in ("join", "mean")},
+    **{f"seeing-{cache_type}": seeing(cache_type) for cache_type in ("f32", "f16")},
+}
+
+
+def tensors_of(step):
+    """With its table of n-grams."""
+    return [*step.tensors, *(Weight(x.name, x.rows, x.columns, x.type) for x in [step.ngrams] if x)]
