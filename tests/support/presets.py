@@ -8,15 +8,18 @@ rows for each of the table's heads, and `head` says whether there is one for dra
 
 import itertools
 import math
+import os
 import string
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gguf
 import numpy as np
 
+from kilnlm_exporter.gguf import writer
 from kilnlm_exporter.gguf.writer import Uint64s, write_gguf
 from kilnlm_exporter.models import rope
 from kilnlm_exporter.models.architectures import Blueprint, read_blueprint
@@ -24,7 +27,7 @@ from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.weights import WithVectors
 from kilnlm_runtime.bundle.ngrams import NGRAM_TYPES
 from kilnlm_runtime.errors import UsageError
-from kilnlm_toolchain.ir.tensors import Weight, WeightSource
+from kilnlm_toolchain.ir.tensors import Weight, WeightSource, row_blocks
 from tests.support.seeded import SeededSource
 
 
@@ -151,6 +154,19 @@ def write_preset(name: str | Preset, quant: str, path: str | Path) -> None:
         source,
         shapes=blueprint.survey.required | blueprint.survey.optional,
     )
+
+
+def write_hollow(name: str | Preset, quant: str, path: Path) -> int:
+    """As `write_preset`, but the table of n-grams is a hole of zeros that takes no disk. Returns its size."""
+    metadata, blueprint, source = _build(name, quant)
+    tensors = dict(source.tensors)
+    table = tensors["per_layer_token_embd.weight"] = tensors.pop("per_layer_token_embd.weight")
+    with mock.patch.object(writer, "row_blocks", lambda each: () if each == table else row_blocks(each)):
+        shapes = blueprint.survey.required | blueprint.survey.optional
+        metadata |= synthetic_vocabulary(blueprint.config.vocab)
+        write_gguf(path, metadata, SeededSource(tensors.values()), shapes=shapes)
+    os.truncate(path, path.stat().st_size + table.size)
+    return table.size
 
 
 def synthetic_vocabulary(size: int) -> dict[str, Any]:

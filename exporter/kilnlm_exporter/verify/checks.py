@@ -25,7 +25,7 @@ from kilnlm_runtime.model import Model
 from kilnlm_toolchain.benchmark import llama_cpp_peer
 from kilnlm_toolchain.benchmark.agreement import compare_logits, perplexity, shortfalls
 from kilnlm_toolchain.bundles.stored import spec_of
-from kilnlm_toolchain.ir.step import Attend
+from kilnlm_toolchain.ir.step import Attend, Index
 
 PEER = "llama.cpp"
 TEXT = (
@@ -49,15 +49,16 @@ def verify(
     tokens: int = 128,
     threads: int | None = None,
     text: str = TEXT,
-    long: int = LONG_CONTEXT,
+    long: int | None = None,
     lora: Sequence[str | Path] = (),
+    draft: str | Path | None = None,
 ) -> Report:
     """A wrong result is a failed check in the report. A bundle that cannot run at all raises."""
     if against not in (None, PEER):
         raise UsageError(f"Cannot verify against {against!r}. The only choice is {PEER}.")
     if tokens < 2:
         raise UsageError(f"Cannot verify with {tokens} tokens. Use at least 2.")
-    if long < 0:
+    if long is not None and long < 0:
         raise UsageError(f"--long cannot be {long}. Give a length, or 0 for no long context.")
     if not text.strip():
         raise UsageError("The text to verify with is empty. Give some, or leave out --text.")
@@ -69,6 +70,8 @@ def verify(
     report.add("files", True, f"{len(bundle.manifest.files)} hashes match the manifest")
     if against and bundle.manifest.source.adapters:
         raise UsageError(f"{PEER} would run the GGUF without this bundle's adapters. Leave out --against.")
+    if draft and not bundle.manifest.draft:
+        raise UsageError(f"{bundle.path} was exported with no separate head. Leave out --draft.")
     gguf, adapters = resolve_model(source) if source else find_source(bundle), find_adapters(bundle, lora)
     if gguf is None and against:
         raise UsageError(
@@ -77,10 +80,15 @@ def verify(
     bundle = up_to_date(bundle, report.target)
     kind = _Verifier if bundle.manifest.model.task == "generate" else EncoderVerifier
     verifier = kind(bundle, report, threads, text[: _CHARACTERS_PER_TOKEN * max(tokens, 128)], tokens)
-    if gguf is None or adapters is None:
+    head, apart = None, bundle.manifest.draft
+    if gguf and apart:
+        head = resolve_model(draft) if draft else find_source(bundle, apart, gguf.parent)
+    if gguf is None or adapters is None or (apart and not head):
         missing, option = bundle.manifest.source.name, "--source"
-        if gguf is not None:
+        if gguf and adapters is None:
             missing, option = " or ".join(each.name for each in bundle.manifest.source.adapters), "--lora"
+        elif gguf and apart:
+            missing, option = apart.name, "--draft"
         verifier.run_alone()
         report.add(
             "reference", False, f"nothing was compared: {missing} was not found. Give it with {option}."
@@ -88,14 +96,20 @@ def verify(
         return report
     summary, exact = bundle.manifest.model, bundle.manifest.weights == "bf16"
     context = None if summary.short_context else summary.max_context
-    model = with_adapters(open_model(gguf, context), adapters, context, exact)
+    model = open_model(gguf, context, draft=head, head=bool(spec_of(bundle, report.target).step.draft))
+    model = with_adapters(model, adapters, context, exact)
     report.source = str(gguf)
     verifier.check_source(model)
-    verifier.compare_with_reference(model, long)
+    verifier.compare_with_reference(model, _usual_long(model) if long is None else long)
     if against:
         verifier.compare_with_peer(model)
     verifier.check_repeatable()
     return report
+
+
+def _usual_long(model: SourceModel) -> int:
+    """Well past the positions in which sparse attention still sees everything."""
+    return max([LONG_CONTEXT, *(op.dense_positions * 9 // 8 for op in model.ops if isinstance(op, Index))])
 
 
 class _Verifier:
@@ -121,7 +135,7 @@ class _Verifier:
         config, step = model.config, self.step
         attending = sum(isinstance(op, Attend) and op.q is not None for op in step.ops)
         same = (config.vocab, config.width, len(config.layers)) == (step.vocab, step.width, attending)
-        check_origin(model, self.manifest, self.report, same)
+        check_origin(model, self.manifest, self.report, same and config.variant.drafts == bool(step.draft))
         self._check_ids("token ids", tokenizer_from_gguf(model.file).encode(self.text, special=False))
 
     def compare_with_reference(self, model: SourceModel, long: int) -> None:
@@ -133,7 +147,10 @@ class _Verifier:
         short = prompt + greedy[:-1]
         tokens = short + self._text_of(min(long, self.room) - len(short) if long > self.length else 0)
         end = range(max(len(short), len(tokens) - _LAST_POSITIONS), len(tokens))
-        self._expect(model, tokens, [*range(len(short)), *end])
+        drafts = "draft_logits" in self.engine.plan.entry_points
+        self._expect(
+            model, tokens, [*range(len(short)), *end], runs.draft_places(len(tokens)) if drafts else ()
+        )
         if not self.expected.finite:
             self.report.add(
                 "source", False, "the GGUF's own logits are not finite: it has a NaN or infinite weight"
@@ -149,9 +166,12 @@ class _Verifier:
                 self._check_batch(short)
                 self._check_sampling(short)
                 self._check_long_context(end)
-        if any(
-            not check.passed and check.name not in ("token ids", "sampling") for check in self.report.checks
-        ):
+                self._check_drafts()
+        if {check.name for check in self.report.checks if not check.passed} - {
+            "token ids",
+            "sampling",
+            "drafts",
+        }:
             self._find_departure(len(short), len(prompt))
 
     def compare_with_peer(self, model: SourceModel) -> None:
@@ -190,10 +210,12 @@ class _Verifier:
                 detail = f"a seeded answer differs {ways}" if ways else "a seeded answer keeps every bit"
                 self.report.add("repeatable", not ways, detail)
 
-    def _expect(self, model: SourceModel, tokens: list[int], positions: Sequence[int]) -> None:
+    def _expect(
+        self, model: SourceModel, tokens: list[int], positions: Sequence[int], drafts: Sequence[range] = ()
+    ) -> None:
         stored = as_stored(model, self.manifest, self.step)
         rounding = rounding_of(self.manifest.kernels, self.manifest.targets[self.report.target])
-        self.expected = Expectation(model, stored, self.step.cache_type, rounding, tokens, positions)
+        self.expected = Expectation(model, stored, self.step.cache_type, rounding, tokens, positions, drafts)
 
     def _check_logits(self, tokens: list[int], prompt: int) -> None:
         with self._running("logits"):
@@ -259,6 +281,13 @@ class _Verifier:
             with self._running("long context"):
                 logits = runs.at_the_end(self.engine, self.expected.tokens, len(end))
                 self._check_errors("long context", end, logits, f"positions {end[0]} to {end[-1]}")
+
+    def _check_drafts(self) -> None:
+        if places := self.expected.drafts:
+            with self._running("drafts"):
+                found = self.expected.compare_drafts(runs.drafts(self.engine, self.expected.tokens, places))
+                self.report.errors["drafts"] = found
+                self.report.add("drafts", found.share <= 1, f"the head, in {len(places)} drafts: {found}")
 
     def _find_departure(self, short: int, prompt: int) -> None:
         if "residual" not in self.engine.plan.entry_points:

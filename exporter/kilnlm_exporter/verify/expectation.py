@@ -15,11 +15,11 @@ from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_exporter.verify.rounding import round_inputs
 from kilnlm_toolchain.backends.interface import Rounding
-from kilnlm_toolchain.ir.step import CacheType
+from kilnlm_toolchain.ir.step import CacheType, Index, Route
 from kilnlm_toolchain.ir.tensors import WeightSource
 
 _LEADERS = 5  # the tokens at each position whose order rounding could plausibly change
-# A near-tie in a router sends a position to other experts, in two implementations that are both right.
+# A near-tie in a router or an indexer can fall either way, in two implementations that are both right.
 _REROUTED_SHARE = 0.25
 
 
@@ -58,16 +58,19 @@ class Expectation:
         rounding: Rounding,
         tokens: list[int],
         positions: Sequence[int],
+        drafts: Sequence[range] = (),
     ) -> None:
         self._model, self._slack, self.tokens, self.positions = model, rounding.slack, tokens, positions
-        self._quantile = 1 - _REROUTED_SHARE if model.config.experts else 1.0
+        self.drafts = drafts
+        chooses = any(isinstance(op, Route | Index) for op in model.ops)
+        self._quantile = 1 - _REROUTED_SHARE if chooses else 1.0
         if rounding.exact_types:
             stored = stored_source(stored, rounding.exact_types)
-        self._exact = Reference(model.config, model.source).trace(tokens, positions)
+        self._exact = Reference(model.config, model.source).trace(tokens, positions, drafts=drafts)
         noisy = Reference(
             model.config, stored, rounding=cache_type, round_input=partial(round_inputs, rounding)
         )
-        self._rounded = noisy.trace(tokens, positions)
+        self._rounded = noisy.trace(tokens, positions, drafts=drafts)
         self._noise = self._rounded.logits - self._exact.logits
 
     @property
@@ -87,12 +90,13 @@ class Expectation:
         self, positions: Sequence[int], logits: np.ndarray, wanted: np.ndarray | None = None
     ) -> Comparison:
         """With the reference's logits, unless others are `wanted`."""
-        found = self._errors(logits - (self.logits(positions) if wanted is None else wanted))
-        typical = self._errors(self._noise[self._rows(positions)]).typical
-        typical *= self._slack * (1 + 2 / np.sqrt(len(positions)))  # a median of few positions varies more
-        largest = 3 * self._slack * self._errors(self._noise).largest
-        floor = 1e-7 * float(np.abs(self._exact.logits).max()) + 1e-30
-        return Comparison(len(positions), found, Errors(float(typical) + floor, largest + floor))
+        errors = logits - (self.logits(positions) if wanted is None else wanted)
+        return self._compared(errors, self._noise[self._rows(positions)], self._noise, len(positions))
+
+    def compare_drafts(self, logits: np.ndarray) -> Comparison:
+        """The rows of one draft err together, so they count as one."""
+        noise = self._rounded.drafts - self._exact.drafts
+        return self._compared(logits - self._exact.drafts, noise, noise, len(self.drafts))
 
     def near_ties(self, gaps: np.ndarray) -> tuple[bool, str]:
         """Whether tokens that lie `gaps` below the best could win by rounding; and the same in words."""
@@ -118,6 +122,15 @@ class Expectation:
             if not (typical and largest):  # NaN departs too
                 return part
         return "the output head"
+
+    def _compared(
+        self, errors: np.ndarray, noise: np.ndarray, all_noise: np.ndarray, count: int
+    ) -> Comparison:
+        typical = self._errors(noise).typical
+        typical *= self._slack * (1 + 2 / np.sqrt(count))  # a median of few positions varies more
+        largest = 3 * self._slack * self._errors(all_noise).largest
+        floor = 1e-7 * float(np.abs(self._exact.logits).max()) + 1e-30
+        return Comparison(len(errors), self._errors(errors), Errors(float(typical) + floor, largest + floor))
 
     def _rows(self, positions: Sequence[int]) -> np.ndarray:
         return np.searchsorted(self.positions, positions)

@@ -68,7 +68,8 @@ def _inspect_target(bundle: Bundle, name: str) -> TargetReport:
         obstacle = str(error).rpartition(f"Target {name}: ")[2]
     plan = module.plan
     context, weights = manifest.model.context, bundle.weight_bytes(name)
-    memory = Memory(context, weights, plan.state.bytes(context), plan.scratch_bytes)
+    on_disk = manifest.ngrams.table.size if manifest.ngrams else 0
+    memory = Memory(context, weights, plan.state.bytes(context), plan.scratch_bytes, on_disk)
     return TargetReport(
         module.features, obstacle, type_uses(step.tensors), step.cache_type, memory, plan, module.steps
     )

@@ -37,6 +37,7 @@ class Memory(msgspec.Struct):
     weights: int
     cache: int
     scratch: int = 0  # known only after an export
+    on_disk: int = 0  # a table of n-grams, which takes no memory
 
 
 class GGUFReport(msgspec.Struct, tag="gguf", tag_field="kind"):
@@ -102,7 +103,10 @@ def _memory(file: GGUFFile, blueprint: Blueprint, traits: Traits) -> Memory:
         for each in tensors.values()
         if not is_table(each)
     )
-    return Memory(context, sum(sizes), state.bytes(context) if blueprint.config.task == "generate" else 0)
+    cache = state.bytes(context) if blueprint.config.task == "generate" else 0
+    return Memory(
+        context, sum(sizes), cache, on_disk=sum(each.size for each in tensors.values() if is_table(each))
+    )
 
 
 def type_uses(tensors: Iterable[Weight]) -> dict[str, TypeUse]:

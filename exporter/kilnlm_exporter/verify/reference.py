@@ -13,7 +13,7 @@ from kilnlm_exporter.models.config import ModelConfig
 from kilnlm_exporter.models.model import Transformer
 from kilnlm_runtime.bundle.ngrams import NGrams
 from kilnlm_runtime.engine.encoder import Text, encoder_arguments
-from kilnlm_toolchain.ir.step import Attend, CacheType, Embed, Experts, Linear, Op, Route
+from kilnlm_toolchain.ir.step import Attend, CacheType, Convolve, Embed, Experts, Index, Linear, Op, Route
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize, row_blocks
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -23,6 +23,7 @@ class Trace(NamedTuple):
     residuals: list[np.ndarray]  # each value of the residual stream
     logits: np.ndarray  # [tokens, vocab]
     parts: list[str]  # what made each residual, such as "layer 3 (attention)"
+    drafts: np.ndarray  # the head's logits, for one draft's rows after another's
 
 
 class Reference:
@@ -70,37 +71,52 @@ class Reference:
         rows: Sequence[int] | None = None,
         details: np.ndarray | None = None,
         given: np.ndarray | None = None,
+        drafts: Sequence[range] = (),
     ) -> Trace:
         """Of the positions `rows` alone, if they are given.
 
         For a text with images, `details` is [position][`Detail`], and `given` has the rows that they name.
+        `drafts` are runs of positions, all equally long. The model's head takes the tokens of each in turn.
         """
-        call = self._first_call(tokens, len(tokens))
+        fused, count = [layer.op for layer in self._model.layers], len(tokens)
+        cache_dtype = torch.float16 if self.rounding == "f16" else self.dtype
+        states = ops.new_states(fused, 1, count, self.dtype, cache_dtype)
+        mark = self._config.vocab if 0 < self._config.short_context < count else 0
+        ids = [int(token) + mark for token in tokens]
+        call = _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
         if details is not None:
             call.details = torch.tensor(details, dtype=torch.int64)
         if given is not None:
             call.given = torch.tensor(given, dtype=self.dtype)
+        head = Transformer(self._config, self.source.tensors, draft=True) if drafts else None
+        drafting = [layer.op for layer in head.layers] if head else []
+        call.histories = {op.layer: torch.empty(0) for op in drafting if isinstance(op, Convolve)}
         stream, logits = self._graph(call, slice(None) if rows is None else [int(row) for row in rows])
-        return Trace([x.numpy() for x in stream], logits.numpy(), list(self._model.stream.values()))
+        drafted = self._drafted(head, call, drafts) if head else logits[:0]
+        parts = list(self._model.stream.values())
+        return Trace([x.numpy() for x in stream], logits.numpy(), parts, drafted.numpy())
 
     def draft_logits(self, tokens: Sequence[int], drafted: Sequence[int]) -> np.ndarray:
         """The model takes `tokens`. Then its head takes each of `drafted` in turn, and gives logits."""
-        head = Transformer(self._config, self.source.tensors, draft=True)
-        first, logits = self._first_call(tokens, len(tokens) + len(drafted)), []
-        self._graph(first, [0])
-        for count, token in enumerate(drafted):
-            call = _Call(self, torch.tensor([[int(token)], [0], [len(tokens) + count]]), first.states)
-            call.drafted = count
-            logits.append(head(call, [0])[1])
-        return torch.cat(logits).numpy()
+        whole = [*tokens, *drafted]
+        return self.trace(whole, [0], drafts=[range(len(tokens), len(whole))]).drafts
 
-    def _first_call(self, tokens: Sequence[int], context: int) -> "_Call":
-        fused, count = [layer.op for layer in self._model.layers], len(tokens)
-        cache_dtype = torch.float16 if self.rounding == "f16" else self.dtype
-        states = ops.new_states(fused, 1, context, self.dtype, cache_dtype)
-        mark = self._config.vocab if 0 < self._config.short_context < count else 0
-        ids = [int(token) + mark for token in tokens]
-        return _Call(self, torch.tensor([ids, [0] * count, range(count)]), states)
+    def _drafted(self, head: Transformer, text: "_Call", drafts: Sequence[range]) -> Tensor:
+        """Each draft has a slot, with the state that the text had at its start."""
+        read = {layer.op.layer for layer in head.layers if isinstance(layer.op, Attend | Index)}
+        states = {layer: torch.cat([text.states[layer]] * len(drafts)) for layer in read}
+        for layer, history in text.histories.items():
+            reach = text.states[layer].shape[1]
+            padded = torch.nn.functional.pad(history, (0, 0, reach, 0))
+            states[layer] = torch.stack([padded[each.start : each.start + reach] for each in drafts])
+        logits = []
+        for count, positions in enumerate(torch.tensor([list(each) for each in drafts]).T):
+            call = _Call(
+                self, torch.stack([text.rows[0, positions], torch.arange(len(drafts)), positions]), states
+            )
+            call.drafted = count
+            logits.append(head(call, slice(None))[1])
+        return torch.stack(logits, 1).flatten(0, 1)
 
 
 class _Call(ops.Call):
@@ -109,6 +125,7 @@ class _Call(ops.Call):
     def __init__(self, reference: Reference, rows: Tensor, states: dict[int, Tensor]) -> None:
         super().__init__(rows, lambda vector: _read(reference, vector, 0, 1)[0], states)
         self._reference = reference
+        self.histories: dict[int, Tensor] = {}  # the inputs of the convolutions of these layers
 
     def compute(self, op: Op) -> list[Tensor]:
         match op:
@@ -120,6 +137,8 @@ class _Call(ops.Call):
                 return [
                     torch.cat([plain.run(op, {op.scores: rows})[0] for rows in self[op.scores].split(64)])
                 ]
+            case Convolve() if op.layer in self.histories:
+                self.histories[op.layer] = self[op.x]
             case Experts():
                 return [self._experts(op)]
             case Attend() if self._reference.rounding == "q8_0":

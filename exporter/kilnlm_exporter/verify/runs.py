@@ -4,7 +4,7 @@ Each run starts at position 0 and only goes forward, which every kind of cache a
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ Call = Callable[[list[Row]], np.ndarray]
 _FEW_ROWS = (5, 2, 8)  # in one call
 _BATCH_ROWS = 17  # at most: more than any kernel for a few rows takes
 _BATCH_STEPS = 4
+_DRAFTS, _DRAFT_STEPS = 16, 3
 
 
 def greedy(engine: Engine, prompt: list[int], steps: int) -> list[int]:
@@ -70,6 +71,24 @@ def at_the_end(engine: Engine, tokens: list[int], count: int) -> np.ndarray:
     rows, single = sequence_rows(tokens), count // 2
     prefilled = engine.logits(rows[: len(rows) - single], last=count - single)
     return np.concatenate([prefilled, *(engine.logits([row]) for row in rows[len(rows) - single :])])
+
+
+def draft_places(length: int) -> list[range]:
+    """Spread over a text, up to its end."""
+    starts = (
+        np.linspace(1, length - _DRAFT_STEPS, _DRAFTS, dtype=int).tolist() if length > _DRAFT_STEPS else []
+    )
+    return [range(start, start + _DRAFT_STEPS) for start in sorted(set(starts))]
+
+
+def drafts(engine: Engine, tokens: list[int], places: Sequence[range]) -> np.ndarray:
+    """The head's logits. At each of `places`, it takes the text's own tokens as its draft."""
+    rows, done, logits = sequence_rows(tokens), 0, []
+    for positions in places:
+        engine.prefill(rows[done : positions.start])
+        logits += [engine.draft_logits([rows[position]]) for position in positions]
+        done = positions.start
+    return np.concatenate(logits)
 
 
 def in_a_batch(engine: Engine, tokens: list[int]) -> tuple[list[int], np.ndarray, list[int], np.ndarray]:
