@@ -7,6 +7,7 @@ import kilnlm
 from kilnlm_runtime.engine.speculation.costs import StepCosts
 from kilnlm_runtime.engine.speculation.drafters import SuffixDrafter
 from tests.support.float_reference import reference_of
+from tests.support.made_up_costs import set_costs
 from tests.support.tiny_models import write_tiny
 
 PROMPT = [97, 98, 99, 98, 97, 99] * 3
@@ -17,13 +18,8 @@ FEW = {"logit_bias": {97: 30.0, 98: 30.0, 99: 28.0}, "ignore_eos": True}
 @pytest.fixture
 def row_cost(monkeypatch):
     """Sets a made-up machine's cost of a drafted row, so that no test depends on this one's."""
-
-    def set_cost(cost):
-        monkeypatch.setattr(StepCosts, "plain", lambda *_: 1.0)
-        monkeypatch.setattr(StepCosts, "ratio", lambda _, jobs, drafted, looped=False: 1 + cost * drafted)
-
-    set_cost(0.01)
-    return set_cost
+    set_costs(monkeypatch)
+    return lambda cost: set_costs(monkeypatch, cost)
 
 
 @pytest.fixture(scope="module", params=["windowed_bundle", "recurrent_bundle"])
