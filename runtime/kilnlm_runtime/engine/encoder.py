@@ -38,29 +38,28 @@ class _Lane:
     def __init__(self, module: LoadedModule, plan: EncoderPlan) -> None:
         self.waiting: deque[Job] = deque()
         self.jobs: list[Job] = []
-        self.runner, self._most = OpRunner(module, plan), plan.rows
+        self.runner, self._most, self._begun = OpRunner(module, plan), plan.rows, False
 
-    def take_texts(self) -> list[Text]:
-        self.jobs, rows = [], 0
+    def advance(self, seconds: float) -> None:
+        if not self.jobs:
+            self._take_jobs()
+        if not self.jobs:
+            return
+        if not self._begun:
+            self.runner.begin(
+                encoder_arguments([Text(job.prompt, _encoded(job).second) for job in self.jobs])
+            )
+            self._begun = True
+        if (result := self.runner.advance(seconds)) is not None:
+            for job, values, finite in zip(self.jobs, result, np.isfinite(result).all(1), strict=True):
+                _finish(job, values, finite)
+
+    def _take_jobs(self) -> None:
+        self._begun, rows = False, 0
         while self.waiting and (not self.jobs or rows + len(self.waiting[0].prompt) <= self._most):
             if not (job := self.waiting.popleft()).done:
                 self.jobs.append(job)
                 rows += len(job.prompt)
-        return [Text(job.prompt, _encoded(job).second) for job in self.jobs]
-
-    def advance(self, seconds: float) -> None:
-        if not self.jobs:
-            if not (texts := self.take_texts()):
-                return
-            try:
-                self.runner.begin(encoder_arguments(texts))
-            except KeyboardInterrupt:
-                self.waiting.extendleft(reversed(self.jobs))
-                self.jobs = []
-                raise
-        if (result := self.runner.advance(seconds)) is not None:
-            for job, values, finite in zip(self.jobs, result, np.isfinite(result).all(1), strict=True):
-                _finish(job, values, finite)
 
 
 class Encoder:
