@@ -15,10 +15,10 @@ from kilnlm_toolchain.backends.cpu.kernels import decode, encode
 from kilnlm_toolchain.backends.cpu.kernels.forward import projection_of
 from kilnlm_toolchain.backends.cpu.kernels.tasks import COUNTER_BYTES
 from kilnlm_toolchain.backends.cpu.language import Library
-from kilnlm_toolchain.backends.cpu.machine import BATCH, SPARE_ROWS, Machine
+from kilnlm_toolchain.backends.cpu.machine import BATCH, MAX_ROW_TILE, SPARE_ROWS, Machine
 from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
-from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.interface import FLOAT_TYPES, Emitted, ModuleSpec, Parameter
 from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
 from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Scan, Step, linears
 from kilnlm_toolchain.ir.tensors import WeightSource
@@ -81,6 +81,9 @@ def _emit_encoder(
     spec: ModuleSpec, weights: WeightLayout, machine: Machine, rules: tuple[Rule, ...]
 ) -> Emitted:
     step, row_bytes = spec.step, machine.shared_bytes
+    # Weights that are rounded for each tile need tall ones.
+    rounded = [type for type in FLOAT_TYPES if machine.form(type) == "halves"]
+    rules = (*(Rule(format=type, use={"row_tile": MAX_ROW_TILE}) for type in rounded), *rules)
     run = encode.Encode(step, weights.offsets, rules).run
     kernels = executable(Library(machine), run, encode.BINDINGS, _WRITTEN, encode.CONSTANTS)
     sizes = {"width": step.width, "spare_rows": SPARE_ROWS, "row_bytes": row_bytes}

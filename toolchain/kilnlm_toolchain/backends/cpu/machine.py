@@ -40,10 +40,11 @@ KEY_BLOCK = 192  # keys that an encoder weighs at a time: whole tiles, whose sco
 SPARE_ROWS = 12  # after each of an encoder's activations, as a tile of keys may run past the last row
 
 # The forms of activations that weights multiply, with the bytes of a slice or block. See operands.py.
-Form = Literal["floats", "pairs", "bytes", "short_sums", "nibbles", "blocks"]
+Form = Literal["floats", "pairs", "halves", "bytes", "short_sums", "nibbles", "blocks"]
 OPERAND_BYTES: dict[Form, int] = {
     "floats": 4 * SLICE,
     "pairs": 2 * SLICE,
+    "halves": 2 * WIDE_BLOCK + LINE,
     "bytes": SLICE + 16,
     "short_sums": SLICE + 32,
     "nibbles": 2 * SLICE + 16,
@@ -52,7 +53,7 @@ OPERAND_BYTES: dict[Form, int] = {
 
 
 def operand_columns(form: Form) -> int:
-    return WIDE_BLOCK if form == "blocks" else SLICE
+    return WIDE_BLOCK if form in ("blocks", "halves") else SLICE
 
 
 def operand_count(form: Form, width: int) -> int:
@@ -105,8 +106,10 @@ class Machine:
         self.head_bytes, self.given_width = max(map(row_bytes, sizes)), step.given_width
         self.encodes, self._fine = step.encodes, step.fine_rounding
         # See kernels/operands.py. It saves one of the eleven instructions for each slice's product.
-        quantised = {matrix.type for op in step.ops for matrix in matrices_read(op)} - set(FLOAT_TYPES)
-        self.lifts = step.encodes and isa.vnni and quantised == {"Q8_0"}
+        types = {matrix.type for op in step.ops for matrix in matrices_read(op)}
+        self.lifts = step.encodes and isa.vnni and types - set(FLOAT_TYPES) == {"Q8_0"}
+        # See kernels/halves.py and attend_texts.py. A tower in F32 rounds nothing.
+        self.in_halves = step.encodes and step.given_width > 0 and isinstance(isa, X86) and types != {"F32"}
         if step.encodes:
             self._place_encoder(step)
         else:
@@ -122,6 +125,10 @@ class Machine:
         self._place_projections(step, private)
         self.queries, self.running, self.mixed = (private.take(SLICE * self.head_bytes) for _ in range(3))
         self.scores = private.take(KEY_BLOCK * 4 * SLICE)
+        if self.in_halves:
+            rows = self.context + SPARE_ROWS
+            self.keys, self.values = (private.take(rows * self.head_bytes // 2) for _ in range(2))
+            self.key_scales, self.value_scales = private.take(4 * rows), private.take(self.head_bytes)
         self.positions, self.spans = private.take(4 * self.chunk), private.take(12 * self.chunk)
         self.stalls = private.take(8)
         self.private_bytes = private.size
@@ -202,7 +209,8 @@ class Machine:
         self.expert_hidden = shared.take((pairs + 1) * max(prepared(op.matrices()[-1], True) for op in ops))
 
     def form(self, type: str, by_slice: bool = False) -> Form:
-        return form_for(self.isa, type, by_slice or self._fine)
+        form = form_for(self.isa, type, by_slice or self._fine)
+        return "halves" if self.in_halves and form == "floats" and type != "F32" else form
 
 
 def machine() -> Machine:

@@ -8,18 +8,25 @@ A task is one head of a block of 32 queries. Each query has a lane, so no sum or
 Blocks of queries and of keys count from their text's start, so its bits do not depend on its neighbours.
 """
 
+import math
 from dataclasses import dataclass
 
 from kilnlm_toolchain.backends.cpu.formats import SLICE
 from kilnlm_toolchain.backends.cpu.kernels.cache_product import Product, multiply
+from kilnlm_toolchain.backends.cpu.kernels.cached_keys import round_head
+from kilnlm_toolchain.backends.cpu.kernels.cached_values import LARGEST_VALUE, LARGEST_WEIGHT
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.kv_cache import Heads, position_head
 from kilnlm_toolchain.backends.cpu.kernels.numerics import (
     FADED,
     NO_SCORE,
     bounded_exp,
+    exp2,
     inverse_rms,
     lane_indices,
+    load_slice,
+    paired,
+    to_length,
     transposed,
 )
 from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row, tasks
@@ -28,6 +35,7 @@ from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, stack
 from kilnlm_toolchain.backends.cpu.machine import KEY_BLOCK, machine, row_bytes
 from kilnlm_toolchain.backends.cpu.values import (
     F32,
+    I32,
     Value,
     ceil_div,
     constant,
@@ -36,6 +44,7 @@ from kilnlm_toolchain.backends.cpu.values import (
     multiply_add,
     select,
 )
+from kilnlm_toolchain.backends.cpu.weights import padded
 
 _LINE = 4 * SLICE  # the bytes of one number for each query
 
@@ -78,6 +87,8 @@ def attend_texts(place: Value, heads: Heads, reach: Reach, blocks: Value, *offse
                     value = frame.shared + v + row * kv_stride + head * size
                     value.store(value.load(F32[heads.size]) * inverse_rms(value, heads.size, heads.v_epsilon))
 
+    in_pairs = machine().in_halves and reach == Reach(None, None) and heads.size % 2 == 0
+    rounded = Variable(-1)  # the head whose keys and values this worker holds
     for task in tasks(frame, blocks * heads.count):
         start, end, first_block = span_of(frame, task // heads.count)
         own, count = task - first_block * heads.count, ceil_div(end - start, SLICE)
@@ -86,10 +97,19 @@ def attend_texts(place: Value, heads: Heads, reach: Reach, blocks: Value, *offse
         keys, values = (frame.shared + at + head // heads.group * size for at in (k, v))
         rows = minimum(end - first, SLICE)
         _take_queries(frame, queries, q_stride, rows, heads.size, 1.0 if positioned else heads.scale)
-        softmax, (lowest, highest) = _Softmax(frame, heads.size, reach), reach.keys(first, start, end)
-        for key in loop(lowest, highest, KEY_BLOCK):
-            seen = minimum(highest - key, KEY_BLOCK)
-            softmax.add(keys + key * kv_stride, values + key * kv_stride, kv_stride, seen, first - key)
+        softmax = (_PairSoftmax if in_pairs else _Softmax)(frame, heads.size, reach)
+        if isinstance(softmax, _PairSoftmax):
+            with when(~rounded.value.equals(wanted := start * heads.kv_count + head // heads.group)):
+                rounded.value = wanted
+                softmax.round(keys + start * kv_stride, values + start * kv_stride, kv_stride, end - start)
+            for key in loop(0, end - start, KEY_BLOCK):
+                softmax.add_rounded(key, minimum(end - start - key, KEY_BLOCK))
+            softmax.scale_values()
+        else:
+            lowest, highest = reach.keys(first, start, end)
+            for key in loop(lowest, highest, KEY_BLOCK):
+                seen = minimum(highest - key, KEY_BLOCK)
+                softmax.add(keys + key * kv_stride, values + key * kv_stride, kv_stride, seen, first - key)
         softmax.write(target, q_stride, rows)
 
 
@@ -164,3 +184,94 @@ class _Softmax:
                 square(first, element, lanes)
             if rest:
                 square(first, constant(whole * lanes), rest)
+
+
+class _PairSoftmax(_Softmax):
+    """The same for a tower on x86, with both products in 16-bit integers. Each worker rounds its own heads.
+
+    keys:    [key][element], and a scale for each key
+    values:  [pair of keys][element][2], and a scale for each element
+    """
+
+    def __init__(self, frame: Frame, size: int, reach: Reach) -> None:
+        super().__init__(frame, size, reach)
+        m, self._bytes = machine(), 2 * padded(size)  # of a key or a value
+        self._keys, self._key_scales = frame.private + m.keys, frame.private + m.key_scales
+        self._values, self._value_scales = frame.private + m.values, frame.private + m.value_scales
+        squares = Variable(constant(0, F32[SLICE]))
+        for element in loop(0, size):
+            line = (self._queries + element * _LINE).load(F32[SLICE])
+            squares.value = multiply_add(line, line, squares.value)
+        factor = to_length(squares.value)
+        _pair_lines(self._queries, constant(size), factor)
+        self._rate = 1 / math.log(2) / factor
+
+    def round(self, keys: Value, values: Value, stride: int, count: Value) -> None:
+        size = self._size
+        for key in loop(0, count):
+            scale = round_head(keys + key * stride, size, self._keys + key * self._bytes)
+            (self._key_scales + 4 * key).store(scale)
+        for element in loop(0, size, SLICE):
+            largest = Variable(constant(0, I32[SLICE]))  # as integers, NaN is the largest
+            for key in loop(0, count):
+                bits = load_slice(values + key * stride, element, size).bits_as(I32)
+                largest.value = maximum(largest.value, bits & 0x7FFFFFFF)
+            factor = LARGEST_VALUE / maximum(largest.value.bits_as(F32), 1e-20)
+            (self._value_scales + 4 * element).store(1 / factor)
+            for key in loop(0, count, 2):
+                low, high = (
+                    load_slice(values + minimum(key + at, count - 1) * stride, element, size) for at in (0, 1)
+                )
+                (self._values + key * self._bytes + 4 * element).store(paired(low, high, factor))
+
+    def add_rounded(self, first: Value, count: Value) -> None:
+        tile, scores, depth = machine().query_tile, self._scores, constant(self._size // 2)
+        for key in loop(first, first + count, tile):
+            product, out = (
+                Product("two i16", tile, self._bytes, _LINE, "rows"),
+                scores + (key - first) * _LINE,
+            )
+            own, scales = self._keys + key * self._bytes, self._key_scales + 4 * key
+            multiply(product, own, self._queries, depth, scales, out, None, None)
+        (fade, step), tile = self._round_weights(count), machine().isa.registers // 4
+        for element in loop(0, self._size, tile):
+            product, out = (
+                Product("two i16", tile, 4, _LINE, k_stride=2 * self._bytes),
+                self._mixed + element * _LINE,
+            )
+            values = self._values + first * self._bytes + 4 * element
+            multiply(product, values, scores, ceil_div(count, 2), None, out, None, None)
+        for at in loop(0, self._size * _LINE, _LINE):
+            before, added = ((each + at).load(F32[SLICE]) for each in (self._running, self._mixed))
+            (self._running + at).store(multiply_add(before, fade, added * step))
+
+    def _round_weights(self, count: Value) -> tuple[Value, Value]:
+        """As `_weigh`, and it also returns what one step of a rounded weight stands for."""
+        largest, sum = Variable(constant(NO_SCORE, F32[SLICE])), Variable(constant(0, F32[SLICE]))
+        for key in loop(0, count):
+            largest.value = maximum(largest.value, (self._scores + key * _LINE).load(F32[SLICE]))
+        before, own = self._top.value, largest.value * self._rate
+        self._top.value = top = maximum(before, own)
+        for key in loop(0, count):
+            line = self._scores + key * _LINE
+            line.store(weights := exp2(multiply_add(line.load(F32[SLICE]), self._rate, top * -1)))
+            sum.value += weights
+        fade = select(before - top > -FADED, exp2(before - top), 0)
+        self._sum.value = multiply_add(self._sum.value, fade, sum.value)
+        most = 2**31 // LARGEST_VALUE - KEY_BLOCK  # that the weights may add up to
+        step = maximum(exp2(own - top) * (1.01 / LARGEST_WEIGHT), sum.value * (1 / most))
+        with when((count % 2).equals(1)):
+            (self._scores + count * _LINE).store(constant(0, F32[SLICE]))
+        _pair_lines(self._scores, count, 1 / step)
+        return fade, step
+
+    def scale_values(self) -> None:
+        for element in loop(0, self._size):
+            line = self._running + element * _LINE
+            line.store(line.load(F32[SLICE]) * (self._value_scales + 4 * element).load(F32))
+
+
+def _pair_lines(lines: Value, count: Value, factor: Value) -> None:
+    for index in loop(0, count, 2):
+        low, high = ((lines + (index + at) * _LINE).load(F32[SLICE]) for at in (0, 1))
+        (lines + index * (_LINE // 2)).store(paired(low, high, factor))

@@ -23,7 +23,8 @@ class Product(NamedTuple):
     rows: int
     a_stride: int
     out_stride: int
-    scaled: Literal["rows", "columns"] | None = None
+    # With "both", `scales` are the columns', each row of `a` ends in its own, and it adds to `out`.
+    scaled: Literal["rows", "columns", "both"] | None = None
     k_stride: int = 4  # in `a`
 
 
@@ -77,7 +78,11 @@ def multiply(
                     result *= (scales + 4 * row).load(F32)
                 elif scales is not None:
                     result *= (scales + 4 * column).load(result.type)
-                (out + row * product.out_stride + 4 * column).store(result)
+                place = out + row * product.out_stride + 4 * column
+                if product.scaled == "both":
+                    scale = (a + ((row + 1) * product.a_stride - 4)).load(F32)
+                    result = multiply_add(result, scale, place.load(result.type))
+                place.store(result)
 
 
 def _prefetch(cached: Value, offset: Value, size: int, left: Value, lead: Value | None) -> None:

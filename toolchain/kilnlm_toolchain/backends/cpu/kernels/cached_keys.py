@@ -16,15 +16,13 @@ from kilnlm_toolchain.backends.cpu.kernels.cache_product import (
     multiply,
 )
 from kilnlm_toolchain.backends.cpu.kernels.matmul import gemm
-from kilnlm_toolchain.backends.cpu.kernels.numerics import inverse_rms, load_slice, nearest
+from kilnlm_toolchain.backends.cpu.kernels.numerics import LENGTH, inverse_rms, load_slice, nearest
 from kilnlm_toolchain.backends.cpu.kernels.operands import quantize, write_slice
 from kilnlm_toolchain.backends.cpu.kernels.panels import SUM_BYTES
 from kilnlm_toolchain.backends.cpu.language import loop, stack_memory
 from kilnlm_toolchain.backends.cpu.machine import OPERAND_BYTES, machine
 from kilnlm_toolchain.backends.cpu.values import F16, F32, I8, I16, I32, Value, constant, minimum
 from kilnlm_toolchain.backends.cpu.weights import padded
-
-_LENGTH = 32000  # of a rounded query or key, which bounds their dot product
 
 
 class FloatKeys:
@@ -58,21 +56,23 @@ class PairKeys(FloatKeys):
         self.block_bytes = 4 * SLICE * (1 + self._words)
 
     def store(self, block: Value, position: Value, key: Value) -> None:
-        (block + 4 * position).store(self._round(key, key))
+        (block + 4 * position).store(round_head(key, self._size, key))
         _scatter(key, self._words, 4, block + 4 * SLICE, position)
 
     def take_query(self, query: Value, queries: Value, index: Value, tile: int) -> Value:
-        return self._round(query, queries + index * machine().head_bytes)
+        return round_head(query, self._size, queries + index * machine().head_bytes)
 
     def score(self, queries: Value, block: Value, left: Value | None, scores: Value, tile: int) -> None:
         product = Product("two i16", tile, machine().head_bytes, machine().score_bytes, "columns")
         multiply(product, queries, block + 4 * SLICE, constant(self._words), block, scores, left, None)
 
-    def _round(self, vector: Value, out: Value) -> Value:
-        factor = inverse_rms(vector, self._size, 1e-30) * (_LENGTH / self._size**0.5)
-        for at in loop(0, self._size, SLICE):
-            (out + 2 * at).store(nearest(load_slice(vector, at, self._size), factor).to(I16))
-        return 1 / factor
+
+def round_head(vector: Value, size: int, out: Value) -> Value:
+    """To i16, which are padded with zeros. Returns their scale."""
+    factor = inverse_rms(vector, size, 1e-30) * (LENGTH / size**0.5)
+    for at in loop(0, size, SLICE):
+        (out + 2 * at).store(nearest(load_slice(vector, at, size), factor).to(I16))
+    return 1 / factor
 
 
 class ByteKeys(FloatKeys):

@@ -38,7 +38,7 @@ from kilnlm_toolchain.backends.cpu.values import (
 from kilnlm_toolchain.backends.cpu.weights import padded
 
 # A page's sum must fit 32 bits, so what a value's largest element takes of them, its weights cannot have.
-_LARGEST_VALUE, _LARGEST_WEIGHT = 8191, 32767
+LARGEST_VALUE, LARGEST_WEIGHT = 8191, 32767
 
 
 class CachedValues:
@@ -57,7 +57,7 @@ class CachedValues:
         """`value` is padded with zeros."""
         if self._entry == "two i16":
             largest = maximum(largest_magnitude(value.load(F32[padded(self._size)])), 1e-20)
-            (self._scales(page) + 4 * position).store(largest * (1 / _LARGEST_VALUE))
+            (self._scales(page) + 4 * position).store(largest * (1 / LARGEST_VALUE))
         for index in loop(0, self.strips):
             strip, values = page + index * self.strip_bytes, load_slice(value, index * SLICE, self._size)
             if self._bytes:
@@ -65,7 +65,7 @@ class CachedValues:
                 (self._scales(strip) + 2 * position).store(scale.to(F16))
                 values = quants.to(I8)
             elif self._entry == "two i16":
-                values = nearest(values, _LARGEST_VALUE / largest).to(I16)
+                values = nearest(values, LARGEST_VALUE / largest).to(I16)
             self._store_line(strip, position, values.to(F16) if self._entry == "f16" else values)
 
     def mix(
@@ -151,8 +151,8 @@ def _fold_scales(
             sum.value += in_halves(each, lambda a, b: a + b)
             top.value = maximum(top.value, in_halves(each, maximum))
         if entry in PAIRED:
-            most = 2**31 // (_LARGEST_VALUE if entry == "two i16" else 127) - PAGE
-            step = maximum(total(sum.value) * (1 / most), reduce(top.value, maximum) * (1 / _LARGEST_WEIGHT))
+            most = 2**31 // (LARGEST_VALUE if entry == "two i16" else 127) - PAGE
+            step = maximum(total(sum.value) * (1 / most), reduce(top.value, maximum) * (1 / LARGEST_WEIGHT))
             (factors + 4 * row).store(step := maximum(step, 1e-35))
             line, factor = out + row * m.score_bytes, 1 / step
             for at in loop(0, count, SLICE):

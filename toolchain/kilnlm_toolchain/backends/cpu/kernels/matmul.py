@@ -2,7 +2,7 @@
 
 `gemv` keeps one row's sums in registers and streams the weights past them. `gemm` unpacks a piece of
 the panel into registers once and streams all the rows past it, so it suits any count of rows from two up.
-Without VNNI, x86 has a quantised `gemm` of its own, in short_sums.py. See also wide_blocks.py.
+Without VNNI, x86 has a quantised `gemm` of its own, in short_sums.py. See also wide_blocks.py and halves.py.
 Both read the panel once, block by block, and prefetch `ahead` bytes on in each strip, or at least a block.
 """
 
@@ -21,6 +21,7 @@ from kilnlm_toolchain.backends.cpu.formats import (
     Strips,
 )
 from kilnlm_toolchain.backends.cpu.isa import X86, Quants
+from kilnlm_toolchain.backends.cpu.kernels.halves import multiply_halves
 from kilnlm_toolchain.backends.cpu.kernels.held_sums import hold_sums
 from kilnlm_toolchain.backends.cpu.kernels.operands import QuantizedSlice
 from kilnlm_toolchain.backends.cpu.kernels.panels import (
@@ -142,6 +143,8 @@ def multiply(alone: bool, form: Form, type: str, *arguments: Value) -> None:
     """By `gemv` if each row is to go `alone`, and else by `gemm`. They give the same bits."""
     if form == "blocks":
         multiply_blocks(type, alone, *arguments)
+    elif form == "halves":
+        multiply_halves(type, *arguments)
     else:
         (gemv if alone else gemm)(type, *arguments)
 

@@ -19,6 +19,7 @@ from kilnlm_toolchain.backends.cpu.values import (
 from kilnlm_toolchain.ir.step import CLAMPED_LIMIT, CLAMPED_SLOPE, Gate
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+LENGTH = 32000  # of a vector that is rounded to 16 bits, which bounds its dot product with another
 NO_SCORE = -3e38
 FADED = 60  # scores so far below the largest count as none, rather than turn into slow subnormals
 # A fit of the logarithm of the normal distribution's tail, from 0 to 6.
@@ -58,6 +59,17 @@ def nearest(values: Value, factor: Value) -> Value:
     """The i32 nearest to each product, which is under 2**22."""
     rounder = constant(ROUNDER, F32)
     return multiply_add(values, factor, rounder).bits_as(I32) - rounder.bits_as(I32)
+
+
+def paired(low: Value, high: Value, factor: Value) -> Value:
+    """The i16 nearest to their products, in the two halves of each word."""
+    first, second = (multiply_add(each, factor, ROUNDER).bits_as(I32) for each in (low, high))
+    return first & 0xFFFF | second << 16
+
+
+def to_length(squares: Value) -> Value:
+    """The factor that gives LENGTH to a vector with that sum of squares."""
+    return LENGTH / intrinsic("sqrt", squares.type, squares + 1e-30)
 
 
 def total(vector: Value) -> Value:

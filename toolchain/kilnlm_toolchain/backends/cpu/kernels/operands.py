@@ -2,6 +2,7 @@
 
     floats:      [slice of 32 columns][row][32 x f32]
     pairs:       [slice of 32 columns][row][32 x bf16]
+    halves:      [block of 256 columns][row][256 x i16, unused, scale f32]
     bytes:       [slice of 32 columns][row][32 x i8, scale f32, sum f32, correction i32, that of the first 16]
     short_sums:  as bytes, then a short correction for the whole slice and for each half
     nibbles:     as bytes, but each as `16 * high + low`: the lows in their place, and the highs at the end
@@ -28,6 +29,7 @@ from kilnlm_toolchain.backends.cpu.kernels.numerics import (
     load_slice,
     nearest,
     reduce_each,
+    to_length,
     total,
 )
 from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, opaque, stack_memory
@@ -41,6 +43,7 @@ from kilnlm_toolchain.backends.cpu.values import (
     constant,
     maximum,
     minimum,
+    multiply_add,
     select,
 )
 
@@ -172,8 +175,21 @@ def prepare(
             place = out + (column // operand_columns(form) * rows + row) * OPERAND_BYTES[form]
             if form == "blocks":
                 QuantizedBlock(place).write(lambda at, column=column: normed(column + at))  # type: ignore[misc]
+            elif form == "halves":
+                _write_halves(place, normed, column, minimum(column + WIDE_BLOCK, width))
             else:
                 write_slice(place, normed(column), form)
+
+
+def _write_halves(place: Value, slices: Callable[[Value], Value], start: Value, end: Value) -> None:
+    squares = Variable(constant(0, F32[SLICE]))
+    for column in loop(start, end, SLICE):
+        values = slices(column)
+        squares.value = multiply_add(values, values, squares.value)
+    factor = to_length(total(squares.value))
+    (place + (OPERAND_BYTES["halves"] - 4)).store(1 / factor)
+    for column in loop(start, end, SLICE):
+        (place + 2 * (column - start)).store(nearest(slices(column), factor).to(I16))
 
 
 def _prepare_together(x: Value, rows: Value, out: Value, width: int) -> None:
