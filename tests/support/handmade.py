@@ -22,8 +22,9 @@ class Source(SeededSource):
 
 
 class Maker(Recorder):
-    def __init__(self):
+    def __init__(self, type="F32"):
         super().__init__()
+        self._type = type
         self._names, self.layers = itertools.count(), itertools.count()
 
     def __call__(self, kind, **fields):
@@ -37,7 +38,7 @@ class Maker(Recorder):
         return ir.Norm(self.vector(size, "norm"), 1e-5)
 
     def linear(self, rows, columns):
-        return ir.Linear(Weight(f"{next(self._names)}.matrix", rows, columns, "F32"))
+        return ir.Linear(Weight(f"{next(self._names)}.matrix", rows, columns, self._type))
 
     def project(self, x, *widths, **fields):
         return self(ir.Project, x=x, linears=tuple(self.linear(rows, x.width) for rows in widths), **fields)
@@ -167,8 +168,8 @@ def sparse(cache_type, heads, kv_heads, size, index_heads, index_size, block):
     return ir.Step(m.finish(mixed), LONG_CONTEXT, cache_type)
 
 
-def tower(pooling):
-    m = Maker()
+def tower(pooling, type="F32"):
+    m = Maker(type)
     x = m.project(m(ir.Given, out=ir.unnumbered(27), start=0), WIDTH)
     x, rotation = m.embed(WIDTH, 420, by="position", residual=x), m(ir.Given, out=ir.unnumbered(72), start=27)
     normed = m(ir.AddNorm, x=x, norm=m.norm(WIDTH), bias=m.vector(WIDTH), residual=None)

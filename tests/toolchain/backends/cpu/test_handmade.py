@@ -5,7 +5,7 @@ import pytest
 from tests.support import handmade_checks as checks
 from tests.support.cuts import assert_any_cut_gives_the_same_bits
 from tests.support.float64 import Compiled
-from tests.support.handmade import STEPS, Source
+from tests.support.handmade import STEPS, Source, tower
 
 LARGE_HYBRID = pytest.param(("hybrid-Q4_0", "x86-64-v3"), marks=pytest.mark.large)
 
@@ -64,6 +64,12 @@ def test_sparse_attention(cache_type, target, tolerance, tmp_path):
 @pytest.mark.parametrize(("pooling", "target"), [("join", "cpu"), ("mean", "x86-64-v3")])
 def test_tower(pooling, target, tmp_path):
     checks.check_tower(compiled(f"tower-{pooling}", tmp_path, target), 1e-5)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("type", "target"), [("F16", "cpu"), ("BF16", "x86-64-v3")])
+def test_tower_in_16_bit_integers(type, target, tmp_path):
+    checks.check_tower(Compiled(tower("join", type), tmp_path, target, source=Source), 1e-3)
 
 
 @pytest.mark.large
