@@ -134,6 +134,8 @@ COMPILED = [name for name in CASES if " " not in name]
 NEWER_THAN_LLAMA_CPP = ["qwen4exp", "nemotron-latent"]
 JUDGED_BY_BOTH = [name for name in COMPILED if name not in NEWER_THAN_LLAMA_CPP]
 WITH_A_HEAD = ["qwen35", "qwen35moe", "qwen4exp", "nemotron-latent"]
+# The draft finishes two of the indexer's blocks, the first of which the decoder began.
+BEFORE_THE_DRAFT, DRAFTED = TOKENS[:62], TOKENS[10:17]
 EVERY_OP = ["qwen35moe", "gemma2", "gemma4", "gpt-oss", "mistral3"]
 TOLERANCE = 2e-4  # for logits whose deviation is above 1; the largest error is 3e-5
 PEER_KL = 1e-5  # llama.cpp rounds to f16, which gives up to 1.2e-6
@@ -170,6 +172,17 @@ def assert_runs_as_transformers(expected, engine):
         rows = mixed[start:stop]
         wanted = [expected[row.slot][row.position] for row in rows[-3:]]
         assert np.abs(engine.logits(rows, last=len(wanted)) - wanted).max() < TOLERANCE
+
+
+def assert_drafts(expected, engine):
+    """The head's logits for DRAFTED, twice, after a wrong draft that the decoder has written over."""
+    rows, start = sequence_rows(BEFORE_THE_DRAFT + DRAFTED), len(BEFORE_THE_DRAFT)
+    engine.prefill(rows[: start - 5])
+    engine.draft([rows[start - 5]._replace(token=1)], 7)
+    engine.prefill(rows[start - 5 : start])
+    for _ in range(2):
+        logits = np.concatenate([engine.draft_logits([row]) for row in rows[start:]])
+        assert np.abs(logits - expected).max() < TOLERANCE
 
 
 def assert_chat_reuses_its_prefix(model):

@@ -116,12 +116,16 @@ def write_tiny_qwen35(path, quant="q8_0", head=True, width=64):
     return path
 
 
-def write_tiny_qwen4(path, quant="q8_0", head=True, budget=32, table_rows=500):
+def tiny_qwen4(head=True, budget=32, table_rows=500):
     """Its second layer attends to `budget` positions. Its table has `table_rows` for each of 4 heads."""
     experts = {"expert_count": 6, "expert_used_count": 2, "expert_shared_feed_forward_length": 32}
     keys = qwen35_keys(1, 2, size=32) | experts | {"full_attention_interval": 2}
     keys |= qwen4_keys(32, 8, 32, budget) | ngram_keys(table_rows, 2, 32) | {"expert_feed_forward_length": 96}
-    write_preset(Preset(300, 1024, 2, 128, 96, 2, 1, 1e3, True, 0, "qwen4exp", keys, head=head), quant, path)
+    return Preset(300, 1024, 2, 128, 96, 2, 1, 1e3, True, 0, "qwen4exp", keys, head=head)
+
+
+def write_tiny_qwen4(path, quant="q8_0", **options):
+    write_preset(tiny_qwen4(**options), quant, path)
     return path
 
 

@@ -22,7 +22,10 @@ from tests.support.checkpoints import SIZES, TOKENS, transformers_logits
 from tests.support.cuts import assert_any_cut_gives_the_same_bits
 from tests.support.emulation import ANDROID_TARGETS, Emulated
 from tests.support.families import (
+    BEFORE_THE_DRAFT,
     CASES,
+    COMPILED,
+    DRAFTED,
     EVERY_OP,
     JUDGED_BY_BOTH,
     LONG_PHI,
@@ -30,7 +33,9 @@ from tests.support.families import (
     PEER_KL,
     SHORT,
     TOLERANCE,
+    WITH_A_HEAD,
     assert_chat_reuses_its_prefix,
+    assert_drafts,
     assert_runs_as_transformers,
     assert_takes_the_factors_for_each_length,
     llama_cpp_logits,
@@ -38,7 +43,10 @@ from tests.support.families import (
     save_checkpoints,
     transformers_both_ways,
 )
+from tests.support.head_judges import transformers_drafts
 from tests.support.tiny_models import TEXT, write_tiny, write_tiny_hybrid
+
+FOR_PHONES = [name for name in COMPILED if name != "qwen4exp"]  # whose table stays off them
 
 
 @pytest.fixture(scope="module")
@@ -77,18 +85,21 @@ def bundle_of(folders):
 
 
 def tier(name):
-    """In the plain tier, test_compiled_models.py runs these."""
-    return [pytest.mark.large] * (name in ("qwen2", "qwen3", "smollm3", "gemma3"))
+    """In the plain tier, test_compiled_models.py runs the first, and hand-made steps have the others' ops."""
+    return [pytest.mark.large] * (
+        name in ("qwen2", "qwen3", "smollm3", "gemma3") or name.startswith(("lfm2moe", "nemotron"))
+    )
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in JUDGED_BY_BOTH])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in COMPILED])
 def test_the_compiled_module_agrees_with_both_judges(folders, bundle_of, name):
     model = kilnlm.load(bundle_of(name), threads=2)
     assert_runs_as_transformers(transformers_both_ways(folders[name]), model.engine)
-    assert compare_logits(llama_cpp_logits(name, folders[name]), model.logits(TOKENS)).kl < PEER_KL
+    if name in JUDGED_BY_BOTH:
+        assert compare_logits(llama_cpp_logits(name, folders[name]), model.logits(TOKENS)).kl < PEER_KL
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in JUDGED_BY_BOTH])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in COMPILED])
 def test_the_bits_follow_the_position_alone(bundle_of, name):
     def engine(threads):
         return kilnlm.load(bundle_of(name), threads=threads).engine
@@ -97,27 +108,40 @@ def test_the_bits_follow_the_position_alone(bundle_of, name):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("name", "target"), list(zip(JUDGED_BY_BOTH, itertools.cycle(ANDROID_TARGETS))))
+@pytest.mark.parametrize(("name", "target"), list(zip(FOR_PHONES, itertools.cycle(ANDROID_TARGETS))))
 def test_the_module_agrees_with_both_judges_under_qemu(folders, tmp_path, name, target):
     bundle = Bundle(
         kilnlm.export(folders[name] / "theirs.gguf", tmp_path / "bundle", [target], graphs=["kv"])
     )
     logits = Emulated(bundle, target, tmp_path / "phone").logits(TOKENS)
     assert np.abs(logits - transformers_logits(folders[name])).max() < TOLERANCE
-    assert compare_logits(llama_cpp_logits(name, folders[name]), logits).kl < PEER_KL
+    if name in JUDGED_BY_BOTH:
+        assert compare_logits(llama_cpp_logits(name, folders[name]), logits).kl < PEER_KL
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", EVERY_OP)
+@pytest.mark.parametrize("name", [*EVERY_OP, "lfm2moe"])
 def test_the_stock_kernels(folders, bundle_of, name):
     assert_runs_as_transformers(
         transformers_both_ways(folders[name]), kilnlm.load(bundle_of(name, "stock"), threads=2).engine
     )
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "lfm2", "gemma4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=tier(name))
+        for name in ("qwen35moe", "lfm2", "gemma4", "qwen4exp", "nemotron_h")
+    ],
+)
 def test_a_chat_prefills_only_what_is_new_and_answers_as_if_afresh(bundle_of, name):
     assert_chat_reuses_its_prefix(kilnlm.load(bundle_of(name), threads=2))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in WITH_A_HEAD])
+def test_the_compiled_head_drafts_as_in_transformers(folders, bundle_of, name):
+    engine = kilnlm.load(bundle_of(name), threads=2).engine
+    assert_drafts(transformers_drafts(folders[name], BEFORE_THE_DRAFT, DRAFTED), engine)
 
 
 def test_cuda_names_what_it_lacks(tmp_path):

@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 
+import kilnlm
 from kilnlm_exporter.bundling.trace import trace_step
 from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.models.architectures import open_model
+from kilnlm_exporter.verify.checks import verify
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.errors import UnsupportedModelError
 from tests.support.checkpoints import TOKENS, convert_with_llama_cpp, edit_weights, save_checkpoint
-from tests.support.families import CASES, TOLERANCE, WITH_A_HEAD
+from tests.support.families import BEFORE_THE_DRAFT, CASES, DRAFTED, TOLERANCE, WITH_A_HEAD, assert_drafts
 from tests.support.head_judges import assistant_drafts, llama_cpp_drafts, save_assistant, transformers_drafts
 from tests.support.tiny_models import write_tiny, write_tiny_qwen4, write_tiny_qwen35
 
 pytestmark = pytest.mark.large
-# The draft finishes two of the indexer's blocks, the first of which the decoder began.
-START, DRAFTED = TOKENS[:62], TOKENS[10:17]
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +34,12 @@ def folders(tmp_path_factory):
 
 def drafts(gguf, **options):
     model = open_model(gguf, **options)
-    return Reference(model.config, model.source).draft_logits(START, DRAFTED)
+    return Reference(model.config, model.source).draft_logits(BEFORE_THE_DRAFT, DRAFTED)
 
 
 @pytest.mark.parametrize("name", WITH_A_HEAD)
 def test_the_files_of_both_converters_draft_as_transformers_does(folders, name):
-    expected = transformers_drafts(folders[name], START, DRAFTED)
+    expected = transformers_drafts(folders[name], BEFORE_THE_DRAFT, DRAFTED)
     for gguf in (folders[name] / "theirs.gguf", convert(folders[name], folders[name] / "ours.gguf")):
         assert np.abs(drafts(gguf) - expected).max() < TOLERANCE, gguf
 
@@ -47,7 +47,7 @@ def test_the_files_of_both_converters_draft_as_transformers_does(folders, name):
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen4exp"])
 def test_llama_cpp_drafts_the_same_from_our_file(folders, name):
     gguf = convert(folders[name], folders[name] / "ours.gguf", "f16")
-    assert np.abs(drafts(gguf) - llama_cpp_drafts(gguf, START, DRAFTED)).max() < TOLERANCE
+    assert np.abs(drafts(gguf) - llama_cpp_drafts(gguf, BEFORE_THE_DRAFT, DRAFTED)).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen4exp"])
@@ -62,11 +62,21 @@ def test_a_head_in_a_file_of_its_own(folders, name):
 
 def test_gemmas_assistant_drafts_as_in_transformers(folders):
     model, assistant = folders["gemma4"], folders["assistant"]
-    expected = assistant_drafts(model, assistant, START, DRAFTED)
+    expected = assistant_drafts(model, assistant, BEFORE_THE_DRAFT, DRAFTED)
     for head in (assistant / "theirs.gguf", convert(assistant, assistant / "ours.gguf")):
         assert np.abs(drafts(model / "theirs.gguf", draft=head) - expected).max() < TOLERANCE, head
         with pytest.raises(UnsupportedModelError, match="only a head"):
             open_model(head)
+
+
+def test_gemmas_compiled_assistant_drafts_the_same_and_verify_needs_its_file(folders, tmp_path):
+    model, head = (folders[name] / "theirs.gguf" for name in ("gemma4", "assistant"))
+    bundle = kilnlm.export(model, tmp_path / "bundle", graphs=["kv"], draft=head)
+    expected = assistant_drafts(model.parent, head.parent, BEFORE_THE_DRAFT, DRAFTED)
+    assert_drafts(expected, kilnlm.load(bundle, threads=2).engine)
+    assert "Give it with --draft" in verify(bundle, model).checks[-1].detail
+    report = verify(bundle, model, draft=head)
+    assert report.passed and "drafts" in report.errors, report
 
 
 def test_a_head_that_does_not_fit_is_refused(folders, tmp_path):

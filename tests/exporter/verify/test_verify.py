@@ -27,7 +27,7 @@ from kilnlm_toolchain.benchmark import llama_cpp_peer
 from kilnlm_toolchain.benchmark.agreement import shortfalls
 from kilnlm_toolchain.benchmark.encoding import measure_encoder
 from tests.support.needs import install_from_conda_forge, require_program
-from tests.support.tiny_models import write_tiny
+from tests.support.tiny_models import write_tiny, write_tiny_qwen35
 
 
 def failures(report):
@@ -65,6 +65,16 @@ def test_the_choices_of_a_run_that_rounds_count_as_near_ties(tiny_gguf):
             shortfalls(expected.logits([0]), rounded.logits([token]).argmax(-1))
         )
         assert passed, gaps
+
+
+@pytest.mark.large
+def test_a_fault_in_the_head_for_drafts_fails_that_check_alone(tmp_path):
+    gguf = write_tiny_qwen35(tmp_path / "a.gguf", "f16")
+    bundle = kilnlm.export(gguf, tmp_path / "bundle", graphs=["kv"])
+    assert verify(bundle, long=0).passed
+    plant(bundle, gguf, "blk.2.nextn.hnorm.weight", 1.01)
+    rehash(bundle)
+    assert failures(verify(bundle, long=0)) == ["drafts"]
 
 
 def test_an_honest_bundle_passes_and_its_source_is_found(tiny_bundle, tiny_gguf):
