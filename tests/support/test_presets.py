@@ -44,6 +44,13 @@ def test_types_are_those_of_llama_quantize(tmp_path, monkeypatch, quant, width, 
     assert open_model(theirs).config == presets.preset("small", quant)[0]
 
 
+def test_a_name_may_change_the_depth_the_table_and_the_head():
+    config, source = presets.preset("qwen4-35b-a3b", "bf16")
+    assert config.variant.drafts and round(source.tensors["ngrams"].size / 2**30) == 38
+    config, source = presets.preset("qwen4-35b-a3b,layers=8,ngrams=1000,head=0", "q4_k_m")
+    assert (config.depth, config.variant.drafts, source.tensors["ngrams"].rows // 1000) == (8, False, 16)
+
+
 def test_an_unknown_preset_lists_the_known():
     with pytest.raises(UsageError, match="llama-3-8b"):
         presets.preset("gpt-2", "bf16")

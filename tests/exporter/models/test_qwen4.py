@@ -146,7 +146,8 @@ def test_the_table_is_not_counted_as_memory_and_the_reference_reads_only_its_row
 @pytest.mark.large
 def test_an_export_holds_little_of_a_large_table(tmp_path):
     size = write_hollow(tiny_qwen4(table_rows=5_000_000), "f16", tmp_path / "a.gguf")
-    script = "import sys, kilnlm; kilnlm.export(*sys.argv[1:], graphs=['kv']); print(open('/proc/self/status').read())"
+    script = "import sys, kilnlm; kilnlm.export(*sys.argv[1:], graphs=['kv']); "
+    script += "print(open('/proc/self/status').read())"
     status = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.gguf", tmp_path / "bundle"])
     (archive,) = (tmp_path / "bundle").glob("*ngrams*")
     written = archive.stat().st_size
