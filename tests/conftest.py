@@ -92,3 +92,19 @@ def tiny_encoder(tmp_path_factory):
         return folder
 
     return exported
+
+
+@pytest.fixture(scope="session")
+def tiny_seeing(tmp_path_factory):
+    """Gives the checkpoint of a case in `support/towers.py`. It holds its `bundle`."""
+    from tests.support.towers import save_seeing
+
+    parent = tmp_path_factory.mktemp("seeing")
+
+    @functools.cache
+    def exported(name):
+        folder = save_seeing(parent / name, name)
+        kilnlm.export(folder, folder / "bundle", [exact_cpu()], graphs=["kv"], cache_type="f32")
+        return folder
+
+    return exported

@@ -28,6 +28,7 @@ def verify(
         list[str] | None,
         typer.Option(help="An adapter that it was exported with, if not nearby. Repeatable."),
     ] = None,
+    mmproj: Annotated[Path | None, typer.Option(help="The projector of its tower, if not nearby.")] = None,
 ) -> None:
     """Check a bundle's files, and compare its module with a float reference."""
     import json
@@ -38,7 +39,7 @@ def verify(
 
     console.print("Verifying...")
     sample = read_text(text) if text else TEXT
-    report = verify(bundle, source, against, target, tokens, threads, sample, long, lora or ())
+    report = verify(bundle, source, against, target, tokens, threads, sample, long, lora or (), mmproj=mmproj)
     if as_json:
         print(json.dumps({"passed": report.passed} | json.loads(msgspec.json.encode(report)), indent=2))
     else:

@@ -24,7 +24,7 @@ DIGEST = "ab" * 32
 def exports(tiny_bundle, tmp_path, monkeypatch):
     """The target and the tensors' types of each export. The shared tiny bundle stands for its result."""
 
-    def export(gguf, bundle, targets, progress):
+    def export(gguf, bundle, targets, progress, mmproj):
         done.append((*targets, {tensor.type for tensor in GGUFFile(gguf).tensors.values()}))
         shutil.copytree(tiny_bundle, bundle, dirs_exist_ok=True)
 

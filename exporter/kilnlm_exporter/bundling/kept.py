@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from kilnlm_exporter.cache import cache_key, mark_used
-from kilnlm_exporter.convert.sources import Origin, locate
+from kilnlm_exporter.convert.sources import NO_PROJECTOR, Origin, locate
 from kilnlm_runtime import devices
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.hashes import cache_folder
@@ -28,10 +28,14 @@ def cached_bundle(model: str | Path, progress: bool = False, target: str | None 
     return bundle
 
 
-def pull(model: str, name: str, progress: bool = False, target: str | None = None) -> Path:
+def pull(
+    model: str, name: str, progress: bool = False, target: str | None = None, mmproj: str | None = None
+) -> Path:
     """A bundle is taken as it is, and its files are linked where that is possible."""
     folder = folder_for(name)
     if Path(model).is_dir() and (given := bundle_named(model)):
+        if mmproj:
+            raise UsageError("A bundle is pulled as it is. Drop --mmproj, or name the model's GGUF file.")
         with atomic_bundle(folder) as new:
             for file in [*Bundle(given).manifest.files, MANIFEST_FILE]:
                 link_or_copy((given / file).resolve(), new / file)
@@ -41,7 +45,7 @@ def pull(model: str, name: str, progress: bool = False, target: str | None = Non
     with suppress(OSError):  # it has not been exported before, or has been pulled
         folder.parent.mkdir(parents=True, exist_ok=True)
         _place_in_cache(origin, target).rename(folder)
-    _refresh(folder, origin, target, progress)
+    _refresh(folder, origin, target, progress, mmproj)
     return folder
 
 
@@ -63,24 +67,28 @@ def _place_in_cache(origin: Origin, target: str | None) -> Path:
     return cache_folder() / "bundles" / cache_key(origin.identity, target, code=False)
 
 
-def _refresh(bundle: Path, origin: Origin, target: str | None, progress: bool) -> bool:
+def _refresh(
+    bundle: Path, origin: Origin, target: str | None, progress: bool, mmproj: str | None = None
+) -> bool:
     """Returns whether it had to export."""
     chosen = target or best_target()
-    key = cache_key(origin.stamps(), origin.identity, resolve_target(chosen))
+    named = mmproj and (projector := origin.projector(mmproj, progress)) and Origin(projector).stamps()
+    key = cache_key(origin.stamps(), origin.identity, resolve_target(chosen), bool(mmproj), named)
     with suppress(OSError, BundleError):
         if (Bundle(bundle).path / _STAMP).read_text() == key:
             return False
     from kilnlm_exporter.bundling.export import export  # which takes seconds
 
     with origin.briefly(progress) as gguf:
+        seeing = origin.projector(mmproj, progress) or NO_PROJECTOR
         try:
-            export(gguf, bundle, [chosen], progress=progress)
+            export(gguf, bundle, [chosen], progress=progress, mmproj=seeing)
             if not target:
                 choose_target(Bundle(bundle))
         except (DeviceError, UnsupportedModelError) as error:
             if target or chosen == "cpu":
                 raise
             warnings.warn(f"{error} So the model is exported for the CPU.", stacklevel=2)
-            export(gguf, bundle, ["cpu"], progress=progress)
+            export(gguf, bundle, ["cpu"], progress=progress, mmproj=seeing)
     (bundle / _STAMP).write_text(key)
     return True

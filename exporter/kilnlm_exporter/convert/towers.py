@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from kilnlm_exporter.convert import checkpoint
+from kilnlm_exporter.convert.to_gguf import check_request
 from kilnlm_exporter.gguf.header import quoted
 from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_exporter.models.hf_tensors import LazyTensor, Tensors, held
@@ -109,6 +110,7 @@ def has_tower(folder: Path) -> bool:
 
 def convert_tower(model: str | Path, folder: Path, output: Path, type: str | None = None) -> Path:
     """`type` is the model's. A tower suffers more from rounding, so it gets at least Q8_0."""
+    check_request(output, type)
     config = checkpoint.read_json(folder, "config.json")
     if not has_tower(folder):
         raise refusal(model, ["it has no tower for images"])

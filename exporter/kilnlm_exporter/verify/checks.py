@@ -17,6 +17,7 @@ from kilnlm_exporter.verify.expectation import Expectation
 from kilnlm_exporter.verify.report import Report
 from kilnlm_exporter.verify.rounding import rounding_of
 from kilnlm_exporter.verify.source import as_stored, check_origin
+from kilnlm_exporter.verify.tower import check_tower
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
 from kilnlm_runtime.engine.loading import choose_target, up_to_date
@@ -52,6 +53,7 @@ def verify(
     long: int | None = None,
     lora: Sequence[str | Path] = (),
     draft: str | Path | None = None,
+    mmproj: Path | None = None,
 ) -> Report:
     """A wrong result is a failed check in the report. A bundle that cannot run at all raises."""
     if against not in (None, PEER):
@@ -104,6 +106,7 @@ def verify(
     if against:
         verifier.compare_with_peer(model)
     verifier.check_repeatable()
+    check_tower(bundle, report, threads, gguf, mmproj)
     return report
 
 

@@ -18,6 +18,10 @@ _MOST_BYTES = 1 << 27
 
 
 def read_image(path: Path) -> dict[str, Any]:
+    return image_part(base64.b64encode(read_bytes(path)).decode(), mimetypes.guess_type(path)[0] or "")
+
+
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -25,7 +29,7 @@ def read_image(path: Path) -> dict[str, Any]:
         raise PromptError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > _MOST_BYTES:
         raise PromptError(f"{path} is over {_MOST_BYTES >> 20}MiB. Scale it down.")
-    return image_part(base64.b64encode(data).decode(), mimetypes.guess_type(path)[0] or "")
+    return data
 
 
 def question(text: str, images: Sequence[dict[str, Any]]) -> dict[str, Any]:

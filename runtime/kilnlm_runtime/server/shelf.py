@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.devices import device_of, host
-from kilnlm_runtime.engine.encoder import Encoder
 from kilnlm_runtime.engine.loading import choose_target, up_to_date
-from kilnlm_runtime.engine.pool import Pool
 from kilnlm_runtime.errors import UsageError
 from kilnlm_runtime.model import Model
 from kilnlm_runtime.server.catalog import Card, Catalog
@@ -32,11 +30,6 @@ class Residence(NamedTuple):
     expires: float | None
 
 
-class _Loaded(NamedTuple):
-    model: Model
-    pool: Pool | Encoder  # whose memory grows
-
-
 class _Place:
     def __init__(self, card: Card) -> None:
         recipe = card.recipe
@@ -48,18 +41,27 @@ class _Place:
         self.on_gpu, plan = device_of(module).is_gpu, module.plan
         self.fixed = bundle.weight_bytes(target) + plan.scratch_with(recipe.threads or host.default_threads())
         self.fixed += _TOKENIZER_GROWTH * bundle.manifest.files[TOKENIZER_FILE].size * (not self.on_gpu)
-        self.fixed += Bundle(recipe.draft).size if recipe.draft else 0
-        self.growth = _POOL_ROOM + plan.state.bytes(plan.chunk)  # the room that one more step may need
-        self.loaded: _Loaded | None = None
+        if recipe.draft:
+            draft = Bundle(recipe.draft)
+            self.fixed += draft.weight_bytes(choose_target(draft))
+        self._growth = _POOL_ROOM + plan.state.bytes(plan.chunk)
+        self._tower = bundle.archive_bytes(module.tower) if module.tower else 0
+        self.loaded: Model | None = None
         self.loading: asyncio.Task[None] | None = None
         self.expiry: asyncio.Task[None] | None = None
         self.expires: float | None = None
         self.users, self.last_used = 0, 0.0
 
     @property
+    def growth(self) -> int:
+        """The room that one more step may need. A tower loads with the first image."""
+        has_tower = self.loaded and self._tower and self.loaded.batcher.tower.backed_bytes
+        return self._growth + (0 if has_tower else self._tower)
+
+    @property
     def size(self) -> int:
         loaded = self.loaded
-        return self.fixed + loaded.pool.backed_bytes if loaded else 0
+        return self.fixed + loaded.runner.backed_bytes if loaded else 0
 
 
 class Shelf:
@@ -94,7 +96,7 @@ class Shelf:
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[Model]:
         place = self._places[name]
-        while place.loaded and self._short and self._short.on_gpu == place.on_gpu:
+        while self._must_make_way(place):
             await asyncio.sleep(_POLL_SECONDS)  # or a model in demand would never make way
         with self._lock:
             place.users += 1
@@ -104,7 +106,7 @@ class Shelf:
                 if not place.loading or place.loading.done():
                     place.loading = asyncio.create_task(self._load_in_turn(place))
                 await asyncio.shield(place.loading)
-            yield place.loaded.model
+            yield place.loaded
         finally:
             place.users -= 1
             place.last_used = time.monotonic()
@@ -139,14 +141,12 @@ class Shelf:
         model = place.recipe.load()
         model.runner.reserve(self.worker.slots)
         if self._budget is not None:
-            device = model.module.device
-            free = type(device).free_memory
-            device.free_memory = lambda: min(free(device), int(self._unspent(place)))  # type: ignore[method-assign]
-        place.loaded = _Loaded(model, model.encoder or model.engine.slots.pool)
+            model.module.allowance = lambda: self._unspent(place)
+        place.loaded = model
 
     def _before_step(self, model: Model) -> None:
         for place in self._places.values():
-            if place.loaded and place.loaded.model is model:
+            if place.loaded is model:
                 place.last_used = time.monotonic()
                 self._make_room(place)
 
@@ -161,9 +161,16 @@ class Shelf:
                 self._unload(other)
         return not any(other.loaded for other in others) or self._room(place) >= needed
 
+    def _must_make_way(self, place: _Place) -> bool:
+        """Whether another model waits for room: to load, or to go on with an answer."""
+        if place.loaded and self._short and self._short.on_gpu == place.on_gpu:
+            return True
+        others = (other.loaded for other in self._neighbours(place) if other is not place)
+        return any(loaded and self.worker.is_owed_room(loaded) for loaded in others)
+
     def _is_busy(self, place: _Place) -> bool:
         loaded = place.loaded
-        return bool(place.users or (loaded and self.worker.runs(loaded.model)))
+        return bool(place.users or (loaded and self.worker.runs(loaded)))
 
     def _unload(self, place: _Place) -> bool:
         """Unless it is busy."""
@@ -172,7 +179,7 @@ class Shelf:
                 return True
             if self._is_busy(place):
                 return False
-            place.loaded.model.close()
+            place.loaded.close()
             place.loaded = None
         gc.collect()  # a tokenizer and its templates refer to each other
         return True
@@ -191,5 +198,5 @@ class Shelf:
     def _room(self, place: _Place) -> float:
         """The device's own count misses mapped weights, and ours misses other programs."""
         with self._lock:
-            models = [other.loaded.model for other in self._neighbours(place) if other.loaded]
-            return min([self._unspent(place), *(m.module.device.free_memory() for m in models[:1])])
+            models = [other.loaded for other in self._neighbours(place) if other.loaded]
+            return min([self._unspent(place), *(m.module.free_memory() for m in models[:1])])

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kilnlm_runtime.errors import DeviceMemoryError
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.results import Part, TokenLogprob
 from kilnlm_runtime.model import Model
@@ -28,6 +29,7 @@ class Ticket:
     def __init__(self, model: Model, jobs: list[Job], streaming: bool) -> None:
         self.model, self.jobs, self._streaming = model, jobs, streaming
         self.progress: asyncio.Queue[Progress] = asyncio.Queue()
+        self.was_put_off = False  # for want of memory
         self._loop = asyncio.get_running_loop()
         self._unstarted = deque(range(len(jobs)))
         self._reported: dict[int, int] = {}  # for each job in the batcher, how many log-probabilities
@@ -35,6 +37,9 @@ class Ticket:
     def cancel(self) -> None:
         for job in self.jobs:
             job.cancelled = True
+
+    def out_of_memory(self) -> list[Job]:
+        return [self.jobs[at] for at in self._reported if isinstance(self.jobs[at].error, DeviceMemoryError)]
 
     def advance(self, most: int) -> bool:
         """Keeps up to `most` jobs in the batcher. Returns whether any is left."""
@@ -72,6 +77,7 @@ class Worker:
     def __init__(self, slots: int, before_step: Callable[[Model], None]) -> None:
         self.slots, self._before_step = slots, before_step
         self._tickets: list[Ticket] = []
+        self._paused: set[Model] = set()  # until the others have no work, and their memory can be had
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="kilnlm-model", daemon=True)
@@ -88,6 +94,9 @@ class Worker:
 
     def runs(self, model: Model) -> bool:
         return any(ticket.model is model for ticket in self._tickets)
+
+    def is_owed_room(self, model: Model) -> bool:
+        return any(ticket.was_put_off and ticket.model is model for ticket in self._tickets)
 
     def stop(self) -> None:
         """Ends the requests that are left with an error, after the step in progress."""
@@ -110,13 +119,33 @@ class Worker:
                 self._changed.wait_for(lambda: self._tickets or self._stopping)
                 if self._stopping:
                     return self._report(self._tickets, shutting_down())
-            self._step(self._tickets[0].model)
+                if not self._unpaused():
+                    self._paused.clear()
+                model = self._unpaused()[0]
+            self._step(model)
+
+    def _unpaused(self) -> list[Model]:
+        return [ticket.model for ticket in self._tickets if ticket.model not in self._paused]
+
+    def _make_way(self, model: Model) -> None:
+        """A model that has run out of memory beside another waits for that one. Alone, its answer fails."""
+        gpu = model.module.device.is_gpu
+        if not any(other is not model and other.module.device.is_gpu == gpu for other in self._unpaused()):
+            return
+        short = [(t, job) for t in self._tickets if t.model is model for job in t.out_of_memory()]
+        if short and not model.encoder:
+            model.batcher.vacate()
+        for ticket, job in short:
+            job.error, ticket.was_put_off = None, True
+            model.runner.add(job, ticket)
+            self._paused.add(model)
 
     def _step(self, model: Model) -> None:
         failure = None
         try:
             self._before_step(model)
             model.runner.step()
+            self._make_way(model)
         except Exception:  # a defect: it must not leave every later request hanging
             _log.exception("A step failed.")
             failure = Refusal(500, None, "The model failed. The server's log has the cause.")

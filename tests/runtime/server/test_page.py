@@ -71,3 +71,61 @@ def test_a_conversation(windowed_bundle, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("too long")
         expect(page.get_by_label("Message")).to_have_value(too_long)
         assert faults == [] and all(url.startswith(server.address) for url in urls)
+
+
+PASTE = """async (data) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], "pasted.png"));
+  document.activeElement.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+}"""
+
+
+def test_attaching_images(tiny_seeing, tiny_bundle, tmp_path):
+    from PIL import Image
+    from playwright.sync_api import expect, sync_playwright
+
+    from tests.support.towers import encoded, picture
+
+    (exif := Image.Exif())[0x0112] = 6
+    picture(4000, 3000).save(photo := tmp_path / "photo.jpg", exif=exif)
+    (text := tmp_path / "text.png").write_text("no image")
+    models = [f"blind={tiny_bundle}", f"seeing={tiny_seeing('idefics3') / 'bundle'}"]
+    with serving(models, tmp_path) as server, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=require_program("chromium"), args=QUIET)
+        page, faults, sent = browser.new_page(viewport={"width": 360, "height": 640}), [], []
+        expect.set_options(timeout=30_000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: request.method == "POST" and sent.append(request.post_data_json))
+        page.goto(server.address)
+        expect(page.get_by_label("Model")).to_have_value("blind")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_label("Attach an image").press("Enter")
+        chooser.value.set_files([photo, text])
+        expect(page.get_by_role("alert")).to_contain_text("text.png is not an image")
+        waiting = page.get_by_label("Remove this image")
+        for count in (2, 3):
+            page.evaluate(PASTE, encoded(picture(90, 60, count)))
+            expect(waiting).to_have_count(count)
+        waiting.last.press("Enter")
+        page.get_by_label("Message").fill("WHAT?")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("reads only text")
+        expect(waiting).to_have_count(2)
+
+        page.get_by_label("Model").select_option("seeing")
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator(".assistant small")).to_contain_text("seeing")
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        page.reload()
+        expect(page.locator(".user img").first).to_have_js_property("naturalWidth", 1536)  # upright
+        expect(page.get_by_label("Model")).to_have_value("seeing")
+        page.evaluate(PASTE, encoded(picture(90, 60)))
+        expect(waiting).to_have_count(1)
+        page.screenshot(path=tmp_path / "page.png")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        with page.expect_response("**/api/chat"):
+            page.get_by_role("button", name="Send").click()
+        assert (
+            sent[-1]["messages"][0] == sent[-2]["messages"][0] and len(sent[-1]["messages"][0]["images"]) == 2
+        )
+        assert len(sent[-1]["messages"][2]["images"]) == 1 and faults == []
