@@ -25,6 +25,9 @@ def bench(
     depth: Annotated[int, typer.Option(help="Tokens already in the cache.")] = 0,
     texts: Annotated[int, typer.Option(min=1, help="Texts for an encoder, in place of those three.")] = 64,
     image: Annotated[Path | None, typer.Option(help="Time the first token after this image instead.")] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="The head that it was exported with, if not nearby.")
+    ] = None,
     mmproj: Annotated[Path | None, typer.Option(help="The projector of its tower, if not nearby.")] = None,
     rounds: Annotated[int, typer.Option(help="Repeats, of which the median counts.")] = 5,
     target: Annotated[str | None, typer.Option(help="The module to time. By default, the best here.")] = None,
@@ -60,7 +63,14 @@ def bench(
     with console.status("Checking"):
         long = min(LONG_CONTEXT, workload.positions)  # the reference takes minutes for more than is timed
         checked = verify(
-            bundle, source, target=target, tokens=_CHECKED_TOKENS, threads=threads, long=long, mmproj=mmproj
+            bundle,
+            source,
+            target=target,
+            tokens=_CHECKED_TOKENS,
+            threads=threads,
+            long=long,
+            draft=draft,
+            mmproj=mmproj,
         )
     if not checked.passed:
         failures = "; ".join(f"{check.name}: {check.detail}" for check in checked.checks if not check.passed)

@@ -106,6 +106,10 @@ def _model(report: "GGUFReport | BundleReport") -> Lines:
         )
         depth = {"layers": config.get("depth", len(layers))} if isinstance(layers, list | tuple) else {}
         yield "Shape", _settings(depth | {key: config[key] for key in shown if config.get(key)})
+        if config.get("variant", {}).get("drafts"):
+            yield "Drafts", "by a head of its own"
+        if config.get("variant", {}).get("images"):
+            yield "Images", "through a tower"
         if (task := config.get("task", "generate")) != "generate":
             yield (
                 "Task",
@@ -131,7 +135,8 @@ def _memory(memory: "Memory") -> str:
         parts.append(f"cache {_size(memory.cache)} for {memory.context:,} tokens")
     if memory.scratch:
         parts.append(f"scratch {_size(memory.scratch)}")
-    return f"{_size(memory.weights + memory.cache + memory.scratch)} ({', '.join(parts)})"
+    on_disk = f", and {_size(memory.on_disk)} of n-grams on the disk" if memory.on_disk else ""
+    return f"{_size(memory.weights + memory.cache + memory.scratch)} ({', '.join(parts)}){on_disk}"
 
 
 def _settings(settings: dict[str, Any]) -> str:

@@ -23,10 +23,13 @@ def verify(
     ] = None,
     threads: Annotated[int | None, typer.Option(help="CPU threads for the module.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    long: Annotated[int, typer.Option(help="The length of the long context; 0 for none.")] = 1100,
+    long: Annotated[int | None, typer.Option(help="The length of the long context; 0 for none.")] = None,
     lora: Annotated[
         list[str] | None,
         typer.Option(help="An adapter that it was exported with, if not nearby. Repeatable."),
+    ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="The head that it was exported with, if not nearby.")
     ] = None,
     mmproj: Annotated[Path | None, typer.Option(help="The projector of its tower, if not nearby.")] = None,
 ) -> None:
@@ -39,7 +42,7 @@ def verify(
 
     console.print("Verifying...")
     sample = read_text(text) if text else TEXT
-    report = verify(bundle, source, against, target, tokens, threads, sample, long, lora or (), mmproj=mmproj)
+    report = verify(bundle, source, against, target, tokens, threads, sample, long, lora or (), draft, mmproj)
     if as_json:
         print(json.dumps({"passed": report.passed} | json.loads(msgspec.json.encode(report)), indent=2))
     else:

@@ -1,5 +1,6 @@
 """Holds a tower's module to the float reference. As for a decoder, the limit follows the model's rounding."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -44,11 +45,16 @@ def check_tower(
         raise UsageError(f"{path} has other shapes than the bundle's tower. Give {vision.source.name}.")
     rounding = rounding_of("custom", bundle.module(report.target))
     types = {tensor.type for tensor in step.tensors if tensor.rows > 1}
+    if bundle.module(report.target).architecture == "x86_64" and types != {"F32"}:
+        own = rounding.bits  # there a tower multiplies 16-bit integers, in attention too
+        rounding = dataclasses.replace(rounding, bits=lambda type: min(own(type), 10))
     stored = stored_source(tower.source, types, bundle.manifest.weights)
     span = sample_span(tower.images)
     wanted = reference_rows(tower.ops, tower.source, span)
     noise = _size(reference_rows(step.ops, stored, span, partial(round_inputs, rounding)) - wanted)
-    with closing(open_tower(bundle, report.target, threads)) as module:
+    module = open_tower(bundle, report.target, threads)
+    assert module
+    with closing(module):
         found = _size(module.encode(span) - wanted)
     limit = 1.5 * rounding.slack * noise + 2e-6 * _size(wanted)
     detail = f"error {found:.2g} (limit {limit:.2g}) in values of about {_size(wanted):.2g}"

@@ -55,8 +55,8 @@ class _Place:
     @property
     def growth(self) -> int:
         """The room that one more step may need. A tower loads with the first image."""
-        has_tower = self.loaded and self._tower and self.loaded.batcher.tower.backed_bytes
-        return self._growth + (0 if has_tower else self._tower)
+        tower = self.loaded.batcher.tower if self.loaded and self._tower else None
+        return self._growth + (0 if tower and tower.backed_bytes else self._tower)
 
     @property
     def size(self) -> int:

@@ -105,8 +105,8 @@ def test_llama_cpps_projector_is_the_same_tower(tiny_seeing, name, tmp_path):
     ("name", "size"), [("qwen35", (56, 40)), ("gemma3", (48, 48)), ("gemma4-experts", (120, 84))]
 )
 def test_llama_cpp_gives_the_same_rows_and_logits(tiny_seeing, name, size):
-    """With our projector's file, and an image that neither resizes. Only recent releases are right."""
-    pytest.importorskip("llama_cpp")
+    """With our projector's file, and an image that neither resizes."""
+    pytest.importorskip("llama_cpp", llama_cpp_source.VERSION)
     folder, image = tiny_seeing(name), base64.b64decode(encoded(picture(*size)))
     files = resolve_model(folder), find_projector(folder, None)
     with kilnlm.load(folder / "bundle") as model, closing(LlamaCppImages(*files, 512, 1)) as peer:

@@ -110,14 +110,14 @@ def test_keep_alive(server):
 def test_an_answer_waits_when_two_busy_models_fill_the_budget(tmp_path):
     """Each prompt takes four pieces of memory, and its answer a fifth. The budget has room for eight."""
     wide = write_tiny(tmp_path / "wide.gguf", context=2048, depth=4, heads=16, kv_heads=16, head_size=256)
-    bundle, prompt = Bundle(kilnlm.export(wide, tmp_path / "bundle", graphs=["kv"])), "ABCDEFGHI" * 100
+    bundle, prompt = Bundle(kilnlm.export(wide, tmp_path / "bundle", graphs=["kv"])), "ABCDEFGHIJ" * 100
     budget = 2 * (bundle.weight_bytes("cpu") + bundle.module("cpu").plan.scratch_with(1)) + (340 << 20)
     with Model(bundle, threads=1) as model:
-        expected = model.generate(prompt, 200, ignore_eos=True).text
+        expected = model.generate(prompt, 50, ignore_eos=True).text
     options = "--memory", f"{budget >> 20}MiB", "--no-speculate"
     with (
         serving([f"a={bundle.path}", f"b={bundle.path}"], tmp_path, *options) as server,
         ThreadPoolExecutor(2) as pool,
     ):
-        replies = list(pool.map(lambda name: complete(server, name, 200, prompt=prompt), "ab"))
+        replies = list(pool.map(lambda name: complete(server, name, 50, prompt=prompt), "ab"))
     assert [reply.get("error") or reply["choices"][0]["text"] for reply in replies] == [expected] * 2

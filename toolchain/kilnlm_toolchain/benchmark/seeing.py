@@ -41,7 +41,7 @@ class Seeing(msgspec.Struct, frozen=True):
 
 def measure_seeing(
     bundle: Bundle,
-    target: str | None,
+    target: str,
     threads: int | None,
     image: bytes,
     rounds: int,
@@ -55,6 +55,7 @@ def measure_seeing(
         turn = model.jobs.turn(messages, ChatOptions())
         ours = partial(model.chat, messages, 1, temperature=0, reuse_prefix=False)
         contenders: dict[str, Callable[[], object]] = {"kilnlm": ours}
+        assert model.batcher.tower
         model.batcher.tower.encode(turn.images[-1])  # loads it, as llama.cpp's is loaded
         peers = {}
         for flash in flash_attention if peer_files else ():
@@ -72,7 +73,7 @@ def measure_seeing(
             )
             for name in contenders
         }
-        setting = bundle.manifest.model.name, device.describe(), target or "", device.threads
+        setting = bundle.manifest.model.name, device.describe(), target, device.threads
         return Seeing(*setting, len(turn.images), sum(span.patches for span in turn.images), rounds, waits)
 
 
