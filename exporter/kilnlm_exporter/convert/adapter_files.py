@@ -28,11 +28,12 @@ PEFT_WEIGHTS = "adapter_model.safetensors"
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 _PEFT_TENSOR = re.compile(
-    r"base_model\.model\.(?P<module>(?:model\.|language_model\.)*(?:layers\.(?P<layer>\d+)\.)?(?P<kind>.*?))"
+    r"base_model\.model\.(?P<module>(?:model\.|language_model\.|backbone\.|text_model\.)*"
+    r"(?:layers\.(?P<layer>\d+)\.)?(?P<kind>.*?))"
     r"\.(?P<part>lora_[AB]\.weight|lora_embedding_[AB]|base_layer\.weight|weight)"
 )
 _NOT_TEXT = re.compile(
-    r"\.(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
 )
 _UNSUPPORTED_OPTIONS = (
     *("use_dora", "use_qalora", "use_bdlora", "fan_in_fan_out", "layer_replication", "target_parameters"),
@@ -175,7 +176,7 @@ def _orders(config: ModelConfig, name: str, shape: Shape) -> tuple[Order, Order]
     module = name.split(".")[-2]
     if module in ("attn_q", "attn_k") and config.pairing == "neighbours":
         return swapped_axes(2, config.head_size // 2, outer=shape[0] // config.head_size), _ALL
-    if not config.architecture.startswith("qwen35"):
+    if not config.architecture.startswith(("qwen35", "qwen4")):
         return _ALL, _ALL
     # GGUF deals DeltaNet's value heads out to the key heads in turn.
     shared, count, size = (

@@ -23,6 +23,7 @@ from kilnlm_toolchain.ir import tensors
 from kilnlm_toolchain.ir.tensors import Weight, quantize
 from tests.support import llama_cpp, llama_cpp_source
 from tests.support.checkpoints import TOKENS, edit_json, save_checkpoint, transformers_logits
+from tests.support.families import NEMOTRON, QWEN4
 from tests.support.tiny_models import write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:To take the adapter")
@@ -83,6 +84,8 @@ CASES = {
         | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
         {},
     ),
+    "Qwen4": ("qwen4_moe_text", QWEN4, {"target_modules": ["in_proj_z", "out_proj", "block_inject_weight"]}),
+    "Mamba-2": ("nemotron_h", NEMOTRON, {"target_modules": ["in_proj", "q_proj", "up_proj"]}),
     "gemma": ("gemma3_text", {"head_dim": 16}, {}),
 }
 

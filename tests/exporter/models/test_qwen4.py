@@ -19,6 +19,7 @@ from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.checks import verify
 from kilnlm_exporter.verify.inspect_gguf import inspect_gguf
 from kilnlm_exporter.verify.reference import Reference
+from kilnlm_runtime.bundle.state import Detail
 from kilnlm_runtime.errors import UnsupportedModelError
 from kilnlm_toolchain.ir.tensors import Weight, dequantize, quantize, read_floats
 from tests.support.checkpoints import TOKENS, edit_weights, save_checkpoint, transformers_logits
@@ -87,6 +88,31 @@ def test_a_checkpoint_that_lacks_a_part_of_its_table_is_refused(tmp_path):
         )
         with pytest.raises(UnsupportedModelError, match=r"one is missing|the shape of 'per_layer"):
             convert(folder, folder / "a.gguf")
+
+
+@pytest.mark.large
+def test_an_images_rows_and_positions_reach_the_indexer_as_in_transformers(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    rope = QWEN4["rope_parameters"] | {"mrope_section": [5, 1, 2]}
+    folder = save_checkpoint(tmp_path, "qwen4_moe_text", **QWEN4 | {"rope_parameters": rope})
+    given = np.random.default_rng(0).normal(0, 0.2, (20, QWEN4["hidden_size"])).astype(np.float32)
+    positions, details = (
+        np.tile(np.arange(len(TOKENS)), (3, 1)),
+        np.zeros((len(TOKENS), len(Detail) + 2), int),
+    )
+    positions[:, 10:30], positions[:, 30:] = 10 + np.indices((1, 4, 5)).reshape(3, -1), positions[:, 30:] - 15
+    details[:, :3], details[10:30, Detail.GIVEN] = positions.T - np.arange(len(TOKENS))[:, None], range(1, 21)
+
+    theirs, ids = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False), torch.tensor([TOKENS])
+    rows = theirs.get_input_embeddings()(ids)
+    rows[0, 10:30] = torch.tensor(given)
+    hidden = theirs.model(
+        inputs_embeds=rows, position_ids=torch.tensor(positions[:, None]), ple_input_ids=ids
+    )[0]
+    model = open_model(convert(folder, folder / "a.gguf"), images=True)
+    found = Reference(model.config, model.source).trace(TOKENS, details=details, given=given).logits
+    assert np.abs(found - theirs.lm_head(hidden[0]).numpy()).max() < TOLERANCE
 
 
 def test_attention_is_sparse_past_the_budget_even_if_every_ratio_is_zero(tiny):
