@@ -4,7 +4,7 @@ from kilnlm_runtime.engine.speculation.costs import StepCosts
 from kilnlm_runtime.engine.speculation.head import HeadDrafter
 
 # A plain step's seconds, by how a head then drafts for a lone job.
-WAYS = {"speculate": 0.004, "draft": 1.0}
+WAYS = {"speculate": 0.002, "draft": 1.0}
 
 
 def set_costs(patch, row=0.01, way="draft", head=0.01):

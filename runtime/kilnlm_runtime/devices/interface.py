@@ -22,6 +22,7 @@ class Device(ABC):
 
     is_gpu: ClassVar[bool]
     driver: ClassVar[str]  # IREE's name for it
+    call_seconds: ClassVar[float]  # about what a call costs besides its work, with the engine's share
     readies_scratch: ClassVar[bool] = True  # whether `new_pool` writes more than the header
 
     @staticmethod

@@ -14,7 +14,9 @@ from kilnlm_runtime.bundle.ngrams import NGrams
 from kilnlm_runtime.devices.mapped import Mapped
 
 _THREADS = 16  # they wait for the disk, and need no cores of their own
-_ROWS_EACH = 64  # fewer are not worth a thread's waking
+_FIRST_SAMPLE = 16  # rows, which is few enough to wait for
+_FAULTS_SECONDS = 2e-4  # a few pages from a disk, or a thousand from memory
+_MOST_ADVISED = 1024  # rows
 _COLD_SECONDS = 1e-5  # for a row: more than memory takes, and less than a disk
 
 
@@ -38,20 +40,28 @@ class NGramFile:
     def fetch(self, tokens: np.ndarray) -> None:
         """Have the rows of a run of tokens in memory. A kernel would wait for their pages one at a time."""
         length, size = len(self.table.multipliers), self.table.row_bytes
-        recent = np.lib.stride_tricks.sliding_window_view(tokens, min(length, len(tokens)))[:, ::-1]
-        if recent.shape[1] == length:
-            starts = self.table.indices(recent).ravel() * size
-            places = starts[:, None] + [*range(0, size - 1, mmap.PAGESIZE), size - 1]
-            pieces = np.array_split(places, min(-(-len(places) // _ROWS_EACH), _THREADS))
-            list(self._threads.map(self._bytes.take, pieces))  # which lets go of the GIL
+        if len(tokens) < length:
+            return
+        recent = np.lib.stride_tricks.sliding_window_view(tokens, length)[:, ::-1]
+        starts = self.table.indices(recent).ravel() * size
+        sample = starts[:: len(self.table.sizes) + 1]  # a row for nearly each token, of each head in turn
+        if all(map(self._are_in_memory, np.split(sample, [_FIRST_SAMPLE]))):
+            return
+        places = np.add.outer(starts, [*range(0, size - 1, mmap.PAGESIZE), size - 1])
+        list(self._threads.map(self._bytes.take, np.array_split(places, _THREADS)))  # which frees the GIL
 
     def gather(self, recent: np.ndarray, out: np.ndarray) -> None:
         """From [row][its last tokens, newest first] to [row and head][bytes]."""
         started, indices = time.perf_counter(), self.table.indices(recent).ravel()
         # A prompt's rows have been fetched. For the others, the disk gets all requests at once.
-        if self._cold and len(indices) <= _THREADS * _ROWS_EACH and sys.platform != "win32":
+        if self._cold and len(indices) <= _MOST_ADVISED and sys.platform != "win32":
             for place in (self._start + indices * self.table.row_bytes).tolist():
                 before = place % mmap.PAGESIZE
                 self._memory.madvise(mmap.MADV_WILLNEED, place - before, before + self.table.row_bytes)
         self._rows.take(indices, 0, out, "clip")  # in another mode, it would copy them twice
         self._cold = time.perf_counter() - started > _COLD_SECONDS * len(indices)
+
+    def _are_in_memory(self, places: np.ndarray) -> bool:
+        started = time.perf_counter()
+        self._bytes.take(places)
+        return time.perf_counter() - started < _FAULTS_SECONDS

@@ -307,7 +307,7 @@ class Engine:
             for slot, end in ends.items():
                 self.slots.prepare(slot, starts[slot], end)
             self.details.write(self.slots.pool, slots, positions)
-            if self.module.ngrams and len(slots) > abi.DRAFT_ROWS * len(ends):
+            if self.module.ngrams and len(slots) > min(abi.DRAFT_ROWS * len(ends), self.plan.batch):
                 self.module.ngrams.fetch(chunk[0])
             for slot, end in (ends if cached else starts).items():
                 self.slots.ended(slot, end)

@@ -89,7 +89,8 @@ def test_the_thread_sleeps_between_calls_and_ends_with_its_mailbox(archive):
     assert not thread.is_alive()
 
 
-def test_a_prompts_rows_are_fetched_and_no_others(archive):
+def test_a_prompts_rows_are_fetched_unless_a_sample_is_in_memory(archive, monkeypatch):
+    monkeypatch.setattr("kilnlm_runtime.devices.ngrams._FAULTS_SECONDS", 0)
     ngrams, tokens = NGramFile(archive, TABLE, CHUNK), list(range(100, 160))
     touched = []
     ngrams._bytes = type("Spy", (), {"take": lambda _, places: touched.extend(places.ravel().tolist())})()
@@ -97,6 +98,10 @@ def test_a_prompts_rows_are_fetched_and_no_others(archive):
     wanted = [row for at in range(2, 60) for row in indices(tokens[at - 2 : at + 1][::-1])]
     ends = [row * TABLE.row_bytes + byte for row in wanted for byte in (0, TABLE.row_bytes - 1)]
     assert {place // mmap.PAGESIZE for place in touched} == {place // mmap.PAGESIZE for place in ends}
+    touched.clear()
+    monkeypatch.setattr("kilnlm_runtime.devices.ngrams._FAULTS_SECONDS", 10)
+    ngrams.fetch(np.array(tokens, np.int32))
+    assert 0 < len(touched) < len(tokens)
 
 
 def test_the_table_is_mapped_until_it_is_dropped_and_a_write_is_noticed(archive):

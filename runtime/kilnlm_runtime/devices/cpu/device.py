@@ -24,6 +24,7 @@ from kilnlm_runtime.errors import DeviceError
 
 class Cpu(Device):
     is_gpu, driver, readies_scratch = False, "local-task", False
+    call_seconds = 1.5e-4
     describe = staticmethod(host.cpu_name)
 
     @staticmethod

@@ -38,7 +38,7 @@ class _Lent(Held):
 
 
 class Cuda(Device):
-    is_gpu, driver = True, "cuda"
+    is_gpu, driver, call_seconds = True, "cuda", 7e-4
 
     @staticmethod
     def describe() -> str:

@@ -18,9 +18,7 @@ from kilnlm_runtime.generation.job import Job
 _LEAST_GAIN = 1.05  # for a draft to be tried, as its odds and its cost are only estimates
 _LOOK_SECONDS = 0.05  # the longest run of plain steps between two looks for a draft
 _TIMED_STEPS = 8  # in a plain run that is only there to be timed
-# A call of `speculate` cuts its last round short. That costs more than it saves if the call has few.
-_LEAST_LOOPED_STEPS = 5
-_LOOP_SECONDS = 0.1
+_LOOP_SECONDS = 0.1  # the longest call of `speculate`
 
 
 class Rounds(NamedTuple):
@@ -72,7 +70,10 @@ class Speculator:
     def rounds(self, running: Running, seconds: float, most: int) -> Rounds | None:
         """For a lone job, if those promise the most. They take about so long, and `most` positions."""
         job, plain, seconds = running.job, self._plain(1), min(seconds, _LOOP_SECONDS)
-        if not (self._head and plain) or seconds < _LEAST_LOOPED_STEPS * plain:
+        if not (self._head and plain):
+            return None
+        # It saves two calls in each round, and loses about a plain step by cutting its last round short.
+        if 2 * self._engine.module.device.call_seconds * seconds / plain < plain:
             return None
         history = job.prompt + job.tokens
         *others, own = self._offers(0, job, history, 1, plain)
