@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import kilnlm
-from kilnlm_exporter.bundling import export as export_module
 from kilnlm_exporter.bundling import modules
 from kilnlm_exporter.bundling.kept import cached_bundle
 from kilnlm_exporter.models.architectures import open_model
@@ -144,7 +143,7 @@ def test_a_failure_while_packing_leaves_the_earlier_bundle(
         raise failure
 
     before = contents(bundle.parent)
-    monkeypatch.setattr(export_module, "write_archive", write_archive)
+    monkeypatch.setattr("kilnlm_exporter.bundling.contents.write_archive", write_archive)
     with pytest.raises(raised, match=message):
         kilnlm.export(tiny_gguf, bundle)
     assert contents(bundle.parent) == before

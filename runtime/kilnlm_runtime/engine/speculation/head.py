@@ -11,7 +11,7 @@ from kilnlm_runtime.engine.engine import Engine, Row
 from kilnlm_runtime.engine.speculation.rates import Rate
 
 _ODDS, _STEP_COST = 0.7, 0.1  # until they are measured
-# A vocabulary's first tokens are its commonest. Of Qwen's, these cover 92% to 95% of English and of code.
+# A vocabulary's first tokens are its commonest. Of Qwen's 152,000, these cover 92% to 95% of English.
 _LEAST_VOCABULARY, _VOCABULARY_STEP = 1 << 15, 1 << 14
 _COVERED, _RECENT_TOKENS = 0.9, 256
 _CUT_SHORT = 0.3  # of a round: what a call's last one loses, as its tokens are counted
