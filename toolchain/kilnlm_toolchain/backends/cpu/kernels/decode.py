@@ -31,7 +31,17 @@ from kilnlm_toolchain.module.entry_points import Output
 
 # The parameters of `Decode.run`: the dispatch's bindings, its constants, then the worker and their count.
 # A model with a table of n-grams has that as its first binding.
-BINDINGS = ("weights", "rows", "stop", "records", "masks", "counters", "state", "out", "taken")
+BINDINGS: tuple[str, ...] = (
+    "weights",
+    "rows",
+    "stop",
+    "records",
+    "masks",
+    "counters",
+    "state",
+    "out",
+    "taken",
+)
 CONSTANTS = ("output", "count", "first", "steps", "ops", "record_words", "mask_words", "words", "out_words")
 
 

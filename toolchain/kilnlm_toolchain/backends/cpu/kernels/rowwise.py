@@ -161,10 +161,11 @@ def rotation(
         for pair in loop(0, pairs, lanes):
             frequency = (frame.weights + frequencies + 4 * pair).load(F32[lanes])
             positions = position.to(F32)
-            for axis in range(3) if axes is not None else ():
-                follows = (frame.weights + axes + 4 * pair).load(F32[lanes]).equals(axis)
-                moved = position + detail(frame, row, Detail.OFFSETS + axis)
-                positions = select(follows, moved.to(F32), positions)
+            if axes is not None:
+                followed = (frame.weights + axes + 4 * pair).load(F32[lanes])
+                for axis in range(3):
+                    moved = position + detail(frame, row, Detail.OFFSETS + axis)
+                    positions = select(followed.equals(axis), moved.to(F32), positions)
             angle = frequency * positions
             turns = multiply_add(angle, 0.5 / math.pi, ROUNDER) - ROUNDER
             for piece in _TURN_PIECES:
