@@ -2,8 +2,8 @@
 
 python -m tests.support.presets NAME QUANT FILE
 
-A name may go on with changes, as in qwen4-35b-a3b,layers=8,ngrams=100000,head=0. `ngrams` is the number of
-rows for each of the table's heads, and `head` says whether there is one for drafts.
+A name may go on with changes, as in qwen4-35b-a3b,layers=8,vocab=50000,ngrams=100000,head=0. `ngrams` is
+the number of rows for each of the table's heads, and `head` says whether there is one for drafts.
 """
 
 import itertools
@@ -198,11 +198,15 @@ def synthetic_vocabulary(size: int) -> dict[str, Any]:
 def named(name: str) -> Preset | None:
     base, *rest = name.split(",")
     model, changes = PRESETS.get(base), {key: int(value) for key, value in (each.split("=") for each in rest)}
-    if model is None or changes.keys() - {"layers", "head", "ngrams"}:
+    if model is None or changes.keys() - {"layers", "vocab", "head", "ngrams"}:
         return None
     keys = model.keys | (ngram_keys(changes["ngrams"], layer=1) if "ngrams" in changes else {})
     return replace(
-        model, depth=changes.get("layers", model.depth), head=bool(changes.get("head", model.head)), keys=keys
+        model,
+        depth=changes.get("layers", model.depth),
+        vocab=changes.get("vocab", model.vocab),
+        head=bool(changes.get("head", model.head)),
+        keys=keys,
     )
 
 

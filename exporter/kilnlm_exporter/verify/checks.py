@@ -152,7 +152,10 @@ class _Verifier:
         end = range(max(len(short), len(tokens) - _LAST_POSITIONS), len(tokens))
         drafts = "draft_logits" in self.engine.plan.entry_points
         self._expect(
-            model, tokens, [*range(len(short)), *end], runs.draft_places(len(tokens)) if drafts else ()
+            model,
+            tokens,
+            [*range(len(short)), *end],
+            runs.draft_places(self.step, len(tokens)) if drafts else (),
         )
         if not self.expected.finite:
             self.report.add(

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from kilnlm_runtime.engine.engine import Engine, Row, sequence_rows
+from kilnlm_toolchain.ir.step import Attend, Step
 
 Call = Callable[[list[Row]], np.ndarray]
 
@@ -73,12 +74,11 @@ def at_the_end(engine: Engine, tokens: list[int], count: int) -> np.ndarray:
     return np.concatenate([prefilled, *(engine.logits([row]) for row in rows[len(rows) - single :])])
 
 
-def draft_places(length: int) -> list[range]:
-    """Spread over a text, up to its end."""
-    starts = (
-        np.linspace(1, length - _DRAFT_STEPS, _DRAFTS, dtype=int).tolist() if length > _DRAFT_STEPS else []
-    )
-    return [range(start, start + _DRAFT_STEPS) for start in sorted(set(starts))]
+def draft_places(step: Step, length: int) -> list[range]:
+    """Spread over a text, up to its end. To an assistant, each call of `draft_logits` begins a new draft."""
+    count = 1 if any(isinstance(op, Attend) and not op.k for op in step.draft) else _DRAFT_STEPS
+    starts = np.linspace(1, length - count, _DRAFTS, dtype=int).tolist() if length > count else []
+    return [range(start, start + count) for start in sorted(set(starts))]
 
 
 def drafts(engine: Engine, tokens: list[int], places: Sequence[range]) -> np.ndarray:

@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     save_model,
     transformers_logits,
 )
+from tests.support.families import NEMOTRON
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 SLIDING = ["sliding_attention", "full_attention"]
@@ -225,3 +226,19 @@ def test_another_class_is_told_those_that_work_and_not_to_use_a_gguf(folder):
     with pytest.raises(UnsupportedModelError, match=r"MambaForCausalLM.*Qwen3ForCausalLM") as caught:
         converted(folder)
     assert "GGUF" not in str(caught.value)
+
+
+@pytest.mark.large
+def test_nemotrons_config_as_nvidia_writes_it_gives_the_same_file(tmp_path):
+    folder = save_checkpoint(tmp_path, "nemotron_h", **NEMOTRON)
+    saved = convert(folder, tmp_path / "saved.gguf").read_bytes()
+    older = {
+        "layers_block_type": ...,
+        "hybrid_override_pattern": "M-*M-",
+        "time_step_limit": [0.0, float("inf")],
+    }
+    edit_json(folder / "config.json", older | {"n_groups": ..., "mamba_n_groups": 2})
+    assert convert(folder, tmp_path / "older.gguf").read_bytes() == saved
+    edit_json(folder / "config.json", {"time_step_limit": [0.0, 0.1]})
+    with pytest.raises(UnsupportedModelError, match="time_step_limit"):
+        convert(folder, tmp_path / "limited.gguf")

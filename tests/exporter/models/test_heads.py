@@ -9,9 +9,10 @@ from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.checks import verify
 from kilnlm_exporter.verify.reference import Reference
+from kilnlm_runtime.engine.engine import sequence_rows
 from kilnlm_runtime.errors import UnsupportedModelError
 from tests.support.checkpoints import TOKENS, convert_with_llama_cpp, edit_weights, save_checkpoint
-from tests.support.families import BEFORE_THE_DRAFT, CASES, DRAFTED, TOLERANCE, WITH_A_HEAD, assert_drafts
+from tests.support.families import BEFORE_THE_DRAFT, CASES, DRAFTED, TOLERANCE, WITH_A_HEAD
 from tests.support.head_judges import assistant_drafts, llama_cpp_drafts, save_assistant, transformers_drafts
 from tests.support.tiny_models import write_tiny, write_tiny_qwen4, write_tiny_qwen35
 
@@ -72,8 +73,13 @@ def test_gemmas_assistant_drafts_as_in_transformers(folders):
 def test_gemmas_compiled_assistant_drafts_the_same_and_verify_needs_its_file(folders, tmp_path):
     model, head = (folders[name] / "theirs.gguf" for name in ("gemma4", "assistant"))
     bundle = kilnlm.export(model, tmp_path / "bundle", graphs=["kv"], draft=head)
-    expected = assistant_drafts(model.parent, head.parent, BEFORE_THE_DRAFT, DRAFTED)
-    assert_drafts(expected, kilnlm.load(bundle, threads=2).engine)
+    engine = kilnlm.load(bundle, threads=2).engine
+    *text, first = sequence_rows(BEFORE_THE_DRAFT + DRAFTED[:1])
+    engine.prefill(text)
+    drafted = engine.draft([first], 7)[:, 0].tolist()
+    expected = assistant_drafts(model.parent, head.parent, BEFORE_THE_DRAFT, [first.token, *drafted[:-1]])
+    assert drafted == expected.argmax(1).tolist()
+    assert np.abs(engine.draft_logits([first]) - expected[0]).max() < TOLERANCE
     assert "Give it with --draft" in verify(bundle, model).checks[-1].detail
     report = verify(bundle, model, draft=head)
     assert report.passed and "drafts" in report.errors, report
