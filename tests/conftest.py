@@ -97,14 +97,16 @@ def tiny_encoder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_seeing(tmp_path_factory):
     """Gives the checkpoint of a case in `support/towers.py`. It holds its `bundle`."""
-    from tests.support.towers import save_seeing
+    from kilnlm_exporter.convert.sources import find_projector
+    from tests.support.towers import contents, save_seeing, written
 
     parent = tmp_path_factory.mktemp("seeing")
 
     @functools.cache
     def exported(name):
         folder = save_seeing(parent / name, name)
-        kilnlm.export(folder, folder / "bundle", [exact_cpu()], graphs=["kv"], cache_type="f32")
+        exact = written(folder / "mmproj.gguf", *contents(find_projector(folder, None)))  # others are rounded
+        kilnlm.export(folder, folder / "bundle", [exact_cpu()], graphs=["kv"], cache_type="f32", mmproj=exact)
         return folder
 
     return exported

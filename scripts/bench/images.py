@@ -1,6 +1,6 @@
 """SmolVLM on a CPU: how close it is to transformers, and how soon it answers, beside llama.cpp.
 
-    python -m scripts.bench.images FOLDER IMAGE [--types q8_0 f16] [--threads 2] [--rounds 3] [--only speed]
+    python -m scripts.bench.images FOLDER IMAGE... [--types q8_0 f16] [--rounds 3] [--only speed]
 
 It needs the extras `bench` and `images`, and transformers. Models and bundles stay in FOLDER.
 """
@@ -55,20 +55,20 @@ def compare(bundle: Bundle, files: tuple[Path, Path], image: bytes, wanted: Answ
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("image", type=Path)
+    parser.add_argument("images", type=Path, nargs="+")
     parser.add_argument("--types", nargs="+", default=["q8_0", "f16"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["accuracy", "speed"])
     given = parser.parse_args()
-    image = given.image.read_bytes()
-    wanted = None if given.only == "speed" else by_transformers(image, QUESTION, ANSWER_TOKENS)
-    for type in given.types:
-        bundle, files = exported(given.folder, type)
-        if wanted:
-            compare(bundle, files, image, wanted, given.threads)
-        if given.only != "accuracy":
-            print(describe(measure_seeing(bundle, "cpu", given.threads, image, given.rounds, files)))
+    for image in map(Path.read_bytes, given.images):
+        wanted = None if given.only == "speed" else by_transformers(image, QUESTION, ANSWER_TOKENS)
+        for type in given.types:
+            bundle, files = exported(given.folder, type)
+            if wanted:
+                compare(bundle, files, image, wanted, given.threads)
+            if given.only != "accuracy":
+                print(describe(measure_seeing(bundle, "cpu", given.threads, image, given.rounds, files)))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ import tokenizers
 import torch
 from PIL import Image
 
+from kilnlm_exporter.gguf.file import GGUFFile
+from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_runtime.generation.options import ChatOptions
 from kilnlm_runtime.images.attachments import image_part
 from kilnlm_runtime.images.settings import MARKS
+from kilnlm_toolchain.ir.tensors import Weight, read_floats
 from tests.support.checkpoints import SIZES, VOCAB, edit_json, edit_weights, save_model
 from tests.support.families import CASES as DECODERS
 from tests.support.presets import synthetic_vocabulary
@@ -102,6 +105,26 @@ def _buffers(weights):
         for name, weight in weights.items()
         if (end := name.rpartition(".")[2]) in values
     }
+
+
+class _Held:
+    def __init__(self, arrays):
+        self.arrays = {name: np.ascontiguousarray(each, np.float32) for name, each in arrays.items()}
+        self.tensors = {n: Weight(n, a.size // a.shape[-1], a.shape[-1], "F32") for n, a in arrays.items()}
+
+    def read(self, name, start, stop):
+        return self.arrays[name].reshape(self.tensors[name].rows, -1)[start:stop].view(np.uint8)
+
+
+def contents(path):
+    file = GGUFFile(path)
+    return dict(file.metadata), {name: read_floats(file, name).reshape(s) for name, s in file.shapes.items()}
+
+
+def written(path, metadata, arrays):
+    """In F32."""
+    write_gguf(path, metadata, _Held(arrays), shapes={name: each.shape for name, each in arrays.items()})
+    return path
 
 
 def picture(width, height, seed=0):

@@ -21,7 +21,9 @@ _ADDRESS = re.compile(
 )
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _DRAFTER = r"(mtp|eagle-?3|dflash|dspark|draft(er)?)"
-_COMPANION = re.compile(rf"mmproj|(^|/)(imatrix|{_DRAFTER}[._-])[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(
+    rf"mmproj|(^|/)(imatrix|(no-)?ple-|{_DRAFTER}[._-])[^/]*$|\.imatrix\.gguf$", re.IGNORECASE
+)
 # Elsewhere in a name, the word may also mean a whole model that has such a head.
 _MAYBE_DRAFTER = re.compile(rf"(^|[/._-]){_DRAFTER}[/._-]", re.IGNORECASE)
 

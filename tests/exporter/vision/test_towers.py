@@ -10,46 +10,40 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 import kilnlm
 from kilnlm_exporter.convert.hub_names import choose_projector
 from kilnlm_exporter.convert.sources import find_projector, resolve_model
+from kilnlm_exporter.convert.to_gguf import checkpoint_folder
+from kilnlm_exporter.convert.towers import convert_tower
 from kilnlm_exporter.gguf.file import GGUFFile
-from kilnlm_exporter.gguf.writer import write_gguf
 from kilnlm_exporter.verify.checks import verify
 from kilnlm_exporter.verify.tower import reference_rows, sample_span
 from kilnlm_exporter.vision.tower import read_tower
-from kilnlm_runtime.errors import UnsupportedModelError
+from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
 from kilnlm_runtime.images.attachments import image_part
 from kilnlm_toolchain.benchmark.llama_cpp_images import LlamaCppImages
 from kilnlm_toolchain.benchmark.seeing import asking, texts_around
-from kilnlm_toolchain.ir.tensors import Weight, read_floats
-from tests.support import llama_cpp_source, stand_in_hub
+from tests.support import llama_cpp_source, smolvlm, stand_in_hub
 from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.families import TOLERANCE
-from tests.support.towers import CASES, MESSAGES, by_transformers, encoded, picture, prompt_of, save_seeing
+from tests.support.needs import require
+from tests.support.smolvlm import SMOLVLM
+from tests.support.towers import (
+    CASES,
+    MESSAGES,
+    by_transformers,
+    contents,
+    encoded,
+    picture,
+    prompt_of,
+    save_seeing,
+    written,
+)
 
 ALL = [name if name == "idefics3" else pytest.param(name, marks=pytest.mark.large) for name in CASES]
 ROWS = 2e-5  # as a share of their deviation; the largest error is 4e-6
-
-
-class Held:
-    def __init__(self, arrays):
-        self.arrays = {name: np.ascontiguousarray(each, np.float32) for name, each in arrays.items()}
-        self.tensors = {n: Weight(n, a.size // a.shape[-1], a.shape[-1], "F32") for n, a in arrays.items()}
-
-    def read(self, name, start, stop):
-        return self.arrays[name].reshape(self.tensors[name].rows, -1)[start:stop].view(np.uint8)
-
-
-def contents(path):
-    file = GGUFFile(path)
-    return dict(file.metadata), {name: read_floats(file, name).reshape(s) for name, s in file.shapes.items()}
-
-
-def written(path, metadata, arrays):
-    write_gguf(path, metadata, Held(arrays), shapes={name: each.shape for name, each in arrays.items()})
-    return path
 
 
 def rows_of(projector, folder):
@@ -205,7 +199,7 @@ def test_which_of_a_repositorys_projectors():
 def test_pulling_a_name_brings_its_projector(tiny_seeing, tmp_path, monkeypatch):
     folder = tiny_seeing("idefics3")
     ggufs = {"m-Q8_0.gguf": resolve_model(folder), "mmproj-F16.gguf": find_projector(folder, None)}
-    checkpoint = {path.name: path for path in folder.iterdir() if path.is_file()}
+    checkpoint = {path.name: path for path in folder.iterdir() if path.suffix in (".json", ".safetensors")}
     repositories = {
         name: {"main": {file: path.read_bytes() for file, path in files.items()}}
         for name, files in (("owner/ggufs", ggufs), ("owner/checkpoint", checkpoint))
@@ -235,6 +229,14 @@ def test_verify_and_bench_cover_the_tower(tiny_seeing, tmp_path):
     folder = tiny_seeing("idefics3")
     keys, arrays = contents(find_projector(folder, None))
     arrays["v.blk.1.ln2.bias"] += 0.001
+    for type in ("f16", "q8_0"):  # each is rounded in its own way
+        kilnlm.export(
+            folder,
+            tmp_path / type,
+            graphs=["kv"],
+            mmproj=convert_tower(folder, folder, tmp_path / f"{type}.gguf", type),
+        )
+        assert verify(tmp_path / type, tokens=8, long=0).passed
     for mmproj, passes in ((None, True), (written(tmp_path / "m.gguf", keys, arrays), False)):
         checks = verify(folder / "bundle", tokens=8, long=0, mmproj=mmproj).checks
         assert [check.passed for check in checks if check.name == "tower"] == [passes]
@@ -251,3 +253,23 @@ def test_verify_and_bench_cover_the_tower(tiny_seeing, tmp_path):
     ]
     found = json.loads(subprocess.run([*command, "--rounds", "1"], check=True, capture_output=True).stdout)
     assert (found["tiles"], found["patches"]) == (5, 320) and found["waits"]["kilnlm"]["seconds"] > 0
+
+
+@pytest.mark.large
+def test_trained_smolvlm_reads_a_sign_as_transformers_does(tmp_path):
+    try:
+        checkpoint_folder(SMOLVLM)
+    except ModelFileError as error:
+        require(False, f"a download: {error}")
+    sign = Image.new("RGB", (640, 150), "yellow")
+    ImageDraw.Draw(sign).text((40, 30), "HOT KILN 42", "black", font_size=90)
+    image, question = base64.b64decode(encoded(sign)), "What does the sign say?"
+    wanted = smolvlm.by_transformers(image, question, 12)
+    with kilnlm.load(kilnlm.export(f"{SMOLVLM}:F16", tmp_path / "bundle", graphs=["kv"])) as model:
+        answer = model.chat(asking(image, question), 12, temperature=0)
+        assert answer.prompt_tokens == wanted.prompt and "kiln" in answer.text.lower()
+        assert answer.tokens == [token for token in wanted.tokens if token not in model.tokenizer.end_tokens]
+        tokens, spans = prompt_of(model, asking(image, "<image><fake_token_around_image>"))
+        assert tokens.count(model.jobs.image_settings.placeholder) == len(wanted.rows)
+        last = model.batcher.tower.encode(spans[-1])
+    assert smolvlm.cosines(last, wanted.rows[-len(last) :]).min() > 0.9999  # 0.999995 on photographs
