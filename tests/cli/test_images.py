@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 import kilnlm
 from tests.support.towers import picture
 
 
+@pytest.mark.large
 def test_an_image_in_generate_chat_and_a_saved_chat(run, tiny_seeing, tiny_bundle, tmp_path):
     bundle, photo, saved = tiny_seeing("idefics3") / "bundle", tmp_path / "a b.jpg", tmp_path / "chat.json"
     picture(60, 20).save(photo)

@@ -71,13 +71,24 @@ CASES = {
         _GEMMA4_PROCESSOR,
     ),
 }
+_, _, _, _QWEN_TOWER, _QWEN_PROCESSOR = CASES["qwen35"]
+# Its n-grams see the placeholder, and its indexer turns with the image's grid.
+SPARSE_CASES = {
+    "qwen4exp": (
+        "qwen3vl_merger",
+        ("qwen4_exp", {}),
+        DECODERS["qwen4exp"][1] | {"mtp_num_hidden_layers": 0},
+        _QWEN_TOWER | {"out_hidden_size": 128},
+        _QWEN_PROCESSOR,
+    )
+}
 
 
 def save_seeing(folder, name):
     """Weights are exact in BF16, so converting loses nothing."""
     import transformers
 
-    kind, (model_type, outer), text, vision, (processor, settings) = CASES[name]
+    kind, (model_type, outer), text, vision, (processor, settings) = (CASES | SPARSE_CASES)[name]
     marks = list(dict.fromkeys([*MARKS[kind], "<soft>", "<global-img>", "<row_1_col_1>"]))
     ids = {mark: VOCAB + index for index, mark in enumerate(marks)}
     text = SIZES | text | {"vocab_size": _ROWS, "pad_token_id": ids.get("<pad>")}

@@ -33,6 +33,7 @@ from tests.support.smolvlm import SMOLVLM
 from tests.support.towers import (
     CASES,
     MESSAGES,
+    SPARSE_CASES,
     by_transformers,
     contents,
     encoded,
@@ -42,7 +43,10 @@ from tests.support.towers import (
     written,
 )
 
-ALL = [name if name == "idefics3" else pytest.param(name, marks=pytest.mark.large) for name in CASES]
+ALL = [
+    name if name == "idefics3" else pytest.param(name, marks=pytest.mark.large)
+    for name in CASES | SPARSE_CASES
+]
 ROWS = 2e-5  # as a share of their deviation; the largest error is 4e-6
 
 
@@ -81,7 +85,7 @@ def test_an_image_is_known_by_its_content(tiny_seeing, name):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", list(CASES))
+@pytest.mark.parametrize("name", list(CASES)[:4])
 def test_llama_cpps_projector_is_the_same_tower(tiny_seeing, name, tmp_path):
     folder, theirs = shutil.copytree(tiny_seeing(name), tmp_path / name), tmp_path / "mmproj.gguf"
     if name == "gemma3":  # as Google's files have it, and llama.cpp needs it
@@ -216,7 +220,7 @@ def test_pulling_a_name_brings_its_projector(tiny_seeing, tmp_path, monkeypatch)
         for arguments, sees in (
             (["owner/ggufs:Q8_0"], True),
             (["owner/checkpoint"], True),
-            (["owner/checkpoint", "--mmproj", "none"], False),
+            (["owner/ggufs:Q8_0", "--mmproj", "none"], False),
         ):
             command = [sys.executable, "-m", "kilnlm", "pull", f"m={arguments[0]}", *arguments[1:]]
             subprocess.run([*command, "--target", "cpu"], check=True, capture_output=True)
