@@ -120,7 +120,8 @@ class Batcher:
             if time.monotonic() - (self._last_step or 0) >= IDLE_SECONDS and self._engine.slots.count:
                 self._scheduler.retire()
                 self._scheduler.give_back()
-                self._images.rest()
+                if not self._scheduler.running:  # or an encoding would start again
+                    self._images.rest()
         finally:
             self._lock.release()
 

@@ -1,6 +1,7 @@
-"""Makes a decoder's rows of an image. Its module is loaded on first use. Not thread-safe."""
+"""Makes a decoder's rows of an image. Its module is loaded on first use."""
 
 import math
+import threading
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -20,6 +21,7 @@ class Tower:
         self._loaded: tuple[LoadedModule, OpRunner] | None = None
         self.free_memory: Callable[[], float] = lambda: math.inf  # as its decoder's module has it
         self.under_way: Hashable = None  # what `advance` was last given, until that is done
+        self._lock = threading.RLock()  # `encode` is called without the batcher's
 
     @property
     def backed_bytes(self) -> int:
@@ -28,24 +30,27 @@ class Tower:
 
     def encode(self, span: Span) -> np.ndarray:
         """Float32 [rows, width]."""
-        while (rows := self.advance(span, span.digest, 1.0)) is None:
-            pass
+        with self._lock:
+            while (rows := self.advance(span, span.digest, 1.0)) is None:
+                pass
         return rows
 
     def advance(self, span: Span, name: Hashable, seconds: float) -> np.ndarray | None:
         """For about so long, and at the end it returns the rows. Another name starts afresh."""
-        runner, continues = self._runner(), name == self.under_way
-        self.under_way = None
-        if not continues:
-            tokens, floats = span.inputs()
-            runner.begin([tokens, np.array([span.patches]), floats.astype(np.float32, copy=False)])
-        if (rows := runner.advance(seconds)) is None:
-            self.under_way = name
-        elif len(rows) != span.rows:
+        with self._lock:
+            runner, continues = self._runner(), name == self.under_way
+            self.under_way = None
+            if not continues:
+                tokens, floats = span.inputs()
+                runner.begin([tokens, np.array([span.patches]), floats.astype(np.float32, copy=False)])
+            if (rows := runner.advance(seconds)) is None:
+                self.under_way = name
+                return None
+        if len(rows) != span.rows:
             raise UsageError(
                 f"The tower makes {len(rows)} rows of this image, and the prompt has {span.rows}."
             )
-        elif not np.isfinite(rows).all():
+        if not np.isfinite(rows).all():
             raise NumericalError(
                 "An image's rows are not finite: a weight of the tower is NaN or infinite, or a value "
                 "overflowed. Run `kilnlm verify` on the bundle."
@@ -54,15 +59,17 @@ class Tower:
 
     def rest(self) -> None:
         """Give its scratch memory back."""
-        if self._loaded:
-            self.under_way = None
-            self._loaded[1].release()
+        with self._lock:
+            if self._loaded:
+                self.under_way = None
+                self._loaded[1].release()
 
     def close(self) -> None:
-        self.rest()
-        if self._loaded:
-            self._loaded[0].close()
-        self._load = self._loaded = None
+        with self._lock:
+            self.rest()
+            if self._loaded:
+                self._loaded[0].close()
+            self._load = self._loaded = None
 
     def _runner(self) -> OpRunner:
         if not self._load:

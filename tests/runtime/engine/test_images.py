@@ -204,3 +204,15 @@ def test_a_damaged_tower_fails_only_the_jobs_with_images(gemma, tmp_path):
     with pytest.raises(kilnlm.BundleError, match=r"model-tower\.irpa does not match"):
         ask(model, 0)
     assert_same(ask(model, "TEXT"), ask(gemma, "TEXT"))
+
+
+def test_resting_spoils_no_encoding(gemma, monkeypatch, encodings):
+    monkeypatch.setattr("kilnlm_runtime.engine.batcher.IDLE_SECONDS", 0.001)
+    advance = OpRunner.advance
+    monkeypatch.setattr(OpRunner, "advance", lambda runner, _: time.sleep(0.005) or advance(runner, 0))
+    job = start(gemma, 0)
+    while not job.done:
+        gemma.batcher.step()
+        time.sleep(0.003)
+    rows = gemma.batcher.tower.encode(job.images[0])
+    assert len(encodings) == 2 and np.array_equal(rows, *gemma.batcher._images._kept.values())
