@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 import kilnlm
-from kilnlm_exporter.convert.sources import find_projector
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.bundle import hashes
@@ -121,7 +120,7 @@ def test_a_tower_is_recompiled_kept_and_left_out(tiny_seeing, tmp_path):
 
     folder, bundle = tiny_seeing("gemma3"), tmp_path / "bundle"
     gguf, expected = kilnlm.convert(folder, tmp_path / "a.gguf"), logits(folder / "bundle")
-    projector = shutil.copy(find_projector(folder, None), tmp_path / "eyes.gguf")
+    projector = shutil.copy(folder / "mmproj.gguf", tmp_path / "eyes.gguf")
     options = {"targets": [exact_cpu()], "graphs": ["kv"], "cache_type": "f32"}
     as_if_older(kilnlm.export(gguf, bundle, mmproj=projector, **options))
     assert np.array_equal(logits(bundle), expected)
