@@ -108,7 +108,7 @@ class Machine:
         # See kernels/operands.py. It saves one of the eleven instructions for each slice's product.
         types = {matrix.type for op in step.ops for matrix in matrices_read(op)}
         self.lifts = step.encodes and isa.vnni and types - set(FLOAT_TYPES) == {"Q8_0"}
-        # See kernels/halves.py and attend_texts.py. A tower in F32 rounds nothing.
+        # See kernels/halves.py and text_softmax.py. A tower in F32 rounds nothing.
         self.in_halves = step.encodes and step.given_width > 0 and isinstance(isa, X86) and types != {"F32"}
         if step.encodes:
             self._place_encoder(step)

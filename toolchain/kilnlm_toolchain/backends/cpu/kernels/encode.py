@@ -1,11 +1,12 @@
 """What each worker runs for an encoder: a range of the step's ops, over whole texts."""
 
 from kilnlm_runtime.bundle.abi import BAD_ROW
-from kilnlm_toolchain.backends.cpu.kernels.attend_texts import Reach, attend_texts
+from kilnlm_toolchain.backends.cpu.kernels.attend_texts import attend_texts
 from kilnlm_toolchain.backends.cpu.kernels.forward import Forward, heads_of
 from kilnlm_toolchain.backends.cpu.kernels.frame import FRAME_BYTES, Frame
 from kilnlm_toolchain.backends.cpu.kernels.rowwise import clamp, embed_rows, layer_norm, take_given
 from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row, join_call
+from kilnlm_toolchain.backends.cpu.kernels.text_softmax import Reach
 from kilnlm_toolchain.backends.cpu.kernels.texts import note_texts, pool, pool_groups, texts_are_valid
 from kilnlm_toolchain.backends.cpu.language import loop, stack_memory, when
 from kilnlm_toolchain.backends.cpu.machine import SPARE_ROWS, machine, row_bytes

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from kilnlm_toolchain.backends.cpu.formats import SLICE
 from kilnlm_toolchain.backends.cpu.kernels.frame import Frame
 from kilnlm_toolchain.backends.cpu.kernels.numerics import inverse_rms, load_slice, open_gate, total
-from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row
-from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop
+from kilnlm_toolchain.backends.cpu.kernels.tasks import each_row, in_runs
+from kilnlm_toolchain.backends.cpu.language import Variable, kernel, loop, prefetch_range
 from kilnlm_toolchain.backends.cpu.machine import row_bytes
 from kilnlm_toolchain.backends.cpu.values import (
     F32,
@@ -42,20 +42,21 @@ def inject(place: Value, op: Injection, first: Value, by: Value | None, *offsets
     x, norm, out, normed = offsets
     frame, size = Frame(place), op.width // op.count
     vector = F32[math.gcd(size, SLICE)]
-    for row in each_row(frame, first):
-        for stream in loop(0, op.count):
-            start = stream * (4 * size)
-            source = frame.shared + x + row * row_bytes(op.x_width) + start % (4 * op.x_width)
-            sums, target = (frame.shared + at + row * row_bytes(op.width) + start for at in (out, normed))
-            factor = constant(1, F32)
-            if by is not None:
-                opening = (frame.shared + by + row * row_bytes(op.count) + 4 * stream).load(F32)
-                factor = open_gate("sigmoid", opening) * op.scale
-            for at in loop(0, 4 * size, vector.size):
-                before = (sums + at).load(vector) if op.adding else 0
-                (sums + at).store(multiply_add((source + at).load(vector), factor, before))
-            if op.epsilon is not None:
-                normalise(sums, frame.weights + norm + start, target, size, op.epsilon)
+    for task in in_runs(frame, first * op.count, frame.rows * op.count):
+        row, stream = task // op.count, task % op.count
+        start = stream * (4 * size)
+        source = frame.shared + x + row * row_bytes(op.x_width) + start % (4 * op.x_width)
+        sums, target = (frame.shared + at + row * row_bytes(op.width) + start for at in (out, normed))
+        factor = constant(1, F32)
+        if by is not None:
+            opening = (frame.shared + by + row * row_bytes(op.count) + 4 * stream).load(F32)
+            factor = open_gate("sigmoid", opening) * op.scale
+        for at in loop(0, 4 * size, vector.size):
+            prefetch_range(frame.weights + norm + start + at, vector.size)
+            before = (sums + at).load(vector) if op.adding else 0
+            (sums + at).store(multiply_add((source + at).load(vector), factor, before))
+        if op.epsilon is not None:
+            normalise(sums, frame.weights + norm + start, target, size, op.epsilon)
 
 
 @kernel

@@ -36,7 +36,7 @@ from kilnlm_toolchain.backends.cpu.weights import locate_panel
 from kilnlm_toolchain.module.entry_points import Output
 
 _COUNTER_STRIDE = 128  # CPUs fetch lines in pairs
-_RUN = 8  # rows
+_RUN = 8  # small tasks
 _IDLE_STEP_BYTES = 256
 _IDLE_BYTES = 64 << 10  # of each strip: well within a second-level cache
 _STALLED_SHARE = 8  # stalls fade by this part of the time at work
@@ -65,12 +65,16 @@ def tasks(frame: Frame, count: Value | int) -> Iterator[Value]:
         yield task.value
 
 
+def in_runs(frame: Frame, start: Value | int, stop: Value) -> Iterator[Value]:
+    """A phase of small tasks. Many go in runs, as claiming each would show."""
+    count = stop - start
+    run = minimum(count // (_RUN * frame.workers) + 1, _RUN)
+    for task in tasks(frame, ceil_div(count, run)):
+        yield from loop(start + task * run, start + minimum(task * run + run, count))
+
+
 def each_row(frame: Frame, first: Value | int = 0) -> Iterator[Value]:
-    """A phase over the rows from `first` on. Many go in runs, as claiming each would show."""
-    rows = frame.rows - first
-    run = minimum(rows // (_RUN * frame.workers) + 1, _RUN)
-    for task in tasks(frame, ceil_div(rows, run)):
-        yield from loop(first + task * run, first + minimum(task * run + run, rows))
+    return in_runs(frame, first, frame.rows)
 
 
 @kernel
