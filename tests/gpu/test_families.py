@@ -15,12 +15,13 @@ from tests.support.gpu_cases import KERNEL_CASES
 TOKENS = np.random.default_rng(2).integers(0, 300, (2, 150)).tolist()
 
 
-@pytest.mark.parametrize("name", families.JUDGED_BY_BOTH)
+@pytest.mark.parametrize("name", families.COMPILED)
 def test_the_module_agrees_with_both_judges(folder, name):
     model = kilnlm.load(folder / name / "bundle")
     families.assert_runs_as_transformers(np.load(folder / name / "transformers.npy"), model.engine)
-    peer = np.load(folder / name / "llama_cpp.npy")
-    assert compare_logits(peer, model.logits(checkpoints.TOKENS)).kl < families.PEER_KL
+    if name in families.JUDGED_BY_BOTH:
+        peer = np.load(folder / name / "llama_cpp.npy")
+        assert compare_logits(peer, model.logits(checkpoints.TOKENS)).kl < families.PEER_KL
 
 
 @pytest.mark.parametrize("name", families.EVERY_OP)
@@ -35,7 +36,7 @@ def test_longrope_takes_the_factors_for_each_length(folder):
     families.assert_takes_the_factors_for_each_length(np.load(home / "transformers.npz"), model)
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "lfm2", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen35moe", "lfm2", "gemma4", "qwen4exp", "nemotron_h_moe"])
 def test_a_chat_prefills_only_what_is_new_and_answers_as_if_afresh(folder, name):
     families.assert_chat_reuses_its_prefix(kilnlm.load(folder / name / "bundle"))
 
@@ -70,12 +71,12 @@ def test_a_batch_decodes_greedily(load, name, count):
     assert np.quantile(found, 0.95) < 0.02
 
 
-@pytest.mark.parametrize("name", ["hybrid_sm_80", "sinks"])
+@pytest.mark.parametrize("name", ["hybrid_sm_80", "sinks", "qwen4"])
 def test_a_lean_state(load, lean_engine, name):
     assert_close(lean_engine(name).logits(sequence_rows(TOKENS[0])), load(name).reference.logits(TOKENS[0]))
 
 
-@pytest.mark.parametrize("name", ["hybrid", "wide_heads"])
+@pytest.mark.parametrize("name", ["hybrid", "wide_heads", "qwen4"])
 def test_generate_inside_the_module(load, name):
     module, prompt = load(name).engine.module, TOKENS[0][:6] * 5
     tokens = module.download(module.call("generate", module.upload(np.array(prompt)), 40)).tolist()

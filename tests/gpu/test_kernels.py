@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from kilnlm_runtime.engine.engine import Row
+from kilnlm_toolchain.backends.cuda.kind import NOTHING
 from kilnlm_toolchain.backends.cuda.table import activation_bytes
 from kilnlm_toolchain.ir.schedule import rows_class
-from kilnlm_toolchain.ir.step import Attend, Experts, Head, label, outputs
+from kilnlm_toolchain.ir.step import Attend, Experts, Head, Index, Inject, Project, label, outputs
 from tests.support.gpu_cases import EVERY_CASE
 from tests.support.gpu_checks import scratch_of
 from tests.support.plain_steps import PlainSteps, source_weights
@@ -24,12 +25,14 @@ CALLS = {
 
 def tolerance(op, kind, cache_type):
     """On ||error|| / ||result||: a few roundings to the narrowest type that the kernel uses."""
-    stage = kind.stages[-1]
+    stages = {stage.partition(".")[0] for stage in kind.stages}
     if isinstance(op, Attend):
         # A key may round the other way in an f16 cache. With unscaled scores, 5e-4 was measured.
         in_f16 = 1e-3 if op.scale == 1 else 3e-4
-        return 3e-3 if stage == "Flash" else in_f16 if cache_type == "f16" else 2e-5
-    by_pair = {"Half2": 2e-3, "Brain2": 6e-3 if stage in ("Gemm", "MixCopies.Closing") else 5e-5}
+        return 3e-3 if "Flash" in stages else in_f16 if cache_type == "f16" else 2e-5
+    by_pair = {"Half2": 2e-3, "Brain2": 6e-3 if stages & {"Gemm", "MixCopies"} else 5e-5}
+    if "MixStreams" in stages and not isinstance(op, Inject):
+        return sum(by_pair.get(kind.constants[each], 2e-5) for each in ("DownPair", "UpPair"))
     halves = kind.constants.values() if isinstance(op, Experts) else [kind.constants]
     return sum(by_pair.get(half.get("Pair"), 2e-5) for half in halves)
 
@@ -37,8 +40,19 @@ def tolerance(op, kind, cache_type):
 def relative_errors(got, wanted):
     """A row of a few values may be near zero by chance, so it is judged by the size of a usual one."""
     width = wanted.shape[1]
-    sizes = np.maximum(np.linalg.norm(wanted, axis=1), np.sqrt(width) if width <= 8 else 0)
+    sizes = np.maximum(np.linalg.norm(wanted, axis=1), np.sqrt(width) if width <= 8 else 1e-30)
     return np.linalg.norm(got - wanted, axis=1) / sizes
+
+
+def errors_of(op, rows, got, wanted):
+    if not isinstance(op, Index):
+        return relative_errors(got, wanted)
+    # A rounded key can swap the last block that is chosen for the next.
+    sparse = [row.position >= op.dense_positions for row in rows]
+    missed = (
+        np.array([len(set(theirs) - set(ours)) for ours, theirs in zip(got, wanted, strict=True)]) * sparse
+    )
+    return missed * ((missed > 1) | (missed.sum() > 1 + len(rows) // 20))
 
 
 @pytest.mark.parametrize("calls", CALLS)
@@ -55,14 +69,20 @@ def test_every_op(load, name, calls):
             lengths[slot] += count
         for slot, _ in call:  # the call is repeated for each op, so a recurrent state must go back
             built.engine.slots.mark(slot)
-        values, m = {}, rows_class(len(rows))
+        values, m, fused = {}, rows_class(len(rows)), None
         for index, op in enumerate(step.ops):
             expected = plain.run(op, rows, values.__getitem__, weight)
             actual = run_through(built, rows, index)
-            values |= zip(outputs(op), actual, strict=False)
             kind = built.program.kind(index, m)
+            if kind == NOTHING or "MixStreams" in kind.stages:
+                kind = fused = fused if kind == NOTHING else kind
+                unwritten = isinstance(op, Inject) or (
+                    isinstance(op, Project) and op.widths[0] > fused.constants["COUNT"]
+                )
+                actual[-1] = expected[-1].numpy() if unwritten else actual[-1]
+            values |= zip(outputs(op), actual, strict=False)
             for got, wanted in zip(actual, expected, strict=True):
-                error = relative_errors(got, wanted.numpy())
+                error = errors_of(op, rows, got, wanted.numpy())
                 if not error.max() < tolerance(op, kind, step.cache_type):
                     wrong.append(f"{call}, op {index} ({label(op)}), row {error.argmax()}: {error.max():.1e}")
     assert not wrong, "\n".join(wrong[:8])

@@ -61,7 +61,7 @@ def test_the_fastest_sums_of_many_rows_do_differ(load, name):
         check_any_cut(load(name).engine, Arithmetic.FASTEST)
 
 
-@pytest.mark.parametrize("name", [*EVERY_CASE, *families.JUDGED_BY_BOTH, families.LONG_PHI])
+@pytest.mark.parametrize("name", [*EVERY_CASE, *families.COMPILED, families.LONG_PHI])
 def test_nothing_disturbs_a_seeded_job_and_drafts_disturb_none(folder, name):
     with kilnlm.load(folder / name / "bundle") as model:
         check_seeded_jobs(model, 0)

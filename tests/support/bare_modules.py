@@ -6,9 +6,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from kilnlm_exporter.bundling.contents import ngram_parameter
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.devices.module import LoadedModule
+from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.engine.engine import Engine
 from kilnlm_toolchain.backends.cuda import backend as custom
 from kilnlm_toolchain.backends.interface import Backend, ModuleSpec, Parameter
@@ -17,6 +19,7 @@ from kilnlm_toolchain.ir.schedule import EMPTY, Schedule
 from kilnlm_toolchain.ir.step import Step
 from kilnlm_toolchain.module.compiler import compile_module
 from kilnlm_toolchain.weights.archive import write_archive
+from tests.support.handmade import tensors_of
 from tests.support.seeded import SeededSource
 
 _SEQ = 64
@@ -31,12 +34,23 @@ def compile_step(
     (folder / f"{name}.json").write_bytes(msgspec.json.encode((step, emitted.plan)))
 
 
-def load_seeded(folder: Path, name: str, backend: Backend = custom) -> tuple[Step, Engine]:
+def load_bare(
+    folder: Path, name: str, backend: Backend = custom, source: type[SeededSource] = SeededSource
+) -> tuple[Step, Plan, LoadedModule]:
     step, plan = msgspec.json.decode((folder / f"{name}.json").read_bytes(), type=tuple[Step, Plan])
-    stop = np.array(abi.stop_list([]), np.int32)
-    parameters = backend.parameters(step, SeededSource(step.tensors))
+    stop, weights, ngrams = np.array(abi.stop_list([]), np.int32), source(tensors_of(step)), None
+    parameters = backend.parameters(step, weights)
     with tempfile.TemporaryDirectory() as temporary:
-        archive = Path(temporary) / "weights.irpa"
+        archive, table = Path(temporary) / "weights.irpa", Path(temporary) / "ngrams.irpa"
         write_archive(archive, [*parameters, Parameter(abi.END_TOKENS_PARAMETER, stop.nbytes, [stop])])
-        module = LoadedModule(folder / f"{name}.vmfb", archive, device="cuda")
+        if step.ngrams:
+            write_archive(table, [ngram_parameter(step.ngrams, weights)])
+            ngrams = NGramFile(table, step.ngrams, plan.chunk)
+        return step, plan, LoadedModule(folder / f"{name}.vmfb", archive, device="cuda", ngrams=ngrams)
+
+
+def load_seeded(
+    folder: Path, name: str, backend: Backend = custom, source: type[SeededSource] = SeededSource
+) -> tuple[Step, Engine]:
+    step, plan, module = load_bare(folder, name, backend, source)
     return step, Engine(module, plan, step.vocab, step.context, _SEQ)

@@ -7,12 +7,21 @@ import numpy as np
 import torch
 
 from kilnlm_toolchain.backends.cuda.formats import FORMATS, SPAN, TILE, packed_size, spans, tiles
-from kilnlm_toolchain.backends.cuda.table import activation_bytes
+from kilnlm_toolchain.backends.cuda.table import activation_bytes, operands
 from kilnlm_toolchain.backends.cuda.weights import matrices_of
-from kilnlm_toolchain.ir.step import Activation, Convolve, Experts, Head, Norm, Rotation, outputs, parts
+from kilnlm_toolchain.ir.step import (
+    Convolve,
+    Experts,
+    Head,
+    LookUp,
+    Norm,
+    Rotation,
+    outputs,
+    parts,
+)
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
-from tests.support.plain_steps import PlainSteps
+from tests.support.plain_steps import PlainSteps, source_weights
 
 # Where each element of a span is held, in the letters of formats.cuh; e is its place in its pair.
 R, G, H, T, F, J, E = np.indices((2, 8, 2, 4, 2, 2, 2)).reshape(7, TILE, SPAN)
@@ -78,34 +87,32 @@ def unpack(data, matrix):
 
 
 class Interpreter:
-    def __init__(self, step, table, weights, slots):
-        self._table, self._weights, self._plain = table, weights, PlainSteps(step, slots)
+    def __init__(self, step, table, weights, source, slots):
+        """Only a table of n-grams is read from `source`."""
+        self._ops, self._weights, self._plain = table.ops[: len(step.ops)], weights, PlainSteps(step, slots)
+        self._stored = source_weights(source)
         self._memory = np.full(table.activation_bytes // 4, np.nan, np.float32)
 
     def logits(self, rows):
         """Ops between two waits may run in any order, so this takes them backwards."""
         phases = [[]]
-        for placed in self._table.ops:
+        for placed in self._ops:
             phases += [[]] * placed.waits
             phases[-1].insert(0, placed)
-        return [self._run(placed, rows) for phase in phases for placed in phase][-1].numpy()
+        results = {type(placed.op): self._run(placed, rows) for phase in phases for placed in phase}
+        return results[Head][0].numpy()
 
     def _run(self, placed, rows):
         op = placed.op
         residual = getattr(op, "residual", None)
-        # A residual's own field comes last, and its value may be an operand too.
-        operands = [value for value in parts(op, Activation) if value not in outputs(op)][
-            : -1 if residual else None
-        ]
-        places = dict(zip(operands, [at for at in placed.reads if at is not None], strict=True))
+        places = dict(zip(operands(op), placed.reads, strict=True))
         places |= {residual: placed.writes[0]} if residual else {}
-        results = self._plain.run(
-            op, rows, lambda value: self._view(places[value], value, len(rows)), self._weights_of(placed).get
-        )
+        weight = self._stored if isinstance(op, LookUp) else self._weights_of(placed).get
+        results = self._plain.run(op, rows, lambda value: self._view(places[value], value, len(rows)), weight)
         if not isinstance(op, Head):
             for at, value, result in zip(placed.writes, outputs(op), results, strict=True):
                 self._view(at, value, len(rows))[:] = result.numpy()
-        return results[0]
+        return results
 
     def _view(self, at, value, rows):
         return self._memory[at // 4 :][: activation_bytes(value, rows) // 4].reshape(rows, -1)[

@@ -5,7 +5,7 @@ import itertools
 from kilnlm_toolchain.ir.step import Activation, Attend, Embed, Head, Linear, Norm, Project, Rotation, Step
 from kilnlm_toolchain.ir.tensors import Weight
 
-WIDTH, VOCAB, LAYERS = 64, 100, 252
+WIDTH, VOCAB, LAYERS = 64, 100, 393
 _SHAPES = [(4, 2, 16, 0), (2, 1, 48, 70), (3, 3, 16, 70)]  # heads, KV heads, head size, window
 
 

@@ -78,6 +78,7 @@ def check_drafts_without_a_seed(model, seed):
     plain = model.generate(prompt, 80, speculate=False, **SETTINGS)
     with pytest.MonkeyPatch.context() as patch:
         guess(patch, rng, {tuple(prompt): plain.tokens})
+        patch.setattr(Speculator, "rounds", lambda *_: None)  # a head's own would take their place
         drafted = model.generate(prompt, 80, **SETTINGS)
     assert_same(drafted, plain)
     assert 0 < drafted.timings.accepted_tokens < drafted.timings.drafted_tokens

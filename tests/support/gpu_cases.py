@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from tests.support.presets import Preset, qwen35_keys, write_preset
+from msgspec.structs import replace
+
+from tests.support import handmade
+from tests.support.presets import Preset, ngram_keys, qwen4_keys, qwen35_keys, write_preset
 from tests.support.tiny_models import PROJECTIONS, write_tiny
 
 MIXED_QUANTS = {
@@ -78,9 +81,9 @@ CASES = {
 }
 
 
-def _seeded(architecture, quant, depth, width, heads, keys, biases=False):
+def _seeded(architecture, quant, depth, width, heads, keys, biases=False, head=False):
     return {
-        "name": Preset(301, 768, depth, width, 96, heads, 1, 1e3, True, 0, architecture, keys, biases),
+        "name": Preset(301, 768, depth, width, 96, heads, 1, 1e3, True, 0, architecture, keys, biases, head),
         "quant": quant,
     }
 
@@ -91,6 +94,9 @@ def _experts(count, used, width):
 
 _HYBRID = qwen35_keys(2, 4) | {"full_attention_interval": 2, "expert_shared_feed_forward_length": 64}
 _SMALL_HYBRID = _HYBRID | qwen35_keys(2, 4, size=40) | _experts(5, 2, 96)
+_QWEN4 = _SMALL_HYBRID | qwen4_keys(64, 9, 48, 32) | ngram_keys(500, 2, 64)
+_WIDE_QWEN4 = _HYBRID | _experts(12, 3, 256) | qwen4_keys(320, 8, 256, 64) | ngram_keys(500, 4, 64)
+_PER_OP = [{"use": {"launch": "per_op"}}]
 _GEMMA4 = {
     **{
         f"attention.{part}_length{kind}": size
@@ -122,11 +128,30 @@ _MATRICES = [f"blk.{layer}.{name}" for layer in range(2) for name in PROJECTIONS
 # test_models.py leaves these out: a recurrent state cannot be cut back, and routers have near-ties.
 KERNEL_CASES = {
     "hybrid": Case(_seeded("qwen35moe", "q4_k_m", 2, 768, 2, _HYBRID | _experts(40, 9, 256))),
+    "qwen4": Case(_seeded("qwen4exp", "q4_k_m", 2, 512, 8, _WIDE_QWEN4, head=True)),
+    "qwen4_sm_70": Case(
+        _seeded(
+            "qwen4exp",
+            "q8_0",
+            2,
+            192,
+            2,
+            _QWEN4 | {"attention.key_length": 96, "attention.value_length": 96},
+            head=True,
+        ),
+        level=70,
+    ),
+    "head_per_op": Case(
+        _seeded(
+            "qwen35", "f16", 2, 172, 2, qwen35_keys(1, 2, 32) | {"full_attention_interval": 2}, head=True
+        ),
+        rules=_PER_OP,
+    ),
     "hybrid_sm_80": Case(_seeded("qwen35moe", "q8_0", 2, 320, 2, _SMALL_HYBRID), level=80),
     "hybrid_sm_70": Case(_seeded("qwen35moe", "q4_0", 2, 320, 2, _SMALL_HYBRID), level=70),
     "hybrid_per_op": Case(
         _seeded("qwen35moe", "bf16", 2, 172, 2, _SMALL_HYBRID | _experts(5, 2, 40)),
-        rules=[{"use": {"launch": "per_op"}}],
+        rules=_PER_OP,
     ),
     "sinks": Case(
         _seeded(
@@ -163,6 +188,15 @@ _LONG = _model("qwen3", type="Q8_0", context=1536, width=128, heads=8, kv_heads=
 LONG_CASES = {
     "long": Case(_LONG, options={"cache_type": "f16"}),
     "long_sm_70": Case(_LONG | {"heads": 9, "kv_heads": 3, "head_size": 64}, level=70),
-    "long_per_op": Case(_LONG | {"head_size": 256}, rules=[{"use": {"launch": "per_op"}}]),
+    "long_per_op": Case(_LONG | {"head_size": 256}, rules=_PER_OP),
 }
 EVERY_CASE = CASES | KERNEL_CASES | LONG_CASES
+WITH_A_HEAD = ["qwen4", "qwen4_sm_70", "head_per_op"]
+HANDMADE = {name: step for name, step in handmade.STEPS.items() if step.cache_type != "q8_0"}
+HANDMADE["long-sparse"] = replace(handmade.sparse("f32", 2, 1, 24, 12, 24, 1), context=9000)
+# Each is a case of encoders.py in Q8_0, with the level of its module.
+QUANTISED_ENCODERS = {
+    "encoder": ("nomic-bert", None),
+    "encoder_sm_80": ("gemma-embedding", 80),
+    "encoder_sm_70": ("xlm-roberta", 70),
+}

@@ -1,6 +1,7 @@
 """What the steps of `handmade` must do, by their torch definitions in float64.
 
-A `model` has a `step`, its `source` and `plan`, and `module(threads)`, which loads it.
+A `model` has a `step`, its `source` and `plan`, and `module(threads)`, which loads it. On a GPU it has the
+`arithmetic` of its calls too.
 """
 
 import iree.runtime as rt
@@ -51,11 +52,13 @@ class Calls:
 
     def __init__(self, model, threads=2):
         self._plan, self.module = model.plan, model.module(threads)
+        self._slot_bits = np.array([0, getattr(model, "arithmetic", 0) << abi.ARITHMETIC_SHIFT, 0])
         self._state = None if model.step.encodes else self.module.call("new_state", 3)
 
     def __call__(self, name, rows, *arguments):
         given = [
-            x if isinstance(x, int) else self.module.upload(x) for x in (np.array(rows).T.copy(), *arguments)
+            x if isinstance(x, int) else self.module.upload(x)
+            for x in ((rows + self._slot_bits).T.copy(), *arguments)
         ]
         result, *_, self._state = self.module.call(name, *given, self._state)
         return self.module.download(result)

@@ -38,24 +38,44 @@ class Mixture:
         )
         if self.shared_width:  # first, as the stream is updated in place
             (shared,) = block.project(x, dict.fromkeys(_inputs(gate, "shexp"), self.shared_width), norm, gate)
+
+        def add_shared(to: Activation | None) -> Activation:
+            hidden = block.multiply(shared, switches[0], "sigmoid") if switch else shared
+            return block.project(hidden, {"ffn_down_shexp": x.width}, residual=to)[0]
+
+        routes = self.routes(block, scores)
         if self.latent_width:
             (latent,) = block.project(x, {"ffn_latent_down": self.latent_width}, norm)
-            x = block.add(x, self.mixed(latent, block, None, scores, gate), "ffn_latent_up")
-        else:
-            x = self.mixed(x, block, norm, scores, gate, residual=x if norm else None)
-        yield "experts", x
-        if self.shared_width:
-            shared = block.multiply(shared, switches[0], "sigmoid") if switch else shared
-            yield "shared expert", block.add(x, shared, "ffn_down_shexp")
+            result = block.add(x, self.mixed(latent, block, None, routes, gate), "ffn_latent_up")
+        elif norm:
+            result = self.mixed(x, block, norm, routes, gate, residual=x)
+        else:  # a GPU closes the shared expert while it waits for the others' weights
+            result = self.mixed(x, block, None, routes, gate, add_shared(None) if self.shared_width else None)
+        yield "experts", result
+        if self.shared_width and norm:
+            yield "shared expert", add_shared(result)
+
+    def routes(self, block: Block, scores: Activation, scales: Weight | None = None) -> Activation:
+        weights = block.run.weights
+        if self.scale != 1:
+            scales = weights.derive(constant("experts.scale", np.full(self.count, self.scale)))
+        route = Route(
+            out=unnumbered(2 * self.used),
+            scores=scores,
+            normalise=self.normalise,
+            scales=scales,
+            sigmoid=self.sigmoid,
+            biases=weights.find(block.name("exp_probs_b", "bias"), self.count) if self.sigmoid else None,
+        )
+        return block.run.apply(route)
 
     def mixed(
         self,
         x: Activation,
         block: Block,
         norm: str | None,
-        scores: Activation,
+        routes: Activation,
         gate: Gate,
-        scales: Weight | None = None,
         residual: Activation | None = None,
     ) -> Activation:
         run, weights, up = block.run, block.run.weights, (self.count, self.width, x.width)
@@ -70,17 +90,7 @@ class Mixture:
             bias = Derived(f"{origin}.flat", shape[:2], origin, optional=True)
             return Linear(block.weight(name, *shape), weights.derive(bias))
 
-        if self.scale != 1:
-            scales = weights.derive(constant("experts.scale", np.full(self.count, self.scale)))
-        route = Route(
-            out=unnumbered(2 * self.used),
-            scores=scores,
-            normalise=self.normalise,
-            scales=scales,
-            sigmoid=self.sigmoid,
-            biases=weights.find(block.name("exp_probs_b", "bias"), self.count) if self.sigmoid else None,
-        )
-        routes, own_norm = run.apply(route), block.norm(norm, x.width) if norm else None
+        own_norm = block.norm(norm, x.width) if norm else None
         linears = tuple(map(linear, shapes, shapes.values()))
         return run.apply(
             Experts(x=x, norm=own_norm, routes=routes, linears=linears, gate=gate, residual=residual)

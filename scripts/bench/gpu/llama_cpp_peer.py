@@ -1,7 +1,9 @@
-"""The peer of gpu_bench.py: llama.cpp's own benchmarks, on a GGUF file of the same seeded model."""
+"""The peer of the benchmarks here: llama.cpp's own benchmarks, on a GGUF file of the same seeded model."""
 
 import json
+import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 _ON_THE_GPU = ("-ngl", "99", "-fa", "on")
@@ -10,7 +12,7 @@ _ON_THE_GPU = ("-ngl", "99", "-fa", "on")
 def rates(
     llama_bench: Path, model: Path, prefill: int, prompt: int, new: int, batches: tuple[int, ...]
 ) -> dict[str, float]:
-    """Tokens/s, under the names of gpu_bench.py. Batches need llama-batched-bench, beside `llama_bench`."""
+    """Tokens/s, under the names of models.py. Batches need llama-batched-bench, beside `llama_bench`."""
     runs = json.loads(_output(llama_bench, model, "-p", prefill, "-n", new, "-r", 4, "-o", "json"))
     found = {"prefill" if run["n_prompt"] else "decode": max(run["samples_ts"]) for run in runs}
     if (batched := llama_bench.with_name("llama-batched-bench")).exists():
@@ -22,9 +24,31 @@ def rates(
     return found
 
 
-def _output(program: Path, model: Path, *arguments: object) -> str:
+def embedding_rates(llama_embedding: Path, model: Path, texts: list[str]) -> dict[int, int]:
+    """Tokens/s by its own clock, for each size of call. The texts come four times, to hide its start."""
+    found = {}
+    with tempfile.NamedTemporaryFile("w") as file:
+        print("\n".join(texts * 4), end="", file=file, flush=True)
+        for size in (2048, 4096, 8192):
+            sizes = "-c", size, "-b", size, "-ub", size
+            log = _output(
+                llama_embedding,
+                model,
+                "-f",
+                file.name,
+                *sizes,
+                "-v",
+                "--embd-output-format",
+                "array",
+                log=True,
+            )
+            found[size] = round(float(re.findall(r"prompt eval time.* ([\d.]+) tokens per second", log)[-1]))
+    return found
+
+
+def _output(program: Path, model: Path, *arguments: object, log: bool = False) -> str:
     command = [str(each) for each in (program, "-m", model, *_ON_THE_GPU, *arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{program.name} failed with status {result.returncode}:\n{result.stderr[-2000:]}")
-    return result.stdout
+    return result.stderr if log else result.stdout

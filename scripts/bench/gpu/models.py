@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,15 @@ MODELS = {
     "8b-q8_0": ("llama-3-8b", "q8_0"),
     "8b-q4_k_m": ("llama-3-8b", "q4_k_m"),
     "9b-q4_k_m": ("qwen3.5-9b", "q4_k_m"),
+    "9b-head-q4_k_m": ("qwen3.5-9b,head=1", "q4_k_m"),
+    "35b-q4_k_m": ("qwen4-35b-a3b,ngrams=1000000", "q4_k_m"),
     "30b-q4_k_m": ("qwen3-30b-a3b", "q4_k_m"),
     "20b-mxfp4": ("gpt-oss-20b", "mxfp4_moe"),
 }
 CONTEXT, PROMPT, NEW_TOKENS, PREFILL, LONG = 8192, 16, 128, 512, 3584
 BATCHES = (8, 64)
+SPARSE_LONG = 32768  # for a model with sparse attention
+DRAFTS, DRAFT_VOCABULARY = 3, 32768
 
 
 def backend(name: str) -> Backend:
@@ -62,7 +67,7 @@ def build(folder: Path, name: str, target: str) -> None:
 
     if name in MODELS:
         config, source = preset(*MODELS[name])
-        step = trace_step(config, source.tensors, CONTEXT, "f16")
+        step = trace_step(config, source.tensors, CONTEXT + SPARSE_LONG * name.startswith("35b"), "f16")
     else:
         step = gpu_gemv.step()
     schedule = {"cuda": (Rule(use={"launch": "per_op"}),) * name.endswith("per-op")}
@@ -132,8 +137,21 @@ def rates(step: Step, engine: Engine) -> dict[str, float]:
     with engine.using(abi.Arithmetic.AS_ANSWER):
         fill(engine, 0, tokens[:PROMPT])
         found |= {f"{count} seeded": decoding(batch[:count]) for count in (1, *BATCHES)}
-    fill(engine, 0, tokens)
-    return found | {f"decode after {LONG}": decoding([Row(1, 0, LONG)])}
+    if step.draft:
+        fill(engine, 0, tokens[:PROMPT])
+        found[f"rounds of {DRAFTS} drafts"] = rounds_a_second(engine, batch[0])
+    for length in [LONG, *[SPARSE_LONG] * (step.context > SPARSE_LONG)]:
+        started = time.perf_counter()
+        fill(engine, 0, np.resize(tokens, length).tolist())
+        found[f"prefill of {length}"] = length / (time.perf_counter() - started)
+        found[f"decode after {length}"] = decoding([Row(1, 0, length)])
+    return found
+
+
+def rounds_a_second(engine: Engine, row: Row) -> float:
+    """Random weights guess wrong, so each round gives one token. Right guesses take the same time."""
+    speculate = partial(engine.speculate, row, DRAFTS, NEW_TOKENS, DRAFT_VOCABULARY)
+    return speculate()[1] / median_seconds(speculate, 3)
 
 
 def print_profiles(step: Step, engine: Engine) -> None:

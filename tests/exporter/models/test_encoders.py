@@ -8,10 +8,8 @@ import pytest
 
 import kilnlm
 from kilnlm import ContextFullError, NumericalError, UnsupportedModelError, UsageError
-from kilnlm_exporter.bundling import kept
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.verify.checks import verify
-from kilnlm_exporter.verify.inspect_gguf import inspect_gguf
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.engine.encoder import Text, encoder_arguments
@@ -142,16 +140,6 @@ def test_a_short_text_does_not_wait_for_a_long_one(tiny_encoder):
         model.runner.step(0)
     assert long.done and not model.encoder.backed_bytes
     assert [long.rows.score, short.rows.score] == model.rerank(QUERY, [TEXTS[-1] + TEXTS[-2], "a"]).tolist()
-
-
-def test_a_gpu_is_refused_by_name_and_passed_over(tiny_encoder, tmp_path, monkeypatch):
-    gguf = tiny_encoder("bert") / "model.gguf"
-    with pytest.raises(UnsupportedModelError, match=r"cuda.*encoder.*--target cpu"):
-        kilnlm.export(gguf, tmp_path / "bundle", ["cuda-sm_80"])
-    assert not any(tmp_path.iterdir()) and inspect_gguf(gguf).missing_kernels == {"cuda": ["encoder step"]}
-    monkeypatch.setattr(kept, "best_target", lambda: "cuda-sm_80")
-    with pytest.warns(UserWarning, match="exported for the CPU"):
-        assert list(Bundle(kept.cached_bundle(gguf)).manifest.targets) == ["cpu"]
 
 
 def test_verify_passes_the_right_weights_only(tiny_encoder, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kilnlm
+from kilnlm_exporter.bundling import kept
 from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_exporter.verify.checks import verify
@@ -144,12 +145,15 @@ def test_the_compiled_head_drafts_as_in_transformers(folders, bundle_of, name):
     assert_drafts(transformers_drafts(folders[name], BEFORE_THE_DRAFT, DRAFTED), engine)
 
 
-def test_cuda_names_what_it_lacks(tmp_path):
+def test_cuda_names_what_it_lacks_and_is_then_passed_over(tmp_path, monkeypatch):
     gguf, words = write_tiny(tmp_path / "a.gguf", head_size=520), "heads of 520 elements"
     with pytest.raises(UnsupportedModelError, match=f"{words}.*--target cpu"):
         kilnlm.export(gguf, tmp_path / "bundle", ["cpu", "cuda-sm_80"])
     report = inspect_gguf(gguf)
     assert words in report.missing_kernels["cuda"][0] and list(report.memory) == ["cpu"]
+    monkeypatch.setattr(kept, "best_target", lambda: "cuda-sm_80")
+    with pytest.warns(UserWarning, match="exported for the CPU"):
+        assert list(Bundle(kept.cached_bundle(gguf)).manifest.targets) == ["cpu"]
 
 
 def test_verify_passes_a_quantised_hybrid_and_an_arm_module_gives_the_same_tokens(tmp_path):

@@ -206,7 +206,5 @@ def _prefill_flops(step: Step, position: int) -> int:
     """For one token. What follows the last op with a state runs for the last only, and is left out."""
     ops = step.ops[: step.ops.index(stateful(step.ops)[-1]) + 1]
     weights = sum(matrix.rows * matrix.columns for op in ops for matrix in matrices_read(op))
-    return 2 * (
-        weights
-        + sum(2 * op.q.width * min(position, op.window or position) for op in ops if isinstance(op, Attend))
-    )
+    asking = [(op.q.width, op.window or position) for op in ops if isinstance(op, Attend) and op.q]
+    return 2 * (weights + sum(2 * width * min(position, reach) for width, reach in asking))

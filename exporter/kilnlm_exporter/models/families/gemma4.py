@@ -221,7 +221,9 @@ class Gemma4(Gemma2):
         router = Linear(block.weight("ffn_gate_inp", count, self.width))
         scores = run.apply(Project(x=x, norm=Norm(norm, self.epsilon), linears=(router,)))
         scales = run.weights.find(block.name("ffn_down_exps", "scale"), count)
-        mixed = self.mixture.mixed(x, block, "pre_ffw_norm_2", scores, "gelu", scales)
+        mixed = self.mixture.mixed(
+            x, block, "pre_ffw_norm_2", self.mixture.routes(block, scores, scales), "gelu"
+        )
         return block.add_norm(mixed, "post_ffw_norm_2", block.add_norm(dense, "post_ffw_norm_1"))
 
     def _layer_inputs(self, x: Activation, run: Run) -> Activation:

@@ -219,7 +219,8 @@ class Qwen35(Llama):
         narrow = {"ssm_beta": heads, "ssm_alpha": heads}
         block.fuse("attn_qkv_gate", wide, self.width)
         block.fuse("ssm_beta_alpha", narrow, self.width)
-        (qkv, gates), (strengths, decays) = (block.project(x, rows, norm) for rows in (wide, narrow))
+        # On a GPU the narrow one would else start only when the wide one ends.
+        (strengths, decays), (qkv, gates) = (block.project(x, rows, norm) for rows in (narrow, wide))
         qkv = block.convolve(qkv, "ssm_conv1d", self.taps, "silu")
         rates, biases = (
             block.run.weights.need(f"blk.{block.index}.{name}", heads) for name in ("ssm_a", "ssm_dt.bias")

@@ -10,6 +10,7 @@ import pytest
 
 import kilnlm
 from kilnlm_exporter.bundling.trace import trace_step
+from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_toolchain.backends.cuda import backend, nvrtc, source
 from kilnlm_toolchain.backends.cuda.program import Program
@@ -182,9 +183,26 @@ def test_no_schedule_gives_one_row_other_sums_than_several(m, use):
     assert (one.team, one.arithmetic, one.splits) == (few.team, few.arithmetic, few.splits)
 
 
+@pytest.mark.large
+def test_an_encoder_exports(tiny_encoder, tmp_path):
+    bundle = kilnlm.export(tiny_encoder("nomic-bert") / "model.gguf", tmp_path / "bundle", ["cuda-sm_80"])
+    assert Bundle(bundle).manifest.targets["cuda-sm_80"].plan.entry_points == abi.ENCODER_ENTRY_POINTS
+
+
+def test_qwen4_takes_its_streams_in_two_stages_and_opens_its_experts_early():
+    config, weights = preset("qwen4-35b-a3b,layers=4,head=0", "q4_k_m")
+    step = trace_step(config, weights.tensors, 32, "f16")
+    program = Program(spec(step, 90))
+    for m in ROWS[:2]:
+        kinds = [program.kind(index, m) for index in range(len(step.ops))]
+        assert sum(kind.stages == ("ReadStreams", "MixStreams") for kind in kinds) == 9
+        experts = next(kind.constants for kind in kinds if "Opening" in kind.constants)
+        assert experts["Opening"]["OVERLAPS"] and experts["Closing"]["COPIES"] == (8 if m == "1" else 64)
+
+
 def test_mixtral_fits_the_shared_memory_of_every_target():
     config, weights = preset("mixtral-8x7b", "q4_k_m")
     step = trace_step(config, weights.tensors, 32, "f16")
     index = next(index for index, op in enumerate(step.ops) if isinstance(op, Experts))
     kinds = {level: Program(spec(step, level)).kind(index, "1") for level in CUDA_LEVELS}
-    assert [level for level, kind in kinds.items() if not kind.constants["Closing"]["HOLDS_ALL"]] == [70, 75]
+    assert [level for level, kind in kinds.items() if kind.constants["Closing"]["COPIES"] == 1] == [70, 75]

@@ -31,7 +31,7 @@ def test_packing_loses_nothing(type):
 
 
 @pytest.mark.parametrize(
-    "name", ["k_quants", "awkward", "gemma", "per_op", "sm_80", "hybrid_sm_80", "wide_heads"]
+    "name", ["k_quants", "awkward", "gemma", "per_op", "sm_80", "hybrid_sm_80", "wide_heads", "qwen4_sm_70"]
 )
 def test_table_computes_the_torch_model(traced, name):
     config, source, step = traced(name)
@@ -40,7 +40,7 @@ def test_table_computes_the_torch_model(traced, name):
     assert weights.nbytes == parameter.size
     table = lower(step, WeightLayout(step), 16)
     validate(table)
-    tokens, interpreter = list(range(40, 52)), Interpreter(step, table, weights, slots=2)
+    tokens, interpreter = list(range(40, 52)), Interpreter(step, table, weights, source, slots=2)
     rows = sequence_rows(tokens, slot=1)
     logits = np.concatenate([interpreter.logits(rows[:11]), interpreter.logits(rows[11:])])
     np.testing.assert_allclose(logits, Reference(config, source, torch.float64).logits(tokens), atol=1e-4)

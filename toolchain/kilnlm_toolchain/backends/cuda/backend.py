@@ -2,19 +2,21 @@
 
 from pathlib import Path
 
+import msgspec
+
 from kilnlm_runtime.bundle import abi
-from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.bundle.manifest import EncoderPlan, Plan
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_toolchain.backends.cuda import memory, module, nvrtc, source
 from kilnlm_toolchain.backends.cuda.formats import FORMATS
-from kilnlm_toolchain.backends.cuda.program import Program
+from kilnlm_toolchain.backends.cuda.program import ENCODER_CHUNK, Program
 from kilnlm_toolchain.backends.cuda.settings import candidates
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
 from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter, require_kernels
-from kilnlm_toolchain.ir.schedule import FEW_ROWS, ROWS, shape_of
+from kilnlm_toolchain.ir.schedule import FEW_ROWS, shape_of
 from kilnlm_toolchain.ir.step import Step
 from kilnlm_toolchain.ir.tensors import WeightSource
-from kilnlm_toolchain.module.entry_points import entry_functions
+from kilnlm_toolchain.module.entry_points import encoder_entry_functions, entry_functions
 
 __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
@@ -28,14 +30,16 @@ def parameters(step: Step, source: WeightSource) -> list[Parameter]:
 
 
 def emit(spec: ModuleSpec) -> Emitted:
-    require_kernels(spec.target, spec.step.ops)
+    require_kernels(spec.target, spec.step.all_ops)
     program = Program(spec)
-    public, names = entry_functions(
-        spec, program.state.sequence, program.table.chunk, memory.BATCH, lean=True
-    )
+    if spec.step.encodes:
+        functions = encoder_entry_functions(spec, program.chunk), module.encoder_functions(program)
+        plan = _encoder_plan(program)
+    else:
+        public, names = entry_functions(spec, program.state.sequence, program.chunk, memory.BATCH, lean=True)
+        functions, plan = (public, module.functions(program)), _plan(program, names)
     executable = module.executable(compile_kernels(program), source.kernels(program))
-    mlir = "\n".join([public, module.functions(program), executable])
-    return Emitted(mlir, spec.target.flags, _plan(program, names))
+    return Emitted("\n".join([*functions, executable]), spec.target.flags, plan)
 
 
 def compile_kernels(program: Program) -> str:
@@ -47,14 +51,14 @@ def _plan(program: Program, names: tuple[str, ...]) -> Plan:
     step, state, gpu = program.spec.step, program.state, program.gpu
     return Plan(
         entry_points=names,
-        chunk=program.table.chunk,
+        chunk=program.chunk,
         scratch_bytes=state.end,
         slot_bytes=state.sequence.bytes(program.spec.slot_context, rows=program.spec.slot_context),
         dispatches_per_step=1 if program.persistent else len(step.ops) + 1,
         tasks_per_step=sum(program.kind(index, "1").tasks for index in range(len(step.ops))),
         choices={
             str(shape_of(op, m)): knobs.shown(m)
-            for m in ROWS
+            for m in program.row_classes
             for index, op in enumerate(step.ops)
             if (knobs := program.kind(index, m).knobs)
         },
@@ -67,4 +71,18 @@ def _plan(program: Program, names: tuple[str, ...]) -> Plan:
         batch=memory.BATCH,
         state=state.sequence,
         answer_rows=FEW_ROWS,
+        details_at=state.places["details"] if step.given_width else 0,
+    )
+
+
+def _encoder_plan(program: Program) -> Plan:
+    step, state = program.spec.step, program.state
+    return msgspec.structs.replace(
+        _plan(program, abi.ENCODER_ENTRY_POINTS),
+        scratch_bytes=state.end + abi.ENCODER_ROWS * state.row_bytes,
+        dispatches_per_step=1,
+        tasks_per_step=0,
+        batch=program.chunk,
+        answer_rows=0,
+        encoder=EncoderPlan(len(step.ops), state.row_bytes, step.table_rows("segment") or 1, ENCODER_CHUNK),
     )

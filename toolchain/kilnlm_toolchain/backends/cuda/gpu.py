@@ -8,6 +8,7 @@ KIB = 1024
 WARPS = 8  # that compute, in a block of the step kernel
 THREADS = 32 * WARPS
 MAX_BLOCKS = 192
+CHUNK_MULTIPLE = 128  # a GEMM task's rows
 TYPICAL_BLOCKS = 132  # a Hopper GPU's multiprocessors, for which the defaults are chosen
 
 
@@ -44,6 +45,11 @@ class Gpu:
     @property
     def roomy(self) -> bool:
         return self.shared_bytes > 200 * KIB
+
+    @property
+    def panel_bytes(self) -> int:
+        """How much of shared memory inputs may take, and leave the weights enough."""
+        return KIB * (96 if self.roomy else 32)
 
     @property
     def blocks(self) -> int:

@@ -1,140 +1,109 @@
 """Choose the kind of each op, for each class of rows."""
 
-from kilnlm_toolchain.backends.cuda.gpu import THREADS, TYPICAL_BLOCKS, WARPS, Gpu
-from kilnlm_toolchain.backends.cuda.kind import Constants, Kind
+from itertools import accumulate
+
+from kilnlm_runtime.bundle import abi
+from kilnlm_toolchain.backends.cuda import formats
+from kilnlm_toolchain.backends.cuda.attention_kinds import attention_kinds, index_kinds
+from kilnlm_toolchain.backends.cuda.gpu import THREADS, WARPS, Gpu
+from kilnlm_toolchain.backends.cuda.kind import Constants, Kind, in_stages
 from kilnlm_toolchain.backends.cuda.projection_kinds import GEMV_ROWS, expert_kinds, projection_kinds
-from kilnlm_toolchain.ir.schedule import ROWS, Rows, Schedule
-from kilnlm_toolchain.ir.step import (
-    AddNorm,
-    Attend,
-    Convolve,
-    DeltaRule,
-    Embed,
-    Experts,
-    Head,
-    Multiply,
-    Op,
-    Pool,
-    Project,
-    Recurrent,
-    Rotation,
-    Route,
-    Step,
-)
+from kilnlm_toolchain.backends.cuda.traits import PAGING
+from kilnlm_toolchain.ir import step as ir
+from kilnlm_toolchain.ir.schedule import FEW_ROWS, ROWS, Rows, Schedule
 
-CHOICE = Kind(("Choose",), {})
-_LONG_POSITIONS = 1280
-_USUAL_HEAD_SIZE = 256  # up to which a lane holds 8 elements of a head,
-_MAX_HEADS_TOGETHER = 4  # and a task so many heads
+DRAFT_CHOICE = Kind(("ChooseDraft",), {})
+_LINES = {"token": "TOKEN_LINE", "position": "POSITIONS", "segment": "MARKS"}
+_MOST_HELD = 32  # elements of a run in a thread's registers
 
 
-def describe(op: Op, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
+def choice_kinds(step: ir.Step) -> dict[Rows, Kind]:
+    plain = Kind(("Choose",), {"CHECKS": False})
+    checked = in_stages(Kind(("Choose",), {"CHECKS": True}), Kind(("Accept",), {}))
+    return {m: checked if step.draft and m == "2-8" else plain for m in ROWS}
+
+
+def describe(op: ir.Op, step: ir.Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
     match op:
-        case Project() | Head():
+        case ir.Project() | ir.Head():
             return projection_kinds(op, step, chunk, gpu, schedule)
-        case Experts():
+        case ir.Experts():
             return expert_kinds(op, step, chunk, gpu, schedule)
-        case Attend():
-            few = {m: _few_rows_attention(op, rows, step.context) for m, rows in GEMV_ROWS.items()}
-            return few | {"9+": _many_rows_attention(op, step, gpu)}
-        case Convolve() | DeltaRule():
-            return {m: _recurrent(op, GEMV_ROWS.get(m, chunk)) for m in ROWS}
-    assert not isinstance(op, Pool)  # the traits refuse encoders
-    return dict.fromkeys(ROWS, Kind((type(op).__name__,), _row_constants(op)))
+        case ir.Attend():
+            return attention_kinds(op, step, gpu)
+        case ir.Index():
+            return index_kinds(op, chunk)
+    return {m: _small_op(op, GEMV_ROWS.get(m, chunk), chunk) for m in ROWS}
 
 
-def _row_constants(op: Embed | Rotation | AddNorm | Multiply | Route) -> Constants:
-    width: Constants = {"WIDTH": op.out.width}
+def _small_op(op: ir.RowOp | ir.Recurrent | ir.Pool, rows: int, chunk: int) -> Kind:
+    stage, width = (type(op).__name__,), op.widths[0]
+    constants: Constants = {"WIDTH": width}
     match op:
-        case Embed():
-            return width | {"Format": op.table.type, "VOCAB": op.table.rows, "SCALE": float(op.scale)}
-        case Rotation():
-            return width | {
-                "MAGNITUDE": float(op.magnitude),
-                "SHORT_CONTEXT": op.long.short_context if op.long else 0,
-            }
-        case AddNorm():
-            width |= {"RUN": op.norm.weight.columns, "EPSILON": float(op.norm.epsilon)}
-            return width | {"RESIDUAL": bool(op.residual), "SCALED": bool(op.scale)}
-        case Multiply():
-            return width | {"X_WIDTH": op.x.width, "BY_WIDTH": op.by.width, "GATE": op.gate.upper()}
-    return {"COUNT": op.scores.width, "USED": op.used, "NORMALISE": op.normalise, "SCALED": bool(op.scales)}
+        case ir.Embed():
+            constants |= {"Format": op.table.type, "VOCAB": op.table.rows, "SCALE": float(op.scale)}
+            constants |= {"LINE": _LINES[op.by], "RESIDUAL": bool(op.residual), "GIVEN": op.given}
+            return Kind(stage, constants, -(-formats.spans(width) // WARPS))
+        case ir.Rotation():
+            constants |= {"MAGNITUDE": float(op.magnitude), "AXES": bool(op.axes), "ANCHORED": op.anchored}
+            return Kind(stage, constants | {"SHORT_CONTEXT": op.long.short_context if op.long else 0})
+        case ir.Route():
+            constants = {"COUNT": op.scores.width, "USED": op.used, "NORMALISE": op.normalise}
+            constants |= {"SCALED": bool(op.scales), "SIGMOIDS": op.sigmoid, "BIASED": bool(op.biases)}
+            return Kind(stage, constants)
+        case ir.Recent():
+            return Kind(("Recent", "Ask"), constants | {"END": op.end})
+        case ir.LookUp(table=table):
+            constants |= {"Format": f"stored::{table.type}", "ROW_BYTES": len(table.sizes) * table.row_bytes}
+            return Kind(stage, constants | {"ROWS_AT": abi.mailbox_rows_at(chunk, op.x.width)})
+        case ir.Convolve():
+            constants |= {"TAPS": op.taps, "DILATION": op.dilation, "BIAS": bool(op.bias), "ROWS": rows}
+            return Kind(stage, constants | {"GATE": op.gate.upper()}, -(-width // THREADS))
+        case ir.DeltaRule() | ir.Scan():
+            return _delta_rule(op, rows)
+        case ir.AddNorm():
+            constants = {"RESIDUAL": bool(op.residual), "SCALED": bool(op.scale), "CENTRED": bool(op.bias)}
+            return _runs(stage[0], width, op.norm.weight.columns, rows, op.norm, constants)
+        case ir.Inject():
+            constants = {"X_WIDTH": op.x.width, "WEIGHED": bool(op.by), "SCALE": float(op.scale)}
+            constants |= {"RESIDUAL": bool(op.residual), "NORM": bool(op.norm)}
+            return _runs(stage[0], width, width // op.count, rows, op.norm, constants)
+        case ir.Match():
+            return _runs(stage[0], op.x.width, op.x.width // width, rows, None, {})
+    # More for each thread hide the latency of many rows. For a few, more blocks do.
+    each = 4 if rows > FEW_ROWS or not (isinstance(op, ir.Multiply) and op.folds > 1) else 1
+    return Kind(stage, constants | {"EACH": each} | _elementwise(op), -(-width // (each * THREADS)))
 
 
-def _recurrent(op: Recurrent, rows: int) -> Kind:
-    if isinstance(op, Convolve):
-        constants: Constants = {"WIDTH": op.x.width, "TAPS": op.taps, "GATE": op.gate.upper(), "ROWS": rows}
-        return Kind(("Convolve",), constants, -(-op.x.width // THREADS))
-    heads, size, _ = op.state_shape
-    constants = {"HEADS": heads, "KEY_HEADS": op.key_heads, "SIZE": size, "ROWS": rows}
-    return Kind(
-        ("DeltaRule", "GateHeads"), constants | {"EPSILON": float(op.norm.epsilon)}, heads * -(-size // 32)
-    )
+def _elementwise(op: ir.Multiply | ir.Join | ir.Pool | ir.Given | ir.Clamp) -> Constants:
+    match op:
+        case ir.Multiply():
+            widths: Constants = {"X_WIDTH": op.x.width, "BY_WIDTH": op.by.width}
+            return widths | {"GATE": op.gate.upper(), "FOLDS": op.folds}
+        case ir.Pool():
+            return {"X_WIDTH": op.x.width, "MEAN": op.pooling == "mean", "LAST": op.pooling == "last"}
+        case ir.Join():
+            slices = (op.slices * ir.MAX_SLICES)[: ir.MAX_SLICES]  # those past the end are never read
+            constants: Constants = {}
+            for n, (own, end) in enumerate(zip(slices, accumulate(s.width for s in slices), strict=True)):
+                constants |= {f"X{n}": own.x.width, f"END{n}": end, f"SHIFT{n}": own.start + own.width - end}
+            return constants
+    return {}
 
 
-def _heads(op: Attend) -> Constants:
-    constants: Constants = {
-        "HEADS": op.heads,
-        "KV_HEADS": op.kv_heads,
-        "HEAD_SIZE": op.head_size,
-        "ROTATED": op.rotation.width if op.rotation else 0,
-        "HALVES": op.pairing == "halves",
-        "SCALE": float(op.scale),
-        "CAP": float(op.cap),
-        "SINKS": bool(op.sinks),
-        "GROWTH": float(op.growth.rate if op.growth else 0),
-        "GROWTH_PERIOD": op.growth.period if op.growth else 1,
-        "V_NORM": op.v_epsilon is not None,
-        "V_EPSILON": float(op.v_epsilon or 0),
-    }
-    for name, norm in (("Q", op.q_norm), ("K", op.k_norm)):
-        constants |= {f"{name}_NORM": bool(norm), f"{name}_EPSILON": float(norm.epsilon if norm else 0)}
-    return constants
+def _runs(stage: str, width: int, run: int, rows: int, norm: ir.Norm | None, more: Constants) -> Kind:
+    team = next((n for n in (32, 64, 128) if rows > FEW_ROWS and run <= n * _MOST_HELD), THREADS)
+    constants: Constants = {"WIDTH": width, "RUN": run, "TEAM": team}
+    return Kind((stage,), constants | {"EPSILON": float(norm.epsilon if norm else 0)} | more, width // run)
 
 
-def _bundle_sizes(op: Attend, most: int) -> list[int]:
-    """How many heads a task can take together, so that they read the cache once."""
-    return [n for n in range(1, most + 1) if op.heads // op.kv_heads % n == 0]
-
-
-def _is_wide(op: Attend) -> bool:
-    """Whether a head takes twice the registers, which is too many for the tensor cores."""
-    return op.head_size > _USUAL_HEAD_SIZE
-
-
-def _f32_bundle_sizes(op: Attend) -> list[int]:
-    return _bundle_sizes(op, _MAX_HEADS_TOGETHER >> _is_wide(op))
-
-
-def _few_rows_attention(op: Attend, rows: int, context: int) -> Kind:
-    sizes = _f32_bundle_sizes(op)
-
-    def in_one_wave(rows: int) -> int:
-        return next((n for n in sizes if rows * op.heads // n <= TYPICAL_BLOCKS), sizes[-1])
-
-    # One row's bundles decide the splits of any row. In a long text they are larger, but more would spill.
-    short = long = in_one_wave(1)
-    if min(op.window or context, context) > _LONG_POSITIONS:
-        long = next((n for n in sizes if n > short), short)
-    constants = _heads(op) | {
-        "ROWS": rows,
-        "TOGETHER": in_one_wave(rows),
-        "SHORT_BUNDLES": op.heads // short,
-        "LONG_BUNDLES": op.heads // long,
-        "LONG_FROM": _LONG_POSITIONS if long > short else context,
-    }
-    together, later = in_one_wave(rows), long if rows == 1 or long == short else sizes[-1]
-    if later <= together:
-        return Kind(("Attend",), constants, op.heads // together)
-    both: Constants = {"Short": constants, "Long": constants | {"TOGETHER": later}}
-    return Kind(("AttendByLength",), both, op.heads // together)
-
-
-def _many_rows_attention(op: Attend, step: Step, gpu: Gpu) -> Kind:
-    if not gpu.tensor_cores or step.cache_type != "f16" or _is_wide(op):
-        together = _f32_bundle_sizes(op)[-1]
-        return Kind(("StoreHeads", "AttendStored"), _heads(op) | {"TOGETHER": together})
-    together, shares = _bundle_sizes(op, 16)[-1], 2 if op.head_size > 128 else 1
-    positions = (64 if gpu.roomy else 32) // shares
-    constants = _heads(op) | {"TOGETHER": together, "SHARES": shares, "POSITIONS": positions}
-    return Kind(("StoreHeads", "Flash"), constants, segment_rows=16 * WARPS // (together * shares))
+def _delta_rule(op: ir.DeltaRule | ir.Scan, rows: int) -> Kind:
+    heads, keys, size = op.state_shape
+    shape: Constants = {"HEADS": heads, "SIZE": size}
+    constants = shape | {"KEY_HEADS": op.key_heads, "KEY_SIZE": keys, "SCANS": isinstance(op, ir.Scan)}
+    constants |= {"ROWS": rows, "LOG_FLOATS": PAGING.log_floats(keys, size)}
+    if isinstance(op, ir.Scan):
+        gating = _runs("GateGroups", op.out.width, op.out.width // op.key_heads, rows, op.norm, {})
+    else:
+        gating = Kind(("GateHeads",), shape | {"EPSILON": float(op.norm.epsilon), "GATE": op.gate.upper()})
+    return in_stages(Kind(("DeltaRule",), constants, heads * -(-size // 32)), gating)

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_toolchain.backends.cuda import weights
+from kilnlm_toolchain.backends.cuda.gpu import CHUNK_MULTIPLE
+from kilnlm_toolchain.backends.cuda.kind import NOTHING
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.cuda.source import STEP_KERNELS, Kernel
 from kilnlm_toolchain.ir.schedule import ROWS, Rows
-from kilnlm_toolchain.module.entry_points import LINES, STATE, STOP
+from kilnlm_toolchain.module.entry_points import LINES, STATE, STOP, Output
 from kilnlm_toolchain.module.mlir_text import Body, fill
 
 Launch = tuple[Rows, range, int]  # the kernel, its ops, and their stage
@@ -37,27 +39,39 @@ def executable(ptx: str, kernels: list[Kernel]) -> str:
 
 
 def functions(program: Program) -> str:
-    ops = range(len(program.kind_of))
-    launches: list[Launch] = [(m, ops, _ALL_STAGES) for m in ROWS]
-    if not program.persistent:
-        launches = [
+    ops = program.entries
+    launches: list[Launch] = []
+    if program.persistent:
+        launches += [(m, ops, _ALL_STAGES) for m in ROWS]
+    else:
+        launches += [
             (m, ops[op : op + 1], stage)
             for m in ROWS
             for op in ops
+            if program.kind(op, m) != NOTHING
             for stage in range(len(program.kind(op, m).stages))
         ]
-    values = {
+    values = {"lean_end": program.state.lean_end, "stop": STOP, "drafts": Output.DRAFTS.value}
+    templates = _filled(program, "module", "persistent" if program.persistent else "per_op", **values)
+    return "\n".join([templates, _launch(program, launches)])
+
+
+def encoder_functions(program: Program) -> str:
+    sizes = {"row_bytes": program.state.row_bytes, "room_multiple": CHUNK_MULTIPLE}
+    sizes["width"] = program.spec.step.width
+    return _filled(program, "encoder", blocks=program.gpu.blocks, all_stages=_ALL_STAGES, **sizes)
+
+
+def _filled(program: Program, *templates: str, **values: object) -> str:
+    mailbox = f'#flow.parameter.named<"{abi.PARAMETER_SCOPE}"::"{abi.MAILBOX_PARAMETER}">'
+    values |= {
         "scope": abi.PARAMETER_SCOPE,
         "parameter": weights.PARAMETER,
         "weights": _weights_type(program),
+        "mailbox": mailbox if program.spec.step.ngrams else "dense<0>",
         "end": program.state.end,
-        "lean_end": program.state.lean_end,
-        "stop": STOP,
     }
-    names = "module", "persistent" if program.persistent else "per_op"
-    return "\n".join(
-        [*(fill(_TEMPLATES / f"{name}.mlir", **values) for name in names), _launch(program, launches)]
-    )
+    return "\n".join(fill(_TEMPLATES / f"{name}.mlir", **values) for name in ("opening", *templates))
 
 
 def _weights_type(program: Program) -> str:

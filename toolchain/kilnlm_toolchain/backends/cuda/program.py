@@ -1,8 +1,11 @@
 """Everything that is decided for one module, before any text is written."""
 
-from kilnlm_toolchain.backends.cuda.gpu import Gpu
-from kilnlm_toolchain.backends.cuda.kind import Kind
-from kilnlm_toolchain.backends.cuda.kinds import CHOICE, describe
+from itertools import product
+
+from kilnlm_toolchain.backends.cuda.fusing import fuse
+from kilnlm_toolchain.backends.cuda.gpu import CHUNK_MULTIPLE, Gpu
+from kilnlm_toolchain.backends.cuda.kind import NOTHING, Kind
+from kilnlm_toolchain.backends.cuda.kinds import DRAFT_CHOICE, choice_kinds, describe
 from kilnlm_toolchain.backends.cuda.memory import StateLayout
 from kilnlm_toolchain.backends.cuda.table import lower, validate
 from kilnlm_toolchain.backends.cuda.targets import level_of
@@ -11,30 +14,41 @@ from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.ir.schedule import ROWS, Rows
 
 CHUNK = 512  # the most rows in one call, unless redecode needs more
-_CHUNK_MULTIPLE = 128  # a GEMM task's rows
+ENCODER_CHUNK = 16384  # unless one text may have more
 
 
 class Program:
+    """The kernels' table has the step's ops and the choice of tokens, and then the draft's ops and its."""
+
     def __init__(self, spec: ModuleSpec) -> None:
         step = spec.step
         self.spec, self.gpu = spec, Gpu(level_of(spec.target))
         rows = max(min(CHUNK, step.context), spec.seq if "redecode" in spec.graphs else 1)
+        rows = max(ENCODER_CHUNK, step.context) if step.encodes else rows
+        self.chunk = rows + -rows % CHUNK_MULTIPLE
+        self.row_classes: tuple[Rows, ...] = ("9+",) if step.encodes else ROWS  # that have a kernel
         self.weights = WeightLayout(step)
-        self.table = lower(step, self.weights, rows + -rows % _CHUNK_MULTIPLE)
+        self.table = lower(step, self.weights, 1 if step.encodes else self.chunk)
         validate(self.table)
-        described = [describe(op, step, self.table.chunk, self.gpu, spec.schedule) for op in step.ops]
-        described.append(dict.fromkeys(ROWS, CHOICE))
-        self.kinds: list[dict[Rows, Kind]] = []
-        for kind in described:
-            if kind not in self.kinds:
-                self.kinds.append(kind)
-        self.kind_of = [self.kinds.index(kind) for kind in described]
-        many = [kind["9+"] for kind in self.kinds]
+        described = [describe(op, step, self.chunk, self.gpu, spec.schedule) for op in step.all_ops]
+        fuse(self.table, described, self.gpu)
+        # A draft takes one row at a time, but inside the kernel for a few.
+        draft = [kinds["1"] for kinds in described[len(step.ops) :]] + [DRAFT_CHOICE] * bool(step.draft)
+        described[len(step.ops) :] = [] if step.encodes else [choice_kinds(step)]
+        described += [dict.fromkeys(ROWS, NOTHING) | {"2-8": kind} for kind in draft]
+        self._described, self.entries = described, range(len(described))
+        # Each kernel has the code of its own kinds, and numbers them for itself.
+        self.kinds: dict[Rows, list[Kind]] = {m: [] for m in ROWS}
+        for kinds, m in product(described, ROWS):
+            if kinds[m] not in self.kinds[m]:
+                self.kinds[m].append(kinds[m])
+        many = self.kinds["9+"]
         split_bytes = self.gpu.blocks * max(kind.split_bytes for kind in many)
-        self.state = StateLayout(step, self.table, split_bytes, max(kind.input_bytes for kind in many))
-        self.segment_rows = min(kind.segment_rows or self.table.chunk for kind in many)
-        launches = {knobs.launch for kind in self.kinds for m in ROWS[:2] if (knobs := kind[m].knobs)}
+        input_bytes = max(kind.input_bytes for kind in many)
+        self.state = StateLayout(step, self.table, self.chunk, split_bytes, input_bytes)
+        self.segment_rows = min(kind.segment_rows or self.chunk for kind in many)
+        launches = {kind.knobs.launch for m in ROWS[:2] for kind in self.kinds[m] if kind.knobs}
         self.persistent = launches == {"persistent"}
 
     def kind(self, op: int, m: Rows) -> Kind:
-        return self.kinds[self.kind_of[op]][m]
+        return self._described[op][m]

@@ -9,11 +9,14 @@ from kilnlm_toolchain.backends.cuda import formats, memory
 from kilnlm_toolchain.backends.cuda.gpu import KIB, THREADS, TYPICAL_BLOCKS, WARPS, Gpu
 from kilnlm_toolchain.backends.cuda.kind import Constants, Kind
 from kilnlm_toolchain.backends.cuda.settings import Knobs, choose, sides
-from kilnlm_toolchain.ir.schedule import FEW_ROWS, Rows, Schedule
+from kilnlm_toolchain.ir.schedule import FEW_ROWS, ROWS, Rows, Schedule
 from kilnlm_toolchain.ir.step import Activation, Experts, Head, Linear, Project, Step, linears
 
 GEMV_ROWS: dict[Rows, int] = {"1": 1, "2-8": FEW_ROWS}
 _MOST_SPLIT_TILES = 8
+_FEW_TILES = 4  # such a matrix runs beside a large one, which leaves it only a few blocks
+_MOST_HELD_COPIES = 64  # each has a bit in a mask
+_SMALL_GROUP = 20  # rows for each expert, on average, that nearly always fit a task of half the size
 _TASK_START_TILES = 0.5  # starting a streamed task takes about as long as so many tiles of weights
 
 
@@ -21,6 +24,9 @@ def projection_kinds(
     op: Project | Head, step: Step, chunk: int, gpu: Gpu, schedule: Schedule
 ) -> dict[Rows, Kind]:
     one, few = (choose(op, m, gpu, schedule) for m in GEMV_ROWS)
+    if isinstance(op, Head) and op is not step.ops[-1]:  # a draft's
+        kind = _gemv(op, msgspec.structs.replace(one, splits=1), 1, step, gpu)
+        return dict.fromkeys(ROWS, replace(kind, constants=kind.constants | {"BOUNDED": True}))
     # One row has the splits of several, so that it is summed in the same order.
     splits: int = few.splits if few.inputs == "streamed" and not op.norm and sides(op) == 1 else 1
     while splits > 1 and (
@@ -38,35 +44,51 @@ def projection_kinds(
 
 
 def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedule) -> dict[Rows, Kind]:
-    gate, up, down = map(Linear, op.matrices(), (linear.bias for linear in op.linears))
-    hidden = Activation(-1, gate.matrix.rows)
+    *opening, down = map(Linear, op.matrices(), (linear.bias for linear in op.linears))
+    hidden = Activation(-1, opening[0].matrix.rows)
     halves = {
-        "Opening": Project(outs=(hidden,), x=op.x, norm=op.norm, linears=(gate, up), gate=op.gate),
+        "Opening": Project(outs=(hidden,), x=op.x, norm=op.norm, linears=tuple(opening), gate=op.gate),
         "Closing": Project(outs=(op.out,), x=hidden, linears=(down,)),
     }
-    constants: Constants = {}
-    # The rest of shared memory is for a piece of weights, the sums and the scales.
-    room = gpu.shared_bytes - (48 if gpu.roomy else 40 if gpu.tensor_cores else 4) * KIB
-    grouped, row_bytes = ["GroupRows.Opening"], {}
+    constants: dict[str, Constants] = {}
     for name, half in halves.items():
-        knobs = choose(half, "9+", gpu, schedule)
-        constants[name] = own = _projection(half, knobs, gpu)
-        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual), FIXED_SPLITS=1)
-        grouped += [f"Prepare.{name}", f"Grouped{'Float' * (knobs.arithmetic == 'f32')}Gemm.{name}"]
-        row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
-        own["HOLDS_ALL"] = row_bytes[name] * op.used <= room
-    if max(row_bytes.values()) > room:
+        constants[name] = _projection(half, choose(half, "9+", gpu, schedule), gpu)
+        constants[name].update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual))
+    input_bytes = {
+        name: formats.spans(half.x.width) * formats.SPAN * (2 if constants[name]["Pair"] == "Half2" else 4)
+        for name, half in halves.items()
+    }
+    kinds = {}
+    for m, rows in GEMV_ROWS.items():
+        held: Constants = {
+            name: own | {"COPIES": _held_copies(op, name, input_bytes[name], rows, gpu), "OVERLAPS": False}
+            for name, own in constants.items()
+        }
+        kinds[m] = Kind(("RowExperts.Opening", "RowExperts.Closing"), held, TYPICAL_BLOCKS)
+    exact = {name: "Float" * (own["Pair"] == "Float2") for name, own in constants.items()}
+    small = not any(exact.values()) and chunk * op.used <= _SMALL_GROUP * op.count
+    sizes: Constants = {"GROUP_ROWS": memory.GROUP_ROWS // (1 + small), "FIXED_SPLITS": 1}
+    gemms = (stage for name in halves for stage in (f"Prepare.{name}", f"Grouped{exact[name]}Gemm.{name}"))
+    many = Kind(
+        ("GroupRows.Opening", *gemms, "MixCopies.Closing"),
+        {name: own | sizes for name, own in constants.items()},
+        input_bytes=memory.grouped_rows(step, chunk) * max(input_bytes.values()),
+    )
+    return kinds | {"9+": many}
+
+
+def _held_copies(op: Experts, half: str, input_bytes: int, rows: int, gpu: Gpu) -> int:
+    """For how many choices of up to `rows` rows the inputs lie in shared memory together."""
+    # The rest of it is for a piece of weights, the sums and the scales.
+    room = gpu.shared_bytes - (48 if gpu.roomy else 40 if gpu.tensor_cores else 4) * KIB
+    if input_bytes > room:
         raise UnsupportedModelError(
             f"This model's experts are too wide for the shared memory of sm_{gpu.level}. "
             "Export it for a CPU (--target cpu)."
         )
-    few = Kind(("RowExperts.Opening", "RowExperts.Closing"), constants, TYPICAL_BLOCKS)
-    input_bytes = memory.grouped_rows(step, chunk) * max(row_bytes.values())
-    return {
-        "1": few,
-        "2-8": few,
-        "9+": Kind((*grouped, "MixCopies.Closing"), constants, input_bytes=input_bytes),
-    }
+    row_bytes = input_bytes * (op.used if half == "Closing" else 1)
+    together = min(rows, gpu.panel_bytes // row_bytes, _MOST_HELD_COPIES // op.used)
+    return max(together, 1) * op.used if row_bytes <= room else 1
 
 
 def _outputs(op: Project | Head) -> list[int]:
@@ -89,7 +111,9 @@ def _projection(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Constants:
         "EPSILON": float(op.norm.epsilon if op.norm else 0),
         "BIAS": any(linear.bias for linear in linears(op)),
         "GATE": (gate or "ungated").upper(),
+        "SIDES": sides(op),
         "RESIDUAL": bool(residual),
+        "BOUNDED": False,
         "HEAD": isinstance(op, Head),
         "CAP": float(op.cap if isinstance(op, Head) else 0),
         "ROUTING": "DENSE",
@@ -123,6 +147,8 @@ def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
     most_tiles = 14 if gpu.roomy else 8  # their sums take the inputs' place
     splits = knobs.splits
     tiles = min(range(1, (most_tiles // sides(op) if splits == 1 else _MOST_SPLIT_TILES) + 1), key=cost)
+    if _tasks(op, 1) <= _FEW_TILES:
+        tiles = 2
     constants = _projection(op, knobs, gpu) | {"TASK_TILES": tiles, "SPLITS": splits}
     return Kind(("StreamedGemv",), constants, _tasks(op, tiles) * splits, knobs)
 
@@ -130,14 +156,16 @@ def _streamed_gemv(op: Project | Head, knobs: Knobs, gpu: Gpu) -> Kind:
 def _gemm(op: Project | Head, knobs: Knobs, direct: Kind, step: Step, chunk: int, gpu: Gpu) -> Kind:
     exact = knobs.arithmetic == "f32"
     input_bytes = chunk * formats.spans(op.x.width) * formats.SPAN * (4 if exact else 2)
-    if knobs.gemm == "direct" or (exact and input_bytes >= memory.MAX_SGEMM_SCRATCH_BYTES):
+    if knobs.gemm == "direct" or (
+        exact and not step.encodes and input_bytes >= memory.MAX_SGEMM_SCRATCH_BYTES
+    ):
         return replace(direct, knobs=msgspec.structs.replace(knobs, gemm="direct"))
     constants, rows = _projection(op, knobs, gpu), int(knobs.gemm)
     if exact:
         return Kind(("Prepare", "FloatGemm"), constants, knobs=knobs, input_bytes=input_bytes)
     # A repeatable call's total of splits takes a second strip's registers, and would spill beside experts.
     splits = min(4, formats.spans(op.x.width) // 4, gpu.blocks // _tasks(op, WARPS))
-    if knobs.strips > 1 or any(isinstance(each, Experts) for each in step.ops):
+    if knobs.strips > 1 or step.encodes or any(isinstance(each, Experts) for each in step.ops):
         splits = 1
     constants |= {"GEMM_ROWS": rows, "STRIPS": knobs.strips, "FIXED_SPLITS": max(splits, 1)}
     split_bytes = THREADS * knobs.strips * rows // 2 * 4

@@ -60,7 +60,7 @@ def choose(op: Op, m: Rows, gpu: Gpu, schedule: Schedule) -> Knobs:
 
 def sides(op: Op) -> Literal[1, 2]:
     """The sums that make one output."""
-    return 2 if isinstance(op, Project) and op.gate else 1
+    return 2 if isinstance(op, Project) and op.gate and len(op.linears) == 2 else 1
 
 
 def _default(shape: Shape, gpu: Gpu) -> Knobs:
@@ -73,7 +73,9 @@ def _default(shape: Shape, gpu: Gpu) -> Knobs:
         splits=1 if sixteen_bits or shape.k < 8192 else 4,
     )
     if gpu.warpgroups:
-        return msgspec.structs.replace(knobs, gemm="128" if large or shape.k >= 4096 else "64")
+        return msgspec.structs.replace(
+            knobs, gemm="128" if large or (shape.k >= 4096 and shape.n > 512) else "64"
+        )
     return msgspec.structs.replace(knobs, strips=2 if large else 1)
 
 
@@ -88,7 +90,7 @@ def _is_deep(shape: Shape) -> bool:
 
 def _f32_default(op: Op, shape: Shape) -> Knobs:
     # An SGEMM's tasks take 128 rows of weights, so few of those would leave most of the GPU idle.
-    narrow = shape.n <= 256 or (shape.n <= 512 and shape.k >= 4096)
+    narrow = shape.n <= 384 or (shape.n <= 512 and shape.k >= 4096)
     return Knobs(arithmetic="f32", team=_team(op, shape), gemm="direct" if narrow else "64")
 
 

@@ -10,11 +10,17 @@ from kilnlm_toolchain.ir.step import (
     Activation,
     AddNorm,
     Attend,
+    Convolve,
     DeltaRule,
+    Embed,
     Experts,
+    Index,
+    Inject,
     Op,
     Project,
+    Rotation,
     Route,
+    Scan,
     Step,
     inputs,
     linears,
@@ -56,13 +62,13 @@ def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
     places, size = place_activations(step, lambda value: activation_bytes(value, chunk))
     ops: list[PlacedOp] = []
     running: list[PlacedOp] = []
-    for op in step.ops:
+    for op in step.all_ops:
         placed = PlacedOp(
             op,
             waits=False,
-            reads=tuple(places[value] if value else None for value in _operands(op)),
+            reads=tuple(places[value] if value else None for value in operands(op)),
             writes=tuple(places[value] for value in outputs(op)),
-            matrices=offsets([*matrices_of(op)]),
+            matrices=offsets(_by_half(op, [*matrices_of(op)])),
             biases=offsets(_biases(op)),
             vectors=offsets(_vectors(op)),
         )
@@ -81,7 +87,9 @@ def validate(table: Table) -> None:
         if placed.waits:
             running = []
         read, written = _regions(placed, table.chunk)
-        expected = read | dict.fromkeys(written, residual) if (residual := residual_of(placed.op)) else read
+        expected = (
+            read | dict.fromkeys([*written][:1], residual) if (residual := residual_of(placed.op)) else read
+        )
         if any(region.start < 0 or region.stop > table.activation_bytes for region in read | written):
             raise _invalid(index, "reaches outside the scratch memory")
         if any(holds.get(region) != value for region, value in expected.items()):
@@ -105,9 +113,18 @@ def _invalid(index: int, problem: str) -> ExportError:
     )
 
 
-def _operands(op: Op) -> list[Activation | None]:
+def operands(op: Op) -> list[Activation | None]:
+    """In the order in which the kernels take them."""
     if isinstance(op, Attend):
-        return [op.q, op.k, op.v, op.rotation]
+        return [op.q, op.k, op.v, op.rotation, op.chosen]
+    if isinstance(op, Index):
+        return [op.q, op.k, op.k_rotation, op.rotation]
+    if isinstance(op, Scan):
+        return [op.qkv, op.decays, None, op.gates]
+    if isinstance(op, Inject):
+        return [op.x, op.by]
+    if isinstance(op, Embed):
+        return []
     if isinstance(op, Experts):
         return [op.x, op.routes]
     return [op.x] if isinstance(op, Project | AddNorm) else [*inputs(op)]
@@ -118,16 +135,27 @@ def _biases(op: Op) -> list[Weight | None]:
         case Attend():
             return [op.sinks]
         case AddNorm():
-            return [op.scale]
+            return [op.scale, op.bias]
+        case Rotation():
+            return [op.axes]
+        case Convolve():
+            return [op.bias]
+        case Scan():
+            return [op.rates, op.biases, op.skips]
         case Route():
-            return [op.scales]
+            return [op.scales, op.biases]
         case DeltaRule():
             return [op.rates, op.biases]
-    return [each.bias for each in (op.linears if isinstance(op, Experts) else linears(op))]
+    return _by_half(op, [each.bias for each in (op.linears if isinstance(op, Experts) else linears(op))])
+
+
+def _by_half(op: Op, weights: list[Weight | None]) -> list[Weight | None]:
+    """The closing half of a mixture has the third place, whatever the opening one has."""
+    return [weights[0], None, weights[1]] if isinstance(op, Experts) and len(weights) == 2 else weights
 
 
 def _vectors(op: Op) -> list[Weight | None]:
-    if isinstance(op, Attend):
+    if isinstance(op, Attend | Index):
         return [norm.weight if norm else None for norm in (op.q_norm, op.k_norm)]
     return [each for each in parts(op, Weight) if each not in (*matrices_of(op), *_biases(op))]
 
@@ -140,7 +168,7 @@ def _regions(placed: PlacedOp, chunk: int) -> tuple[dict[range, Activation], dic
             for offset, value in zip(offsets, values, strict=True)
             if value and offset is not None
         }
-        for offsets, values in ((placed.reads, _operands(placed.op)), (placed.writes, outputs(placed.op)))
+        for offsets, values in ((placed.reads, operands(placed.op)), (placed.writes, outputs(placed.op)))
     )
     return read, written
 

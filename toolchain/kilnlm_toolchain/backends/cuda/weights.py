@@ -29,7 +29,7 @@ class WeightLayout:
         # How many matrices each one stacks. Every expert starts a tile.
         self._stacked = {
             matrix: op.count if isinstance(op, Experts) else 1
-            for op in step.ops
+            for op in step.all_ops
             for matrix in matrices_of(op)
         }
         self.offsets: dict[Weight, int] = {}

@@ -42,10 +42,10 @@ template <class Op> struct Mixer {
     INLINE int position(int n) const { return first + crew() + n * CREWS; }
     INLINE bool real(int n) const { return position(n) < end; }
 
-    INLINE void load(const typename H::Keys& cache) {
+    template <class Cache> INLINE void load(const Cache& cache) {
       u32 pages[COUNT];
       UNROLL for (int n = 0; n < COUNT; n++) pages[n] = real(n) ? cache.page(position(n)) : 0;
-      UNROLL for (int n = 0; n < COUNT; n++) load_one<true>(n, cache.in(pages[n], position(n)), H::TO_VALUE);
+      UNROLL for (int n = 0; n < COUNT; n++) load_one<true>(n, cache.in(pages[n], position(n)), cache.to_value);
     }
 
     template <bool GLOBAL> INLINE void load_one(int n, const Cached* key, int to_value) {
@@ -102,7 +102,7 @@ template <class Op> struct Mixer {
   }
 
   // Absorbs `entries`, which are loaded, and all later ones up to their end.
-  INLINE void absorb_all(Entries<BATCH>& entries, const typename H::Keys& cache) {
+  template <class Cache> INLINE void absorb_all(Entries<BATCH>& entries, const Cache& cache) {
     NO_UNROLL while (entries.first < entries.end) {
       absorb(entries);
       entries.first += BATCH * CREWS;
@@ -110,6 +110,23 @@ template <class Op> struct Mixer {
     }
   }
 
+  // Writes the heads' output. With several splits, of which a bundle has room for `most`, the last to end does.
+  INLINE void finish(Block& block, const PlacedOp& op, int row, int head, int bundle, int split, int splits, int most) {
+    float* out = H::output(block, op, row, head);
+    auto write = [&](int h, int i, float value, float top, float total) {
+      out[h * H::SIZE + i] = __fdividef(value, H::with_sink(block, op, head + h, top, total));
+    };
+    Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * most * TOGETHER;
+    merge([&](int h, int i, float value, float top, float total) {
+      if (splits == 1) return write(h, i, value, top, total);
+      Mixture& part = parts[split * TOGETHER + h];
+      part.values[i] = value;
+      if (i == 0) part.top = top, part.total = total;
+    });
+    if (splits > 1 && block.is_last_split(bundle, splits)) combine<true>(parts, splits, write);
+  }
+
+ private:
   // Merges the crews, and calls use(head, element, value, top, total) once for each element.
   template <class Use> INLINE void merge(Use use) {
     UNROLL for (int h = 0; h < TOGETHER; h++) {
@@ -146,7 +163,6 @@ template <class Op> struct Mixer {
     }
   }
 
- private:
   INLINE void raise_top(int h, float highest) {
     float fade = fast_exp2(top[h] - highest);
     top[h] = highest, total[h] *= fade;
@@ -162,6 +178,7 @@ template <class Op> struct Attend : Stage {
   using Mixture = typename M::Mixture;
   static constexpr int TOGETHER = Op::TOGETHER, BUNDLES = Op::HEADS / TOGETHER, PADDED = H::PADDED;
   static constexpr int WORK_BYTES = M::WORK_BYTES + 2 * PADDED * CACHE_BYTES;
+  static constexpr bool SPLITS_SUMS = true;
   static_assert(ROWS * Op::HEADS * MAX_ATTENTION_SPLITS * sizeof(Mixture) <= SPLITS_BYTES);
 
   static INLINE bool is_long(const PlacedOp& op, int position) { return H::earlier(op, position) >= Op::LONG_FROM; }
@@ -183,7 +200,9 @@ template <class Op> struct Attend : Stage {
   }
 
   static INLINE int most_splits(const Block& block, const PlacedOp& op) {
-    return splits_at(block, op, block.last_position + block.step);
+    int last = block.last_position + block.step;
+    bool is_mixed = Op::CHOSEN && ROWS > 1 && __any_sync(ALL_LANES, block.slot >= 0 && block.position + block.step < Op::DENSE);
+    return splits_at(block, op, is_mixed ? min(last, Op::DENSE - 1) : last);
   }
 
   static INLINE void run_task(Block& block, const PlacedOp& op, int bundle, int split, int most) {
@@ -218,7 +237,7 @@ template <class Op> struct Attend : Stage {
       if (role == QUERY) H::template store<PADDED>(x, M::queries() + i * PADDED);
       else if (!left) H::template store<PADDED>(x, own_entry + entry % 2 * PADDED);
       if (role != QUERY && (left || head % H::GROUP == 0))
-        H::template store<PADDED>(x, cache.in(page, at) + (role == VALUE) * H::TO_VALUE);
+        H::template store<PADDED>(x, cache.in(page, at) + (role == VALUE) * cache.to_value);
     }
     sync_workers();
     if (others) cached.load(cache);
@@ -232,18 +251,7 @@ template <class Op> struct Attend : Stage {
       mixer.absorb(own);
     }
 
-    float* out = H::output(block, op, block.first_row + row, head);
-    auto write = [&](int h, int i, float value, float top, float total) {
-      out[h * H::SIZE + i] = __fdividef(value, H::with_sink(block, op, head + h, top, total));
-    };
-    Mixture* parts = (Mixture*)(block.state + SPLITS_AT) + bundle * most * TOGETHER;
-    mixer.merge([&](int h, int i, float value, float top, float total) {
-      if (splits == 1) return write(h, i, value, top, total);
-      Mixture& part = parts[split * TOGETHER + h];
-      part.values[i] = value;
-      if (i == 0) part.top = top, part.total = total;
-    });
-    if (splits > 1 && block.is_last_split(bundle, splits)) M::template combine<true>(parts, splits, write);
+    mixer.finish(block, op, block.first_row + row, head, bundle, split, splits, most);
   }
 };
 
@@ -252,6 +260,7 @@ template <class Op> struct AttendByLength : Stage {
   using Short = Attend<typename Op::Short>;
   using Long = Attend<typename Op::Long>;
   static constexpr int WORK_BYTES = Long::WORK_BYTES;
+  static constexpr bool SPLITS_SUMS = true;
 
   static INLINE bool is_long(const Block& block, const PlacedOp& op) { return Long::is_long(op, block.last_position + block.step); }
   static INLINE int tasks(const Block& block, const PlacedOp& op) {
@@ -259,35 +268,5 @@ template <class Op> struct AttendByLength : Stage {
   }
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     is_long(block, op) ? Long::run(block, op, task) : Short::run(block, op, task);
-  }
-};
-
-// After StoreHeads, for any number of rows, where the tensor cores cannot be used.
-template <class Op> struct AttendStored : Stage {
-  using H = Heads<Op>;
-  using M = Mixer<Op>;
-  static constexpr int BUNDLES = Op::HEADS / Op::TOGETHER, WORK_BYTES = M::WORK_BYTES;
-
-  static INLINE int tasks(const Block& block, const PlacedOp&) { return block.end_row * BUNDLES; }
-
-  static INLINE void run(Block& block, const PlacedOp& op, int task) {
-    NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
-      int row = task / BUNDLES, head = task % BUNDLES * Op::TOGETHER, position = block.positions()[row] + block.step;
-      typename H::Keys cache(block, op, block.slots()[row], head / H::GROUP);
-      block.wait();
-      typename M::template Entries<M::BATCH> cached;
-      cached.first = H::first_seen(op, position), cached.end = position + 1;
-      cached.load(cache);
-      for (int i = thread(); i < Op::TOGETHER * H::PADDED; i += THREADS) {
-        const float* query = H::input(block, op, QUERY, row, head + i / H::PADDED);
-        M::queries()[i] = i % H::PADDED < H::SIZE ? __ldcg(query + i % H::PADDED) : 0;
-      }
-      sync_workers();
-      M mixer;
-      mixer.absorb_all(cached, cache);
-      mixer.merge([&](int h, int i, float value, float top, float total) {
-        H::output(block, op, row, head + h)[i] = __fdividef(value, H::with_sink(block, op, head + h, top, total));
-      });
-    }
   }
 };

@@ -5,7 +5,7 @@
 #pragma once
 #include "ring.cuh"
 
-constexpr int WAIT_LIMIT = 1 << 23;  // reads of the counter: a few seconds
+constexpr int WAIT_LIMIT = 1 << (LOOK_UP_OP < OPS ? 26 : 23);  // reads of the counter: a few seconds, or more for a disk
 
 // A step kernel's bindings.
 struct Bindings : Memory {
@@ -20,6 +20,7 @@ struct Block : Bindings {
   int blocks, segment_count;
   bool repeatable;               // whether many rows may not be summed in an order that suits their count
   int first_row = 0, end_row = 0, step = 0;
+  int next_task = blockIdx.x;
   int row_blocks = 0;            // see groups.cuh
   int slot = 0, position = 0;    // in lane i: those of the ith row, at step 0
   int last_position = 0;         // the greatest of them
@@ -32,9 +33,14 @@ struct Block : Bindings {
         ring(0, WORK_AREA_AT + round_up(work_bytes, 128), SHARED_BYTES, fetchers),
         input_ring(1, WORK_AREA_AT, WORK_AREA_AT + INPUT_RING_BYTES),
         pool(header()), blocks(min(control().blocks, gridDim.x)), segment_count(control().segments),
-        repeatable(control().arithmetic == AS_PROMPT) {}
+        repeatable(control().arithmetic == AS_PROMPT) {
+    room = room_for(control().rows);
+  }
 
   INLINE int rows() const { return end_row - first_row; }
+
+  // In a draft: how many of its rows came before these.
+  INLINE int drafted() const { return control().drafting == CHECKED ? first_row : step; }
 
   INLINE void take_rows(int first, int end) {
     first_row = first, end_row = end;
@@ -43,10 +49,13 @@ struct Block : Bindings {
     last_position = (int)lanes_max<32>(position);
   }
 
-  // This block's first task in an op. It has none if that is past the op's last.
-  INLINE int first_task(const PlacedOp& op) const {
-    int task = blockIdx.x - op.first_task % blocks;
-    return task < 0 ? task + blocks : task;
+  // Tasks are dealt out in a circle, so that small ops land on different blocks. Returns this block's first in a
+  // stage. It has none if that is past the last.
+  INLINE int deal(int tasks) {
+    int task = next_task;
+    next_task -= tasks < blocks ? tasks : (u32)tasks % (u32)blocks;
+    next_task += next_task < 0 ? blocks : 0;
+    return task;
   }
 
   // One thread waits until the op's inputs are ready. After a timeout, every wait ends soon: the step runs
@@ -96,9 +105,21 @@ template <int ROWS, class Use> INLINE void for_each_row_group(const Block& block
 // A stage of an op has this, unless it says otherwise. Each also has `tasks(block, op)`, and `run` for the workers.
 struct Stage {
   static constexpr int WORK_BYTES = 0, PIECE_BYTES = 0;  // the second is what it needs of the ring
+  static constexpr int SKIPS = 0;        // the later ops whose work it does too
+  static constexpr bool SPLITS_SUMS = false;  // if so it waits for all earlier ops, which may use the same scratch
+  static constexpr bool OVERLAPS = false;     // if so it waits only for what the op before it did
   static INLINE void fetch(Block&, const PlacedOp&, int first_task) {}
   static INLINE void fetch_inputs(Block&, const PlacedOp&, int first_task) {}
 };
+
+// For an op that a kernel never runs.
+struct Nothing : Stage {
+  static INLINE int tasks(const Block&, const PlacedOp&) { return 0; }
+  static INLINE void run(Block&, const PlacedOp&, int) {}
+};
+
+// In the place of `Prepare`, if the op before has done that.
+template <class Op> struct Prepared : Nothing {};
 
 struct TaskPerRow : Stage {
   static INLINE int tasks(const Block& block, const PlacedOp&) { return block.rows(); }

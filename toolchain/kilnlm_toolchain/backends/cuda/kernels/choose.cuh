@@ -7,32 +7,43 @@
 #include "block.cuh"
 #include "likelihood.cuh"
 
-struct Choose : TaskPerRow {
+// Where the rows are a checked draft, row i gives the token of step `block.step + i`, and `Accept` does the rest.
+template <class Op> struct Choose : Stage {
   static constexpr int WORK_BYTES =
       most(sizeof(Draw::Groups), most(sizeof(Adjustment::Shared), sizeof(Likelihood::Shared)));
+
+  static INLINE bool checks(const Block& block) { return Op::CHECKS && block.control().drafting == CHECKED; }
+
+  // No block may still have to read the count of steps when `Accept` changes it, so all take part.
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return checks(block) ? block.blocks : block.rows(); }
 
   static INLINE void run(Block& block, const PlacedOp&, int task) {
     Control& control = block.control();
     int stop = control.stop[lane() % STOP_TOKENS], words = control.token_words();
-    int skip = control.skip, wanted = control.rows - skip;
-    bool plain = control.is_plain();
+    bool plain = control.is_plain(), checked = checks(block);
+    int skip = control.skip, wanted = checked ? 1 : control.rows - skip;
+    if (checked) block.wait();
     NO_UNROLL for (int row = block.first_row + task; row < block.end_row; row += block.blocks) {
       block.wait();
-      int* out = block.output + ((u64)block.step * wanted + row - skip) * words;
+      int step = block.step + (checked ? row : 0), line = checked ? 0 : row - skip;
+      int* out = block.output + ((u64)step * wanted + line) * words;
+      bool is_wanted = !checked || step < control.steps;
       int token = winner_token(__ldcg(block.winners() + row));
-      if (!plain && token >= 0)
-        token = with_options(block, block.logits(row - block.first_row), row - skip, block.step, token, out);
+      if (!plain && is_wanted && token >= 0)
+        token = with_options(block, block.logits(row - block.first_row), line, step, wanted * words, token, out);
       sync_workers();
       if (warp() > 0) continue;
-      NO_UNROLL for (int i = lane(); i < (token < 0 ? words : 1); i += 32) out[i] = token;
-      if (token < 0 || token == stop) control.step_limit = block.step + 1;
-      if (lane() == 0) block.tokens()[row] = token, block.winners()[row] = 0;
+      NO_UNROLL for (int i = lane(); is_wanted && i < (token < 0 ? words : 1); i += 32) out[i] = token;
+      if (lane() == 0) block.winners()[row] = 0;
+      if (checked) continue;
+      if (token < 0 || token == stop) control.step_limit = step + 1;
+      if (lane() == 0) block.tokens()[row] = token;
     }
   }
 
  private:
   // Warp 0 gets the token, and writes the words after it. `line` is the row's among records and masks.
-  static INLINE int with_options(const Bindings& call, float* logits, int line, int step, int best, int* out) {
+  static INLINE int with_options(const Bindings& call, float* logits, int line, int step, long long step_words, int best, int* out) {
     const Control& control = call.control();
     const int* words = call.records + (u64)line * control.record_words;
     SamplingRecord record = control.record_words ? *(const SamplingRecord*)words : SamplingRecord{};
@@ -43,7 +54,6 @@ struct Choose : TaskPerRow {
 
     int token = best;
     if (adjustment.is_needed()) {
-      long long step_words = (control.rows - control.skip) * control.token_words();
       token = adjustment.apply(logits, step,
           [&](int earlier) { return max(0, __ldcg(out + (earlier - step) * step_words)); });
     }

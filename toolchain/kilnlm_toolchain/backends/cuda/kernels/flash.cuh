@@ -19,6 +19,8 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     Segment segment = block.segments()[block.segment_count - 1 - task / BUNDLES];  // the longest first
     segment.position += block.step;
+    if (Op::CHOSEN) segment.rows = min(segment.rows, Op::DENSE - segment.position);  // the rest are `AttendCached`'s
+    if (Op::CHOSEN && segment.rows <= 0) return TEAM == 1 ? __syncwarp() : block.wait();
     TiledAttention().attend(block, op, segment, task % BUNDLES * TOGETHER);
   }
 
@@ -37,26 +39,28 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
 
   INLINE void attend(Block& block, const PlacedOp& op, const Segment& segment, int head) {
     typename H::Keys cache(block, op, segment.slot, head / H::GROUP);
-    int seen = H::first_seen(op, segment.position), end = segment.position + segment.rows;
+    auto end_for = [&](int row) { return H::seen_end(block, op, segment.first_row + row, segment.position + row); };
+    int seen = H::first_seen(op, segment.position), end = end_for(segment.rows - 1), ends[2];
+    UNROLL for (int r = 0; r < 2; r++) ends[r] = Op::AHEAD ? min(end_for(min(line(r) / TOGETHER, segment.rows - 1)), end) : 0;
     int first = seen / POSITIONS * POSITIONS;
     auto page_of = [&](int position) { return cache.page(min(position, end - 1)); };
     u32 page = page_of(first), next_page = page_of(first + POSITIONS);
     TEAM == 1 ? __syncwarp() : block.wait();
-    start_tiles(0, cache.in(page, first), seen - first, end - first);
+    start_tiles(0, cache.in(page, first), cache.to_value, seen - first, end - first);
     load_queries(block, op, segment, head);
     bool busy = first_line() < segment.rows * TOGETHER;
     NO_UNROLL for (int turn = 0; first < end; first += POSITIONS, turn ^= 1) {
       await_copy_groups<0>();
       sync_team();
       int next = first + POSITIONS;
-      if (next < end) start_tiles(turn ^ 1, cache.in(next_page, next), 0, end - next);
+      if (next < end) start_tiles(turn ^ 1, cache.in(next_page, next), cache.to_value, 0, end - next);
       next_page = page_of(next + POSITIONS);
       if (!busy) continue;
       float scores[POSITIONS / 8][4] = {};
       score(tile(turn, KEY), scores);
       UNROLL for (int r = 0; r < 2; r++) {
         int position = segment.position + line(r) / TOGETHER;
-        soften(scores, r, H::first_seen(op, position) - first, position + 1 - first);
+        soften(scores, r, H::first_seen(op, position) - first, (Op::AHEAD ? ends[r] : position + 1) - first);
       }
       mix(tile(turn, VALUE), scores);
     }
@@ -93,13 +97,13 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
   }
 
   // Only the tile's positions from `from` up to `to` are read, as the rest of a page may hold anything.
-  static INLINE void start_tiles(int turn, const Cached* keys, int from, int to) {
+  static INLINE void start_tiles(int turn, const Cached* keys, int to_value, int from, int to) {
     UNROLL for (int k = 0, i = thread() % (32 * TEAM); k < ceil_div(POSITIONS * PADDED / 8, 32 * TEAM);
         k++, i += 32 * TEAM) {
       int n = i / (PADDED / 8), at = n * STRIDE + i % (PADDED / 8) * 8;
       if (n >= POSITIONS) break;
       start_copy(tile(turn, KEY) + at, keys + i * 8, n >= from && n < to);
-      start_copy(tile(turn, VALUE) + at, keys + H::TO_VALUE + i * 8, n >= from && n < to);
+      start_copy(tile(turn, VALUE) + at, keys + to_value + i * 8, n >= from && n < to);
     }
     close_copy_group();
   }

@@ -57,11 +57,10 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
     if (lane() == 0) block.poll(), fence_bulk_copies();
     __syncwarp();
     for_each_task(block, first_task, [&](const Task& task) {
-      constexpr u64 SPAN_BYTES = INPUT_ROWS<Op> * SPAN_ROW_BYTES;
+      u64 span_bytes = input_rows<Op>(block) * SPAN_ROW_BYTES;
       const u8* inputs = gemm_input(block) + task.rows.first * SPAN_ROW_BYTES;
       NO_UNROLL for (int run = task.first_run; run < task.end_run; run++)
-        block.input_ring.fetch<RUN,
-            false>(inputs + run * RUN * SPAN_BYTES, SPAN_BYTES, INPUT_BYTES, RUN, RUN, RING_SLOTS);
+        block.input_ring.fetch<RUN, false>(inputs + run * RUN * span_bytes, span_bytes, INPUT_BYTES, RUN, RUN, RING_SLOTS);
     });
   }
 

@@ -33,7 +33,7 @@ template <class Op> struct Gemv : Stage {
   static constexpr int PIECE_BYTES =
       most(PIECE<typename Op::Format0>, most(PIECE<typename Op::Format1>, PIECE<typename Op::Format2>));
 
-  static INLINE int tasks(const Block& block, const PlacedOp&) { return TASKS * shares(block); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return P::template needed_groups<Op::TASK_TILES>(block) * shares(block); }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);
@@ -115,7 +115,7 @@ template <class Op> struct Gemv : Stage {
   }
 
   template <class Use> static INLINE void for_each_pass(const Block& block, int task, Use use) {
-    NO_UNROLL for (; task < TASKS; task += block.blocks) {
+    NO_UNROLL for (int end = P::template needed_groups<Op::TASK_TILES>(block); task < end; task += block.blocks) {
       int part, first;
       P::template locate<Op::TASK_TILES>(task, part, first);
       int tile = first;

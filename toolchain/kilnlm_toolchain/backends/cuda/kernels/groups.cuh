@@ -25,7 +25,6 @@ INLINE int grouped_place(const Memory& memory, int copy) {
 // Blocks of up to ROWS rows, counted from the block's first.
 template <class Op, int ROWS> struct RowBlocks {
   static constexpr bool GROUPED = Op::ROUTING != DENSE;
-  static_assert(!GROUPED || ROWS == GROUP_ROWS);
 
   static INLINE int count(const Block& block) { return GROUPED ? block.row_blocks : ceil_div(block.rows(), ROWS); }
 

@@ -3,6 +3,7 @@
 // A page: [layer][K, V][KV head][PAGE positions][padded head size]
 // in[0..2]: Q, K and V. in[3]: cosines, then sines. norm[0..1]: the weights of Q's and K's norms. bias[0]: the sinks.
 // A layer that shares another's keys and values stores the same again.
+// An encoder has one page for all layers, with a position for each row.
 #pragma once
 #include "block.cuh"
 #include "gates.cuh"
@@ -17,21 +18,26 @@ template <class Op> struct Heads {
   static constexpr int SIZE = Op::HEAD_SIZE, PADDED = round_up(SIZE, 16);  // the cache's padding is zero
   static constexpr int GROUP = Op::HEADS / Op::KV_HEADS, EACH = ceil_div(PADDED, 32);
 
-  static constexpr int TO_VALUE = Op::KV_HEADS * PAGE * PADDED;  // from a key
+  static INLINE int head_elements(const Memory& memory) { return (ENCODES ? memory.room : PAGE) * PADDED; }
 
   // The keys of one head of one slot.
   struct Keys {
     const u32* pages;
     u8* start;  // if the page were at 0
     u32 lowest, highest;
+    int to_value;  // from a key
 
     INLINE Keys(const Block& block, const PlacedOp& op, int slot, int head)
         : pages(block.pages(block.pool, op.cache, slot)),
-          start(block.state + op.page_offset + head * (PAGE * PADDED * CACHE_BYTES)),
-          lowest(block.pool.pool_start), highest(block.pool.pool_end - op.page_units) {}
+          start(ENCODES ? block.place(ENTRIES) + slot * PADDED * CACHE_BYTES : block.state + op.page_offset()),
+          lowest(block.pool.pool_start), highest(block.pool.pool_end - op.page_units()),
+          to_value(Op::KV_HEADS * head_elements(block)) {
+      start += head * head_elements(block) * CACHE_BYTES;
+    }
 
-    INLINE u32 page(u32 position) const { return __ldg(pages + position / PAGE); }
+    INLINE u32 page(u32 position) const { return ENCODES ? 0 : __ldg(pages + position / PAGE); }
     INLINE Cached* in(u32 page, u32 position) const {
+      if (ENCODES) return (Cached*)start + position * PADDED;
       return (Cached*)(start + (u64)min(max(page, lowest), highest) * UNIT) + position % PAGE * PADDED;
     }
   };
@@ -45,11 +51,19 @@ template <class Op> struct Heads {
   }
 
   static INLINE int first_seen(const PlacedOp& op, int position) {
-    return op.window ? max(0, position + 1 - (int)op.window) : 0;
+    return op.window() ? max(0, position + 1 - (int)op.window()) : 0;
   }
 
-  // How many positions a row sees before its own.
-  static INLINE int earlier(const PlacedOp& op, int position) { return position - first_seen(op, position); }
+  // The position after the last that a row sees. An encoder's window goes both ways.
+  static INLINE int seen_end(const Memory& memory, const PlacedOp& op, int row, int position) {
+    int ahead = Op::AHEAD ? memory.aheads()[row] : 0;
+    return position + 1 + (ENCODES && op.window() ? min(ahead, (int)op.window() - 1) : ahead);
+  }
+
+  // How many positions a row sees before its own. Past a sparse layer's budget, those are left to `AttendCached`.
+  static INLINE int earlier(const PlacedOp& op, int position) {
+    return Op::CHOSEN && position >= Op::DENSE ? 0 : position - first_seen(op, position);
+  }
 
   // Scores are logarithms to base 2.
   static INLINE float final_score(float scaled) { return capped(scaled, Op::CAP * LOG2_E); }
@@ -63,7 +77,7 @@ template <class Op> struct Heads {
   static INLINE void prepare(const Block& block, const PlacedOp& op, Role role, int row, int head, float (&out)[EACH]) {
     constexpr int PAIRS = Op::ROTATED / 2;
     const float* x = input(block, op, role, row, head);
-    const float* angles = block.activation(op.in[3], Op::ROTATED, row);
+    const float* angles = block.activation(op.in[Op::INDEXES && role == KEY ? 2 : 3], Op::ROTATED, row);
     bool weighted = role == QUERY ? Op::Q_NORM : role == KEY && Op::K_NORM;
     const float* weights = block.vector(op.norm[role == KEY]);
     float own[EACH] = {}, other[EACH] = {}, cosine[EACH], sine[EACH] = {}, squares = 0;
@@ -98,22 +112,23 @@ template <class Op> struct Heads {
   }
 };
 
-// Before the attention of many rows: prepares Q in place, and stores K and V. A warp takes a bunch of heads.
+// Before the attention of many rows, or in place of any: prepares Q in place, and stores K and V. A warp takes a
+// bunch of heads.
 template <class Op> struct StoreHeads : Stage {
   using H = Heads<Op>;
   static constexpr int BUNCH = least(most(1, 16 / H::EACH), Op::HEADS);
-  static constexpr int Q_BUNCHES = ceil_div(Op::HEADS, BUNCH), KV_BUNCHES = ceil_div(Op::KV_HEADS, BUNCH);
+  static constexpr int Q_BUNCHES = Op::PREPARES_Q ? ceil_div(Op::HEADS, BUNCH) : 0, KV_BUNCHES = ceil_div(Op::KV_HEADS, BUNCH);
   static constexpr int BUNCHES = Q_BUNCHES + 2 * KV_BUNCHES;
 
-  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.end_row * BUNCHES, WARPS); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.rows() * BUNCHES, WARPS); }
 
   static INLINE void run(Block& block, const PlacedOp& op, int task) {
     block.wait();
-    NO_UNROLL for (int i = task * WARPS + thread() / 32; i < block.end_row * BUNCHES; i += block.blocks * WARPS) {
+    NO_UNROLL for (int i = task * WARPS + thread() / 32; i < block.rows() * BUNCHES; i += block.blocks * WARPS) {
       int bunch = i % BUNCHES;
       Role role = bunch < Q_BUNCHES ? QUERY : bunch < Q_BUNCHES + KV_BUNCHES ? KEY : VALUE;
       if (role != QUERY) bunch -= Q_BUNCHES + (role == VALUE) * KV_BUNCHES;
-      store(block, op, role, i / BUNCHES, bunch * BUNCH);
+      store(block, op, role, block.first_row + i / BUNCHES, bunch * BUNCH);
     }
   }
 
@@ -125,11 +140,11 @@ template <class Op> struct StoreHeads : Stage {
     float x[BUNCH][H::EACH];
     UNROLL for (int n = 0; n < BUNCH; n++) H::prepare(block, op, role, row, min(first + n, heads - 1), x[n]);
     __syncwarp();
-    Cached* entry = keys.in(page, position) + (role == VALUE) * H::TO_VALUE;
+    Cached* entry = keys.in(page, position) + (role == VALUE) * keys.to_value;
     UNROLL for (int n = 0; n < BUNCH; n++) {
       if (first + n >= heads) break;
       if (role == QUERY) H::template store<H::SIZE>(x[n], H::input(block, op, role, row, first + n));
-      else H::template store<H::PADDED>(x[n], entry + n * PAGE * H::PADDED);
+      else H::template store<H::PADDED>(x[n], entry + n * H::head_elements(block));
     }
   }
 };

@@ -2,29 +2,34 @@
 //
 // The GEMMs' scratch: the sums of splits | a float for each row, which its sums still need as a factor | the rows
 //   For f32: float[row][padded K].
-//   For the tensor cores: [span][INPUT_ROWS][8 chunks of 16 bytes]. In the letters of formats.cuh, chunk
+//   For the tensor cores: [span][input_rows][8 chunks of 16 bytes]. In the letters of formats.cuh, chunk
 //   4h + 2f + j holds a pair for each t, and lies at its number xor row % 8, which is wgmma's 128-byte swizzle.
 // Rows are counted from the block's first, as the head takes only the last ones. Experts take their places in `Groups`.
 #pragma once
 #include "projection.cuh"
 
 constexpr int SPAN_ROW_BYTES = SPAN * 2;
-template <class Op> constexpr int INPUT_ROWS = Op::ROUTING == DENSE ? CHUNK : GROUPED_ROWS;
+
+template <class Op> INLINE int input_rows(const Memory& memory) {
+  return Op::ROUTING != DENSE ? GROUPED_ROWS : ENCODES ? memory.room : CHUNK;
+}
 
 INLINE float* row_factors(const Memory& memory) { return (float*)(memory.state + FACTORS_AT); }
-INLINE u8* gemm_input(const Memory& memory) { return memory.state + GEMM_INPUT_AT; }
+INLINE u8* gemm_input(const Memory& memory) { return memory.place(GEMM_INPUT); }
 INLINE int chunk_offset(int row, int chunk) { return row * SPAN_ROW_BYTES + (chunk ^ row % 8) * 16; }
 
 // A team of warps takes a row: all of a block's, unless that would leave rows waiting, or the call must be repeatable.
 template <class Op> struct Prepare : Stage {
   using P = Projection<Op>;
   using Pair = typename Op::Pair;
-  static constexpr int ROW_QUADS = P::SPANS * QUADS, BATCH = least(8, ceil_div(ROW_QUADS, 64)), WORK_BYTES =
-      2 * WARPS * 4;
+  static constexpr int ROW_QUADS = P::SPANS * QUADS, WORK_BYTES = 2 * WARPS * 4;
+  static constexpr int MOST_TEAMS = ENCODES || Op::ROUTING == CLOSING ? WARPS : 4;
+  static constexpr int PLACES = Op::ROUTING == OPENING ? Op::USED : 1;  // that get the same input; a lane has one
+  static constexpr int BATCH = least(8, ceil_div(ROW_QUADS, THREADS / MOST_TEAMS));
 
-  static INLINE int copies(const Block& block) { return block.rows() * Op::USED; }
+  static INLINE int copies(const Block& block) { return block.rows() * (Op::USED / PLACES); }
   static INLINE int teams(const Block& block) {
-    return block.repeatable || copies(block) > 2 * block.blocks ? 4 : copies(block) > block.blocks ? 2 : 1;
+    return block.repeatable || copies(block) > 2 * block.blocks ? MOST_TEAMS : copies(block) > block.blocks ? 2 : 1;
   }
   static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(copies(block), teams(block)); }
 
@@ -34,8 +39,9 @@ template <class Op> struct Prepare : Stage {
     int threads = THREADS / teams(block);
     NO_UNROLL for (; task < tasks(block, op); task += block.blocks) {
       block.wait();
-      int copy = task * teams(block) + thread() / threads, row = Op::ROUTING == DENSE ? copy : grouped_place(block, copy);
-      int source = Op::ROUTING == CLOSING ? row : block.first_row + copy / Op::USED;
+      int copy = task * teams(block) + thread() / threads;
+      int row = Op::ROUTING == DENSE ? copy : grouped_place(block, copy * PLACES + min(lane(), PLACES - 1));
+      int source = Op::ROUTING == CLOSING ? row : block.first_row + copy;
       Team team{block, op, source, threads, copy < copies(block) ? ROW_QUADS : 0};
       float squares = 0, into = 1, back = 1;
       if constexpr (same<Pair, Half2>) {
@@ -48,10 +54,11 @@ template <class Op> struct Prepare : Stage {
       }
       team.for_each_quad(squares, [&](int quad, float (&x)[4]) {
         UNROLL for (int i = 0; i < 4; i++) x[i] *= into;
-        store(gemm_input(block), row, quad, x, quad < team.quads);
+        NO_UNROLL for (int place = 0; place < PLACES; place++)
+          store(block, PLACES > 1 ? __shfl_sync(ALL_LANES, row, place) : row, quad, x, quad < team.quads);
       });
       if (Op::NORM) squares = team.template reduce<false>(squares);
-      if (thread() % threads == 0 && team.quads) row_factors(block)[row] = back * P::norm_scale(squares);
+      if (thread() % threads < PLACES && team.quads) row_factors(block)[row] = back * P::norm_scale(squares);
     }
     fence_bulk_copies();
   }
@@ -92,7 +99,8 @@ template <class Op> struct Prepare : Stage {
     }
   };
 
-  static INLINE void store(u8* rows, int row, int quad, const float (&x)[4], bool real) {
+  static INLINE void store(const Memory& memory, int row, int quad, const float (&x)[4], bool real) {
+    u8* rows = gemm_input(memory);
     if constexpr (same<Pair, Float2>) {
       if (real) store_four((float*)rows + (row * ROW_QUADS + quad) * 4, x);
     } else {
@@ -100,7 +108,7 @@ template <class Op> struct Prepare : Stage {
       int f = quad % 2, j = quad / 2 % 2, upper = quad / 4 % 2, h = quad / 8 % 2;
       uint2 pairs = rounded_four<Pair>(x);
       u32 traded = __shfl_xor_sync(ALL_LANES, j ? pairs.x : pairs.y, 2);
-      u8* chunk = rows + (u64)(quad / QUADS) * (INPUT_ROWS<Op> * SPAN_ROW_BYTES) + chunk_offset(row, 4 * h + 2 * f + j);
+      u8* chunk = rows + (u64)(quad / QUADS) * (input_rows<Op>(memory) * SPAN_ROW_BYTES) + chunk_offset(row, 4 * h + 2 * f + j);
       if (real) ((uint2*)chunk)[upper] = j ? uint2{traded, pairs.y} : uint2{pairs.x, traded};
     }
   }

@@ -74,6 +74,19 @@ template <int LANES> INLINE float lanes_sum(float x) {
   return x;
 }
 
+// Several at once, so that their shuffles overlap.
+template <int LANES, int COUNT> INLINE void lanes_sums(float (&x)[COUNT]) {
+  UNROLL for (int step = LANES / 2; step; step /= 2)
+    UNROLL for (int n = 0; n < COUNT; n++) x[n] += __shfl_xor_sync(ALL_LANES, x[n], step);
+}
+
+// Of the lanes up to this one.
+INLINE int lanes_running_sum(int x) {
+  UNROLL for (int step = 1; step < 32; step *= 2)
+    if (int earlier = __shfl_up_sync(ALL_LANES, x, step); lane() >= step) x += earlier;
+  return x;
+}
+
 template <int LANES> INLINE float lanes_max(float x) {
   UNROLL for (int step = LANES / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
   return x;

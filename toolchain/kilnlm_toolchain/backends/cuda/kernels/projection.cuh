@@ -1,7 +1,7 @@
 // What GEMV and GEMM share: a projection's parts, and what becomes of a finished sum.
 //
 // in[0]: x. norm[0]: its norm's weights. For each part (at most 3): matrix, bias and out.
-// A gated projection has one part of two sides: matrix[0] is the gate, and matrix[1] what it opens.
+// A gated projection has one part of two sides: matrix[0] is the gate, and matrix[1] what it opens, if it has that.
 // The halves of a mixture of experts are projections too. The closing one has matrix[2], and a row of scratch memory
 // for each choice lies between them. Each expert's rows are padded to whole tiles.
 #pragma once
@@ -13,7 +13,7 @@
 constexpr int SQUARE_SUMS = THREADS / QUADS;
 
 template <class Op> struct Projection {
-  static constexpr int SPANS = ceil_div(Op::K, SPAN), SIDES = Op::GATE == UNGATED ? 1 : 2;
+  static constexpr int SPANS = ceil_div(Op::K, SPAN), SIDES = Op::SIDES;
   static constexpr int SPAN_BYTES = most(Op::Format0::BYTES, most(Op::Format1::BYTES, Op::Format2::BYTES));
   static constexpr int FIRST_MATRIX = Op::ROUTING == CLOSING ? 2 : 0;
 
@@ -28,6 +28,11 @@ template <class Op> struct Projection {
   // The parts are cut into groups of GROUP tiles, which are counted through.
   template <int GROUP> static constexpr int groups(int parts = 3) {
     return parts == 0 ? 0 : groups<GROUP>(parts - 1) + ceil_div(tiles(parts - 1), GROUP);
+  }
+
+  // Those that are needed: a draft's head has only the first of the vocabulary.
+  template <int GROUP> static INLINE int needed_groups(const Memory& memory) {
+    return Op::BOUNDED ? min(groups<GROUP>(), ceil_div(memory.control().vocabulary, GROUP * TILE)) : groups<GROUP>();
   }
 
   template <int GROUP> static INLINE void locate(int group, int& part, int& first_tile) {
@@ -56,12 +61,12 @@ template <class Op> struct Projection {
   }
 
   static INLINE const float* input(const Memory& memory, const PlacedOp& op, int row) {
-    return memory.activation(Op::ROUTING == CLOSING ? EXPERT_HIDDEN_AT / ALIGNMENT : op.in[0], Op::K, row);
+    return memory.activation(Op::ROUTING == CLOSING ? EXPERT_HIDDEN_AT / ALIGNMENT : (u32)op.in[0], Op::K, row);
   }
 
   static INLINE float* output(const Memory& memory, const PlacedOp& op, int part, int row) {
     constexpr u32 SCRATCH = (Op::ROUTING == OPENING ? EXPERT_HIDDEN_AT : EXPERT_OUTPUTS_AT) / ALIGNMENT;
-    return memory.activation(Op::ROUTING == DENSE ? op.out[part] : SCRATCH, outputs(part), row);
+    return memory.activation(Op::ROUTING == DENSE ? (u32)op.out[part] : SCRATCH, outputs(part), row);
   }
 
   // By a fetching warp. These weights would otherwise come from memory just when they are needed.
@@ -91,7 +96,8 @@ template <class Op> struct Projection {
   static INLINE float value(const Memory& memory, const PlacedOp& op, int part, int n, float (&sums)[SIDES],
                             int expert = 0) {
     UNROLL for (int side = 0; Op::BIAS && side < SIDES; side++) sums[side] += bias(memory, op, part + side, n, expert);
-    return Op::GATE == UNGATED ? capped(sums[0], Op::CAP) : gated<Op::GATE>(sums[0], sums[SIDES - 1]);
+    if (Op::GATE == UNGATED) return capped(sums[0], Op::CAP);
+    return SIDES == 1 ? opened<Op::GATE>(sums[0]) : gated<Op::GATE>(sums[0], sums[SIDES - 1]);
   }
 };
 
@@ -111,19 +117,20 @@ template <class Op, bool HEAD = Op::HEAD> struct Sink {
 
 template <class Op> struct Sink<Op, true> {
   float* logits = nullptr;  // unless only the greedy choice is wanted
-  int first_row = 0, stride = 0;
+  int first_row = 0, stride = 0, vocabulary = 0;
 
   INLINE Sink(const Block& block, const PlacedOp&) {
     const Control& control = block.control();
+    if (Op::BOUNDED) vocabulary = control.vocabulary;
     if (control.result == LOGITS) logits = (float*)block.output, first_row = control.skip, stride = VOCAB;
-    else if (!control.is_plain()) logits = block.logits(0), first_row = block.first_row, stride = 2 * PADDED_VOCAB;
+    else if (!Op::BOUNDED && !control.is_plain()) logits = block.logits(0), first_row = block.first_row, stride = 2 * PADDED_VOCAB;
   }
 
   INLINE float* row(int, int row) const { return logits + (u64)(row - first_row) * stride; }
 
   INLINE void put(float* row, int n, float value, u64& key) const {
     if (logits) row[n] = value;
-    key = larger(key, winner_key(value, n));
+    if (!Op::BOUNDED || n < vocabulary) key = larger(key, winner_key(value, n));
   }
 };
 

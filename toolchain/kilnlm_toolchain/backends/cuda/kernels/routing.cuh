@@ -4,7 +4,7 @@
 #pragma once
 #include "projection.cuh"
 
-// A warp takes a row. in[0]: the scores. bias[0]: a factor for each expert. out[0]: the routes.
+// A warp takes a row. in[0]: the scores. bias[0]: a factor for each expert. bias[1]: its bias. out[0]: the routes.
 template <class Op> struct Route : Stage {
   static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.rows(), WARPS); }
 
@@ -19,8 +19,11 @@ template <class Op> struct Route : Stage {
     constexpr int EACH = ceil_div(Op::COUNT, 32);
     const float* scores = memory.activation(op.in[0], Op::COUNT, row);
     u32 keys[EACH];  // 0 for an expert that is taken, or does not exist
-    UNROLL for (int n = 0, i = lane(); n < EACH; n++, i += 32)
-      keys[n] = i < Op::COUNT ? in_order(__ldcg(scores + i)) : 0;
+    UNROLL for (int n = 0, i = lane(); n < EACH; n++, i += 32) {
+      float score = i < Op::COUNT ? __ldcg(scores + i) : 0;
+      if (Op::BIASED && i < Op::COUNT) score = opened<SIGMOID>(score) + memory.vector(op.bias[1])[i];
+      keys[n] = i < Op::COUNT ? in_order(score) : 0;
+    }
 
     u32 own_key = 0, own_expert = 0;  // lane c keeps choice c
     NO_UNROLL for (int choice = 0; choice < Op::USED; choice++) {
@@ -34,10 +37,11 @@ template <class Op> struct Route : Stage {
     }
 
     float top = from_order(uniform(own_key)), share = lane() < Op::USED ? expf(from_order(own_key) - top) : 0;
+    if (Op::SIGMOIDS) share = lane() < Op::USED ? opened<SIGMOID>(__ldcg(scores + own_expert)) : 0;
     float total = share;
     UNROLL for (int n = 0; n < EACH; n++)
       if (!Op::NORMALISE && keys[n]) total += expf(from_order(keys[n]) - top);
-    share /= lanes_sum<32>(total);
+    if (Op::NORMALISE || !Op::SIGMOIDS) share /= lanes_sum<32>(total);
     if (Op::SCALED) share *= memory.vector(op.bias[0])[own_expert];
     float* out = memory.activation(op.out[0], 2 * Op::USED, row);
     if (lane() < Op::USED) out[lane()] = own_expert, out[Op::USED + lane()] = share;
@@ -69,7 +73,7 @@ template <class Op> struct GroupRows : Stage {
     for_each_copy(block, op, [&](int, int expert) { atomicAdd(own + expert, 1); });
     NO_UNROLL for (int expert = thread(); expert < Op::COUNT; expert += THREADS) {
       int rows = own[expert], first = own[expert] = atomicAdd(places, round_up(rows, 8)), end = first + rows;
-      NO_UNROLL for (; first < end; first += GROUP_ROWS) groups.blocks[atomicAdd(blocks, 1)] = {first, end, expert};
+      NO_UNROLL for (; first < end; first += Op::GROUP_ROWS) groups.blocks[atomicAdd(blocks, 1)] = {first, end, expert};
     }
     sync_workers();
     for_each_copy(block, op, [&](int copy, int expert) { groups.places[copy] = atomicAdd(own + expert, 1); });

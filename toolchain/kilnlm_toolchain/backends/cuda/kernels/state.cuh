@@ -1,12 +1,15 @@
 // What every kernel shares: the table's ops, and the state buffer. `memory.py` lays out the scratch,
 // which lies between the page table and the pool:
 //
-//     Control | rows[3][CHUNK] | segments | clocks[OPS + 1] | winners[CHUNK] | attention's splits | activations
-//     | Groups | experts' hidden values | float[rows whose token is chosen][logits, weights][PADDED_VOCAB]
-//     | experts' outputs | the GEMMs' scratch
+//     the rows' details | Control | int[Line][CHUNK] | segments | clocks[OPS + 1] | winners[CHUNK] | attention's splits
+//     | the indexer's scores | activations | Groups | experts' hidden values
+//     | float[rows whose token is chosen][logits, weights][PADDED_VOCAB] | experts' outputs | the GEMMs' scratch
 //
 // A lean state ends after the logits of FEW_ROWS rows.
 // An activation is float[CHUNK][its width, padded to whole spans]. The padding holds rubbish.
+//
+// An encoder's state is only scratch. Its activations come last, with one layer's keys and values and the GEMMs'
+// inputs. Those have room for the rows of the call at hand, so their offsets count the bytes for one row.
 #pragma once
 #include "constants.h"
 #include "formats.cuh"
@@ -15,15 +18,26 @@ constexpr int THREADS = 32 * WARPS;  // that compute; a step kernel may have mor
 constexpr int MAX_SPLIT_RESULTS = FEW_ROWS * MAX_BLOCKS;
 constexpr u32 ABSENT = ~0u;
 
-// One op of the step. Offsets count ALIGNMENT bytes: into the state for `in` and `out`, else the weights.
+// Of an activation.
+struct Place {
+  u16 number;
+
+  INLINE operator u32() const { return FIRST_PLACE + number * PLACE_STEP; }
+};
+
+// One op of the step. It is small, so that a deep model's all fit in constant memory.
+// Offsets count ALIGNMENT bytes: into the state for `in` and `out`, else the weights.
 struct PlacedOp {
-  u32 kind;        // its place in the list Kinds
-  u32 waits;       // whether all earlier ops must be complete
-  u32 first_task;  // spreads the tasks of small ops over different blocks
-  u32 in[4], out[3], matrix[3], bias[3], norm[2];
-  u32 cache;
-  u32 window;  // of attention, or where a Multiply's first input starts
-  u32 page_units, page_offset;  // the last is where this layer starts in a page, in bytes
+  u16 kind[3];  // its place in the list Kinds of each kernel: for one row, a few and many
+  u8 waits;     // whether all earlier ops must be complete
+  u8 cache;
+  Place in[5], out[3];
+  u32 matrix[3], bias[3], norm[2];
+
+  // An op with no matrices has these in their place.
+  INLINE u32 window() const { return matrix[0]; }  // of attention, or where the input of a Multiply or a Given starts
+  INLINE u32 page_units() const { return matrix[1]; }
+  INLINE u32 page_offset() const { return matrix[2]; }  // where this layer starts in a page, in bytes
 };
 static_assert(sizeof(PlacedOp) == PLACED_OP_BYTES);
 
@@ -33,16 +47,26 @@ struct alignas(16) Header { u32 slots, pages, pool_start, pool_end; };
 // Rows of a call that follow each other in one slot.
 struct alignas(16) Segment { int first_row, rows, slot, position; };
 
+// What is known of each row. MARKS has whether it is a guess (see `SequenceState`), or an encoder's segment.
+enum Line { TOKEN_LINE, SLOTS, POSITIONS, AHEADS, MARKS };
+
+// Whether a call runs the draft's ops: never, in place of the decoder's, or before each of its steps.
+enum Drafting { NO_DRAFTS, ALONE, CHECKED };
+
 struct Control {
+  u8* mailbox;  // see ngrams.cuh
   int blocks;  // the GPU's multiprocessors: so many blocks are sure to be resident together
   int lean;
   // The current call:
   int result;  // an `entry_points.Output`
   int arithmetic;  // an `abi.Arithmetic`
-  int rows, skip, steps, ops, segments;
+  int drafting, vocabulary;  // the second bounds a draft's tokens
+  int rows, skip, steps, ops, segments, last_position;
+  int results;  // an encoder's rows, once they are pooled
   int record_words, masked, alternatives;  // 0, 0 and -1 for a plain greedy choice
   int stop[STOP_TOKENS];
   alignas(128) int step_limit;  // `steps`, until a row gives a token that ends the call
+  int given, rounds;            // so far, in a call that checks drafts
   int fault;                    // 0, TIMED_OUT or BAD_ROW
   alignas(128) u32 arrivals;
   alignas(128) u32 finished_splits[MAX_SPLIT_RESULTS];
@@ -52,8 +76,10 @@ struct Control {
   INLINE bool is_plain() const { return !record_words && !masked && alternatives < 0; }
   INLINE int token_words() const { return alternatives < 0 ? 1 : 2 + 2 * alternatives; }
   // Whether the kernel for many rows takes the call. The others take its rows through the step a few at a time.
-  INLINE bool is_many() const { return !lean && (arithmetic == FASTEST ? rows > FEW_ROWS : arithmetic == AS_PROMPT); }
-  INLINE int turns() const { return is_many() ? 0 : ceil_div(rows, FEW_ROWS); }
+  INLINE bool is_many() const {
+    return !lean && !drafting && (arithmetic == FASTEST ? rows > FEW_ROWS : arithmetic == AS_PROMPT);
+  }
+  INLINE int turns() const { return is_many() ? 0 : drafting ? rows : ceil_div(rows, FEW_ROWS); }
 };
 static_assert(CONTROL_AT + sizeof(Control) <= ROWS_AT);
 
@@ -63,12 +89,21 @@ constexpr u32 FIRST_ARRIVAL = -8u;
 struct Memory {
   const u8* weights;
   u8* state;
+  int room = CHUNK;  // rows in an activation
+
+  static INLINE int room_for(int rows) { return ENCODES ? round_up(rows, ROOM_MULTIPLE) : CHUNK; }
+  INLINE u8* place(u32 offset) const {
+    return ENCODES ? state + ACTIVATIONS_AT + (u64)(offset * room) * ALIGNMENT : state + (u64)offset * ALIGNMENT;
+  }
 
   INLINE Header header() const { return *(const Header*)state; }
   INLINE Control& control() const { return *(Control*)(state + CONTROL_AT); }
-  INLINE int* tokens() const { return (int*)(state + ROWS_AT); }
-  INLINE int* slots() const { return tokens() + CHUNK; }
-  INLINE int* positions() const { return tokens() + 2 * CHUNK; }
+  INLINE int* line(Line which) const { return (int*)(state + ROWS_AT) + which * CHUNK; }
+  INLINE int* tokens() const { return line(TOKEN_LINE); }
+  INLINE int* slots() const { return line(SLOTS); }
+  INLINE int* positions() const { return line(POSITIONS); }
+  INLINE int* aheads() const { return line(AHEADS); }
+  INLINE int* text_starts() const { return (int*)winners(); }
   INLINE Segment* segments() const { return (Segment*)(state + SEGMENTS_AT); }
   INLINE u64* clocks() const { return (u64*)(state + CLOCKS_AT); }
   INLINE u64* winners() const { return (u64*)(state + WINNERS_AT); }
@@ -76,7 +111,16 @@ struct Memory {
   INLINE const u8* matrix(u32 offset) const { return weights + (u64)offset * ALIGNMENT; }
   INLINE const float* vector(u32 offset) const { return (const float*)matrix(offset); }
   INLINE float* activation(u32 offset, int width, int row) const {
-    return (float*)(state + (u64)offset * ALIGNMENT) + row * round_up(width, SPAN);
+    return (float*)place(offset) + row * round_up(width, SPAN);
+  }
+
+  // As in `kilnlm_runtime.bundle.state`.
+  INLINE int detail(int row, int word) const {
+    const int* details = (const int*)(state + DETAILS_AT);
+    return GIVEN_WIDTH && row < min(details[0], DETAILED_ROWS) ? details[(1 + row) * DETAIL_WORDS + word] : 0;
+  }
+  INLINE const float* given_row(int number, int width) const {
+    return (const float*)(state + DETAILS_AT + GIVEN_ROWS_AT) + number * width;
   }
 
   // A slot's line of the page table.

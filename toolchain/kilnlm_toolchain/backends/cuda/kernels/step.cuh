@@ -1,17 +1,25 @@
 // The step kernel: runs a range of the table's ops, for several rounds. It is the persistent kernel when
 // the range is the whole table, and an ordinary one when it is a single stage of one op.
 //
-// A round is a step, or for the kernel of few rows one turn of it. The table's last entry is the choice of tokens.
+// A round is a step, or for the kernel of few rows one turn of it. A decoder's ops end in the choice of tokens.
+//
+// A draft's ops come after those in the table, and only the kernel of few rows has them. They take one row in each
+// turn. In a call that checks drafts, that gives the next row its token, and the last row's turn is the check of all.
 #pragma once
+#include "cached.cuh"
 #include "choose.cuh"
+#include "drafts.cuh"
 #include "experts.cuh"
 #include "flash.cuh"
 #include "gemm.cuh"
 #include "gemv.cuh"
-#include "recurrent.cuh"
+#include "indexer.cuh"
+#include "ngrams.cuh"
+#include "norms.cuh"
 #include "rowwise.cuh"
 #include "sgemm.cuh"
 #include "streamed.cuh"
+#include "streams.cuh"
 
 constexpr int ALL_STAGES = -1;
 
@@ -27,7 +35,7 @@ template <class... Sizes> constexpr int largest(Sizes... sizes) {
 
 // A kind of op is one stage, or several with a barrier before each.
 template <class... Each> struct Stages {
-  static constexpr int COUNT = sizeof...(Each);
+  static constexpr int COUNT = sizeof...(Each), SKIPS = largest(Each::SKIPS...);
   static constexpr int WORK_BYTES = largest(Each::WORK_BYTES...), PIECE_BYTES = largest(Each::PIECE_BYTES...);
 
   template <class Use> static INLINE void for_each(int only, Use use) {
@@ -48,7 +56,7 @@ template <class... Kind> struct Kinds {
 
 // ROWS is 1, FEW_ROWS or CHUNK.
 template <class All, int ROWS> struct Stepper {
-  static constexpr bool MANY = ROWS > FEW_ROWS;
+  static constexpr bool MANY = ROWS > FEW_ROWS, DRAFTS = ROWS == FEW_ROWS && DRAFT_OPS > 0;
   static constexpr int WEIGHT_FETCHERS = MANY && WARPGROUPS ? 3 : 1;
 
   Block block;
@@ -78,7 +86,7 @@ template <class All, int ROWS> struct Stepper {
   template <Duty DUTY> INLINE void run_rounds() {
     const Control& control = block.control();
     int turns = ROWS == FEW_ROWS ? control.turns() : 1, rows = ROWS == 1 ? 1 : control.rows, skip = control.skip;
-    int end_op = min(extent.end_op, control.ops);
+    int first_op = extent.first_op, end_op = min(extent.end_op, control.ops);
     bool timed = control.result == TICKS;
     if (ROWS == 1) block.take_rows(0, 1);
 
@@ -90,18 +98,37 @@ template <class All, int ROWS> struct Stepper {
   next_op:
     run_op<DUTY>(index, timed);
   advance:
-    for (index++; !has_rows(index, end_op, skip); index = extent.first_op) {
+    for (index++; !has_rows(index, end_op, skip); index = first_op) {
       if (++round == extent.end_round) return;
       block.step = round / turns;
       if (int first = round % turns * ROWS; ROWS > 1) block.take_rows(first, min(first + ROWS, rows));
+      if (MANY) block.last_position = control.last_position;
+      if (DRAFTS && control.drafting) begin_drafting_round<DUTY>(round, first_op, end_op);
       if (has_stopped<DUTY>()) return;
     }
     goto next_op;
   }
 
+  template <Duty DUTY> INLINE void begin_drafting_round(int round, int& first_op, int& end_op) {
+    const Control& control = block.control();
+    int turn = round % control.rows;
+    bool checks = control.drafting == CHECKED && turn == control.rows - 1;
+    first_op = max(extent.first_op, checks ? 0 : OPS + 1);
+    end_op = min(extent.end_op, OPS + 1 + (checks ? 0 : DRAFT_OPS + control.gives_tokens()));
+    block.take_rows(checks ? 0 : turn, turn + 1);
+    if (control.drafting != CHECKED) return;
+    // One thread reads the step for all. Were the warps to differ, they would wait on the ring for ever.
+    int* given = (int*)work_area() - 3;
+    block.needed = block.expected;
+    if (DUTY == COMPUTE && threadIdx.x == 0) block.poll(), *given = __ldcg(&control.given);
+    __syncthreads();
+    block.step = *given;
+  }
+
   // The head and the choice leave out the skipped rows.
   INLINE bool has_rows(int index, int end_op, int skip) {
     if (index >= end_op) return false;
+    if (ENCODES && index >= POOL_OP) block.end_row = block.control().results;
     if (ROWS > 1 && index >= OPS - 1) block.first_row = max(block.first_row, skip);
     return block.first_row < block.end_row;
   }
@@ -114,13 +141,13 @@ template <class All, int ROWS> struct Stepper {
     return __syncthreads_or(DUTY == COMPUTE && (block.step >= __ldcg(&control.step_limit)) | __ldcg(&control.fault));
   }
 
-  template <Duty DUTY> INLINE void run_op(int index, bool timed) {
+  template <Duty DUTY> INLINE void run_op(int& index, bool timed) {
     const PlacedOp& op = table[index];
-    int task = block.first_task(op);
-    All::with(op.kind, [&](auto kind) {
+    All::with(op.kind[MANY ? 2 : ROWS > 1], [&](auto kind) {
       kind.for_each(extent.stage, [&](auto* stage) {
-        if (op.waits || kind.COUNT > 1) block.needed = block.expected;  // stages share scratch memory too
-        int tasks = stage->tasks(block, op);
+        bool waits = op.waits || kind.COUNT > 1 || stage->SPLITS_SUMS;  // stages share scratch memory too
+        if (waits && !stage->OVERLAPS) block.needed = block.expected;
+        int tasks = stage->tasks(block, op), task = block.deal(tasks);
         if (extent.stage == ALL_STAGES) block.expected += min(tasks, block.blocks);
         if (task >= tasks) return;
         if constexpr (DUTY == FETCH_WEIGHTS) stage->fetch(block, op, task);
@@ -131,6 +158,7 @@ template <class All, int ROWS> struct Stepper {
           if (timed && threadIdx.x == 0) block.stamp(index);
         }
       });
+      if (kind.SKIPS) index += kind.SKIPS, block.needed = block.expected;
     });
   }
 };

@@ -27,12 +27,14 @@ template <class Op> struct StreamedGemv : Stage {
   static_assert(SPLITS == 1 || (!Op::NORM && SIDES == 1 && TASKS <= MAX_BLOCKS &&
       TASKS * TILES * RESULTS * 4 <= SPLITS_BYTES));
 
+  static constexpr bool SPLITS_SUMS = SPLITS > 1;
+
   // The tiles in a piece.
   static constexpr int TOGETHER = ceil_div(TILES, ceil_div(TILES, most(1, Op::WARP_PIECE_BYTES / P::SPAN_BYTES)));
   static constexpr int PIECE_BYTES = TOGETHER * WARPS * P::SPAN_BYTES;
   static constexpr int IN_FLIGHT = Op::PREFETCH * WARPS * Op::WARP_PIECE_BYTES / PIECE_BYTES;
 
-  static INLINE int tasks(const Block&, const PlacedOp&) { return TASKS; }
+  static INLINE int tasks(const Block& block, const PlacedOp&) { return P::template needed_groups<TILES>(block) * SPLITS; }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);
@@ -85,7 +87,7 @@ template <class Op> struct StreamedGemv : Stage {
 
   template <class Use> static INLINE void for_each_task(const Block& block, int first_task, Use use) {
     for_each_row_group<FEW_ROWS>(block, [&](int first_row) {
-      NO_UNROLL for (int index = first_task; index < TASKS; index += block.blocks) {
+      NO_UNROLL for (int index = first_task, end = P::template needed_groups<TILES>(block) * SPLITS; index < end; index += block.blocks) {
         Task task{index / SPLITS, index % SPLITS, first_row};
         P::template locate<TILES>(task.group, task.part, task.first_tile);
         task.rounds = ceil_div(ROUNDS - task.split, SPLITS);

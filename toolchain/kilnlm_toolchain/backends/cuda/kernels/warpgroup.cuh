@@ -1,4 +1,4 @@
-// Hopper's wgmma (sm_90a): four warps multiply 64 rows of weights by 64 or 128 rows of input, while they go on.
+// Hopper's wgmma (sm_90a): four warps multiply 64 rows of weights by 32, 64 or 128 rows of input, while they go on.
 //
 // A warp's weights and sums are in its registers, as for mma.m16n8k16. The inputs are one span in shared
 // memory, as prepare.cuh lays it out. Until a product is awaited, its registers must be left alone.
@@ -17,14 +17,18 @@ INLINE void yield_registers() {
 #define SUMS_4(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
 #define SUMS_16(n) SUMS_4(n), SUMS_4(n + 1), SUMS_4(n + 2), SUMS_4(n + 3)
 #define SUMS_32(n) SUMS_16(n), SUMS_16(n + 4)
-#define FIRST_32                                                            \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "  \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SECOND_32                                                                     \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "  \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define OPERANDS "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "l"(inputs)
 #define DEFINE_WGMMA(Pair, type)                                                                  \
+  INLINE void wgmma(float (&sums)[4][4], const Pair* a, u64 inputs) {                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                      \
+                 " {" FIRST_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                        \
+                 : SUMS_16(0) : OPERANDS);                                                        \
+  }                                                                                               \
   INLINE void wgmma(float (&sums)[8][4], const Pair* a, u64 inputs) {                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                      \
                  " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                        \

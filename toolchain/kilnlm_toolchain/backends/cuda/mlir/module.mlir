@@ -4,24 +4,11 @@
 // IREE copies a tensor that two branches update, and the state is far too large for that. So no tensor
 // passes through a branch: either a dispatch is given an empty grid, or the state travels as a buffer view.
 
-util.global private @weights = #flow.parameter.named<"${scope}"::"${parameter}"> : ${weights}
-
 util.func private @scratch_end(%lean: i1) -> index {
   %lean_end = arith.constant ${lean_end} : index
   %full_end = arith.constant ${end} : index
   %end = arith.select %lean, %lean_end, %full_end : index
   util.return %end : index
-}
-
-util.func private @open(%lean: i1, %blank: tensor<?xi8>) -> tensor<?xi8> {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %many = arith.constant 2048 : index
-  %size = tensor.dim %blank, %c0 : tensor<?xi8>
-  %lean_i32 = arith.extui %lean : i1 to i32
-  %cleared = flow.dispatch @kernels::@clear_state[%c1, %c1](%blank, %lean_i32) : (tensor<?xi8>{%size}, i32) -> %blank{%size}
-  %state = flow.dispatch @kernels::@count_multiprocessors[%many, %c1](%cleared) : (tensor<?xi8>{%size}) -> %cleared{%size}
-  util.return %state : tensor<?xi8>
 }
 
 util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %records: tensor<?x?xi32>, %masks: tensor<?x?xi32>, %state: tensor<?xi8>,
@@ -41,7 +28,10 @@ util.func private @dispatch(%rows: tensor<3x?xi32>, %stop: ${stop}, %records: te
          i32, i32, i32, i32, i32, i32, i32, i32) -> (%state{%size}, tensor<1xi32>)
 
   // Only the GPU sees a call's arithmetic, and whether the state is lean. So of two kernels, one returns at once.
-  %is_few = arith.cmpi ugt, %count, %c1 : index
+  %first_of_drafts = arith.constant ${drafts} : i32
+  %drafts = arith.cmpi uge, %output, %first_of_drafts : i32
+  %several = arith.cmpi ugt, %count, %c1 : index
+  %is_few = arith.ori %several, %drafts : i1
   %one = arith.select %is_few, %c0, %c1 : index
   %few = arith.select %is_few, %c1, %c0 : index
   %blank = flow.tensor.empty : tensor<?xi32>{%out_words}
