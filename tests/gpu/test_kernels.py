@@ -7,9 +7,9 @@ import pytest
 
 from kilnlm_runtime.engine.engine import Row
 from kilnlm_toolchain.backends.cuda.kind import NOTHING
-from kilnlm_toolchain.backends.cuda.table import activation_bytes
 from kilnlm_toolchain.ir.schedule import rows_class
 from kilnlm_toolchain.ir.step import Attend, Experts, Head, Index, Inject, Project, label, outputs
+from kilnlm_toolchain.ir.table import activation_bytes
 from tests.support.gpu_cases import EVERY_CASE
 from tests.support.gpu_checks import scratch_of
 from tests.support.plain_steps import PlainSteps, source_weights

@@ -7,8 +7,6 @@ import numpy as np
 import torch
 
 from kilnlm_toolchain.backends.cuda.formats import FORMATS, SPAN, TILE, packed_size, spans, tiles
-from kilnlm_toolchain.backends.cuda.table import activation_bytes, operands
-from kilnlm_toolchain.backends.cuda.weights import matrices_of
 from kilnlm_toolchain.ir.step import (
     Convolve,
     Experts,
@@ -19,6 +17,7 @@ from kilnlm_toolchain.ir.step import (
     outputs,
     parts,
 )
+from kilnlm_toolchain.ir.table import activation_bytes, matrices_of, operands
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
 from tests.support.plain_steps import PlainSteps, source_weights

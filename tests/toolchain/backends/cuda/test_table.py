@@ -9,8 +9,8 @@ from kilnlm_exporter.verify.reference import Reference
 from kilnlm_runtime.engine.engine import sequence_rows
 from kilnlm_runtime.errors import ExportError
 from kilnlm_toolchain.backends.cuda import backend, formats
-from kilnlm_toolchain.backends.cuda.table import lower, validate
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
+from kilnlm_toolchain.ir.table import lower, validate
 from kilnlm_toolchain.ir.tensors import Weight, dequantize
 from tests.support.cuda_interpreter import Interpreter, unpack
 from tests.support.seeded import random_rows

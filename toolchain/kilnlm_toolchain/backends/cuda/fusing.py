@@ -7,9 +7,9 @@ from kilnlm_toolchain.backends.cuda import formats
 from kilnlm_toolchain.backends.cuda.gpu import KIB, WARPS, Gpu
 from kilnlm_toolchain.backends.cuda.kind import NOTHING, Constants, Kind
 from kilnlm_toolchain.backends.cuda.projection_kinds import GEMV_ROWS
-from kilnlm_toolchain.backends.cuda.table import PlacedOp, Table
 from kilnlm_toolchain.ir.schedule import FEW_ROWS, Rows
 from kilnlm_toolchain.ir.step import Experts, Inject, Multiply, Op, Project, inputs, outputs
+from kilnlm_toolchain.ir.table import PlacedOp, Table
 
 Kinds = dict[Rows, Kind]
 _MOST_STREAM_ELEMENTS = 20480  # in all; 8 rows of them fit the scratch for splits

@@ -2,12 +2,12 @@
 
 from kilnlm_runtime.bundle.state import SequenceState
 from kilnlm_toolchain.backends.cuda.gpu import MAX_BLOCKS
-from kilnlm_toolchain.backends.cuda.table import Table, activation_bytes
 from kilnlm_toolchain.backends.cuda.traits import PAGING
 from kilnlm_toolchain.backends.cuda.weights import aligned
 from kilnlm_toolchain.ir.paging import details_bytes, scratch_start
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
 from kilnlm_toolchain.ir.step import Activation, CacheType, Experts, Index, Step
+from kilnlm_toolchain.ir.table import Table, activation_bytes
 
 BATCH = 64  # rows whose token one call chooses
 GROUP_ROWS = 64  # the most in a task of an expert's GEMM

@@ -7,11 +7,11 @@ from kilnlm_toolchain.backends.cuda.gpu import CHUNK_MULTIPLE, Gpu
 from kilnlm_toolchain.backends.cuda.kind import NOTHING, Kind
 from kilnlm_toolchain.backends.cuda.kinds import DRAFT_CHOICE, choice_kinds, describe
 from kilnlm_toolchain.backends.cuda.memory import StateLayout
-from kilnlm_toolchain.backends.cuda.table import lower, validate
 from kilnlm_toolchain.backends.cuda.targets import level_of
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
 from kilnlm_toolchain.backends.interface import ModuleSpec
 from kilnlm_toolchain.ir.schedule import ROWS, Rows
+from kilnlm_toolchain.ir.table import lower, validate
 
 CHUNK = 512  # the most rows in one call, unless redecode needs more
 ENCODER_CHUNK = 16384  # unless one text may have more

@@ -7,7 +7,8 @@ import numpy as np
 
 from kilnlm_toolchain.backends.cuda import formats
 from kilnlm_toolchain.backends.interface import Parameter
-from kilnlm_toolchain.ir.step import Embed, Experts, Op, Step, linears
+from kilnlm_toolchain.ir.step import Experts, Step
+from kilnlm_toolchain.ir.table import matrices_of
 from kilnlm_toolchain.ir.tensors import Weight, WeightSource, row_blocks
 
 PARAMETER = "weights"
@@ -16,12 +17,6 @@ ALIGNMENT = 256  # a span of floats, so a vector's padding reaches as far as a m
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
-
-
-def matrices_of(op: Op) -> list[Weight]:
-    if isinstance(op, Embed):
-        return [op.table]
-    return [each.matrix for each in (op.linears if isinstance(op, Experts) else linears(op))]
 
 
 class WeightLayout:

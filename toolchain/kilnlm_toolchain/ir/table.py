@@ -1,10 +1,9 @@
-"""Lower a step to the table that the step kernel runs: where each op's values lie, and where it must wait."""
+"""Lower a step to the table that a GPU runs: where each op's values lie, and where it must wait."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from kilnlm_runtime.errors import ExportError
-from kilnlm_toolchain.backends.cuda import formats
-from kilnlm_toolchain.backends.cuda.weights import WeightLayout, matrices_of
 from kilnlm_toolchain.ir.activations import place_activations
 from kilnlm_toolchain.ir.step import (
     Activation,
@@ -30,10 +29,16 @@ from kilnlm_toolchain.ir.step import (
 )
 from kilnlm_toolchain.ir.tensors import Weight
 
+_PADDING = 64  # an activation's rows have a multiple of so many floats
+
+
+class WeightLayout(Protocol):
+    offsets: dict[Weight, int]
+
 
 @dataclass(frozen=True)
 class PlacedOp:
-    """One op, as in kernels/state.cuh. Offsets are in bytes: into the activations, or into the weights."""
+    """One op. Offsets are in bytes: into the activations, or into the weights."""
 
     op: Op
     waits: bool  # for all earlier ops to be complete; without it, it runs beside those since the last wait
@@ -52,7 +57,13 @@ class Table:
 
 
 def activation_bytes(value: Activation, chunk: int) -> int:
-    return chunk * formats.spans(value.width) * formats.SPAN * 4
+    return chunk * (value.width + -value.width % _PADDING) * 4
+
+
+def matrices_of(op: Op) -> list[Weight]:
+    if isinstance(op, Embed):
+        return [op.table]
+    return [each.matrix for each in (op.linears if isinstance(op, Experts) else linears(op))]
 
 
 def lower(step: Step, weights: WeightLayout, chunk: int) -> Table:
@@ -108,7 +119,7 @@ def validate(table: Table) -> None:
 
 def _invalid(index: int, problem: str) -> ExportError:
     return ExportError(
-        f"The CUDA task table is invalid: op {index} {problem}. "
+        f"The task table is invalid: op {index} {problem}. "
         "Report this with the output of `kilnlm inspect`, and export with --kernels stock meanwhile."
     )
 
