@@ -23,7 +23,6 @@ TEXTS = [
 def test_the_module_agrees_with_transformers(folder, name):
     with kilnlm.load(folder / name / "bundle") as model:
         ours, theirs = encoders.our_results(model), np.load(folder / name / "transformers.npy")
-    print(name, np.abs(ours - theirs).max() / np.abs(theirs).max())
     assert np.abs(ours - theirs).max() < 5e-3 * np.abs(theirs).max()
 
 

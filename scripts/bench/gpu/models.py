@@ -86,14 +86,22 @@ def median_seconds(call: Callable[[], object], repeats: int = 5) -> float:
 def check(step: Step, engine: Engine, tokens: list[int]) -> None:
     """The kernels for one row, a few and many are separate code, and must agree at these sizes too."""
     rows = sequence_rows(tokens)
-    many = engine.logits(rows, last=FEW_ROWS)
-    # Near-ties in routers give up to 2.5e-3.
-    limit = 1e-2 if any(isinstance(op, Experts) for op in step.ops) else 1e-3
-    for count in (1, FEW_ROWS):
-        engine.prefill(rows[:-count])
-        found = compare_logits(many[-count:], engine.logits(rows[-count:]))
-        if not found.kl < limit:
-            raise RuntimeError(f"The kernels for {count} and for {len(rows)} rows disagree: {found}")
+    earlier, last = rows[:-FEW_ROWS], rows[-FEW_ROWS:]
+    engine.prefill(earlier)
+    few = engine.logits(last)
+    engine.prefill(earlier)
+    if (np.concatenate([engine.logits([row]) for row in last]) != few).any():
+        raise RuntimeError(f"The kernels for 1 and for {FEW_ROWS} rows disagree")
+    if mixtures := [at for at, op in enumerate(step.ops) if isinstance(op, Experts)]:
+        # Random routers have near-ties, and in a deep model those send most rows elsewhere. So stop early.
+        with engine.using(abi.Arithmetic.AS_ANSWER):
+            wanted = engine.residual(rows, mixtures[3] + 1)
+        errors = np.linalg.norm(engine.residual(rows, mixtures[3] + 1) - wanted, axis=1)
+        error, limit = np.median((errors / np.linalg.norm(wanted, axis=1))[-PREFILL:]), 2e-2
+    else:
+        error, limit = compare_logits(engine.logits(rows, last=FEW_ROWS), few).kl, 1e-3
+    if not error < limit:
+        raise RuntimeError(f"The kernels for {FEW_ROWS} and for {len(rows)} rows differ by {error:.2g}")
 
 
 def fill(engine: Engine, slot: int, tokens: Sequence[int]) -> None:

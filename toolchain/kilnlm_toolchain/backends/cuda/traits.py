@@ -15,8 +15,9 @@ def _log_floats(keys: int, values: int) -> int:
 
 
 PAGING = Paging(64, head_multiple=16, rewind=MAX_DRAFT, log_floats=_log_floats)
-# As for many rows, which is the coarser.
-_ROUNDING = Rounding(lambda type: {"F32": SUMMED_BITS, "BF16": 8}.get(type, 11), 1.4, exact_types=FLOAT_TYPES)
+# As for many rows, which is the coarser. Those round a K-quant's scale and minimum too, which costs a bit.
+_BITS = {"F32": SUMMED_BITS, "BF16": 8, "Q2_K": 10, "Q4_K": 10, "Q5_K": 10}
+_ROUNDING = Rounding(lambda type: _BITS.get(type, 11), 1.4, exact_types=FLOAT_TYPES)
 MAX_HEAD_SIZE = 512  # a warp holds a head, 16 elements to a lane
 _MAX_USED_EXPERTS = 32  # a lane holds a choice
 _MAX_DELTA_SIZE = 256
