@@ -196,12 +196,14 @@ template <class Op> struct Attend : Stage {
   static INLINE int splits_at(const Block& block, const PlacedOp& op, int position) {
     bool long_text = is_long(op, position);
     int wanted = min((H::earlier(op, position) >> (long_text ? 7 : 8)) + 1, MAX_ATTENTION_SPLITS);
-    return wanted == 1 ? 1 : max(1, min(wanted, long_text ? block.blocks / Op::LONG_BUNDLES : block.blocks / Op::SHORT_BUNDLES));
+    return wanted == 1 ? 1
+        : max(1, min(wanted, long_text ? block.blocks / Op::LONG_BUNDLES : block.blocks / Op::SHORT_BUNDLES));
   }
 
   static INLINE int most_splits(const Block& block, const PlacedOp& op) {
     int last = block.last_position + block.step;
-    bool is_mixed = Op::CHOSEN && ROWS > 1 && __any_sync(ALL_LANES, block.slot >= 0 && block.position + block.step < Op::DENSE);
+    bool is_mixed = Op::CHOSEN && ROWS > 1 &&
+        __any_sync(ALL_LANES, block.slot >= 0 && block.position + block.step < Op::DENSE);
     return splits_at(block, op, is_mixed ? min(last, Op::DENSE - 1) : last);
   }
 
@@ -262,7 +264,9 @@ template <class Op> struct AttendByLength : Stage {
   static constexpr int WORK_BYTES = Long::WORK_BYTES;
   static constexpr bool SPLITS_SUMS = true;
 
-  static INLINE bool is_long(const Block& block, const PlacedOp& op) { return Long::is_long(op, block.last_position + block.step); }
+  static INLINE bool is_long(const Block& block, const PlacedOp& op) {
+    return Long::is_long(op, block.last_position + block.step);
+  }
   static INLINE int tasks(const Block& block, const PlacedOp& op) {
     return is_long(block, op) ? Long::tasks(block, op) : Short::tasks(block, op);
   }

@@ -18,7 +18,8 @@ template <class Op> struct Gathered {
   INLINE void list(const Memory& memory, const PlacedOp& op, int row, int position, int first, int end) const {
     u32 finished = (position + 1) / Op::BLOCK;
     NO_UNROLL for (int i = first / Op::BLOCK + thread(); i * Op::BLOCK < end; i += THREADS) {
-      u32 number = i < Op::CHOSEN ? min((u32)__ldcg(memory.activation(op.in[4], Op::CHOSEN, row) + i), finished - 1) : finished;
+      u32 number = i < Op::CHOSEN ? min((u32)__ldcg(memory.activation(op.in[4], Op::CHOSEN, row) + i), finished - 1)
+          : finished;
       starts[i] = {keys.page(number * Op::BLOCK), number * Op::BLOCK};
     }
   }

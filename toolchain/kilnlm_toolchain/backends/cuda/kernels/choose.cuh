@@ -43,7 +43,8 @@ template <class Op> struct Choose : Stage {
 
  private:
   // Warp 0 gets the token, and writes the words after it. `line` is the row's among records and masks.
-  static INLINE int with_options(const Bindings& call, float* logits, int line, int step, long long step_words, int best, int* out) {
+  static INLINE int with_options(const Bindings& call, float* logits, int line, int step, long long step_words,
+      int best, int* out) {
     const Control& control = call.control();
     const int* words = call.records + (u64)line * control.record_words;
     SamplingRecord record = control.record_words ? *(const SamplingRecord*)words : SamplingRecord{};

@@ -163,7 +163,8 @@ template <class Op> struct RowExperts : Stage {
         float x[TOGETHER][BATCH][4], weights[BATCH][4] = {};
         UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
           if (Op::NORM) load_four_weights(block.vector(op.norm[0]) + min(i, ALL - 1) * 4, weights[n]);
-          UNROLL for (int r = 0; r < TOGETHER; r++) load_four(inputs + (min(first + r, rows - 1) * ALL + min(i, ALL - 1)) * 4, x[r][n]);
+          UNROLL for (int r = 0; r < TOGETHER; r++)
+            load_four(inputs + (min(first + r, rows - 1) * ALL + min(i, ALL - 1)) * 4, x[r][n]);
         }
         UNROLL for (int r = 0; r < TOGETHER; r++) {
           if (first + r >= rows) break;
@@ -175,7 +176,8 @@ template <class Op> struct RowExperts : Stage {
         }
       }
       UNROLL for (int r = 0; Op::NORM && r < TOGETHER; r++)
-        if (float sum = lanes_sum<32>(squares[r]); lane() == 0 && first + r < rows) warp_squares()[(first + r) * WARPS + warp()] = sum;
+        if (float sum = lanes_sum<32>(squares[r]); lane() == 0 && first + r < rows)
+          warp_squares()[(first + r) * WARPS + warp()] = sum;
     }
     sync_workers();
   }
@@ -193,7 +195,8 @@ template <class Op> struct RowExperts : Stage {
 
   static INLINE float total(const float* partial, int input, int side) {
     float sum = 0;
-    UNROLL for (int seat = 0; seat < TEAM; seat++) sum += partial[((input * SIDES + side) * TEAM + seat) * TILE + lane() % TILE];
+    UNROLL for (int seat = 0; seat < TEAM; seat++)
+      sum += partial[((input * SIDES + side) * TEAM + seat) * TILE + lane() % TILE];
     return sum;
   }
 
@@ -212,7 +215,8 @@ template <class Op> struct RowExperts : Stage {
   }
 
   // Half a warp takes a row, and adds its copies in the order of its choices.
-  static INLINE void close(const Block& block, const PlacedOp& op, const Choices<Op>& choices, int tile, const float* partial) {
+  static INLINE void close(const Block& block, const PlacedOp& op, const Choices<Op>& choices, int tile,
+      const float* partial) {
     int rows = ROWS == 1 ? 1 : choices.count / USED, row = min(thread() / TILE, rows - 1), n = tile * TILE + lane() % TILE;
     if (2 * warp() >= rows) return;
     float sum = 0;

@@ -41,7 +41,8 @@ template <class Op, int TEAM, int POSITIONS> struct TiledAttention {
     typename H::Keys cache(block, op, segment.slot, head / H::GROUP);
     auto end_for = [&](int row) { return H::seen_end(block, op, segment.first_row + row, segment.position + row); };
     int seen = H::first_seen(op, segment.position), end = end_for(segment.rows - 1), ends[2];
-    UNROLL for (int r = 0; r < 2; r++) ends[r] = Op::AHEAD ? min(end_for(min(line(r) / TOGETHER, segment.rows - 1)), end) : 0;
+    UNROLL for (int r = 0; r < 2; r++)
+      ends[r] = Op::AHEAD ? min(end_for(min(line(r) / TOGETHER, segment.rows - 1)), end) : 0;
     int first = seen / POSITIONS * POSITIONS;
     auto page_of = [&](int position) { return cache.page(min(position, end - 1)); };
     u32 page = page_of(first), next_page = page_of(first + POSITIONS);

@@ -36,7 +36,8 @@ template <class Op, int ROWS, int STRIPS> struct TensorGemm : Stage {
   static constexpr int WORK_BYTES = INPUT_RING_BYTES + sizeof(Rows);
   static constexpr int PIECE_BYTES = (2 * HELD - 1) * WARPS * RUN * P::SPAN_BYTES;  // a lap may waste a piece
   // Those of a repeatable call end on grains, which are whole runs for any ROWS.
-  static constexpr int FIXED_SPLITS = Op::FIXED_SPLITS, GRAINS = P::SPANS / (P::SPANS % 4 == 0 ? 4 : P::SPANS % 2 == 0 ? 2 : 1);
+  static constexpr int FIXED_SPLITS = Op::FIXED_SPLITS,
+      GRAINS = P::SPANS / (P::SPANS % 4 == 0 ? 4 : P::SPANS % 2 == 0 ? 2 : 1);
   static_assert(STRIPS % SIDES == 0 && FIXED_SPLITS <= MAX_SPLITS && (FIXED_SPLITS == 1 || STRIPS == 1));
   static_assert(MAX_SPLITS == 1 || GPU_BLOCKS * THREADS * sizeof(Sums) <= FACTORS_AT - GEMM_SPLITS_AT);
 

@@ -33,7 +33,9 @@ template <class Op> struct Gemv : Stage {
   static constexpr int PIECE_BYTES =
       most(PIECE<typename Op::Format0>, most(PIECE<typename Op::Format1>, PIECE<typename Op::Format2>));
 
-  static INLINE int tasks(const Block& block, const PlacedOp&) { return P::template needed_groups<Op::TASK_TILES>(block) * shares(block); }
+  static INLINE int tasks(const Block& block, const PlacedOp&) {
+    return P::template needed_groups<Op::TASK_TILES>(block) * shares(block);
+  }
 
   static INLINE void fetch(Block& block, const PlacedOp& op, int first_task) {
     P::prefetch_norm(block, op);

@@ -117,7 +117,8 @@ template <class Op> struct Heads {
 template <class Op> struct StoreHeads : Stage {
   using H = Heads<Op>;
   static constexpr int BUNCH = least(most(1, 16 / H::EACH), Op::HEADS);
-  static constexpr int Q_BUNCHES = Op::PREPARES_Q ? ceil_div(Op::HEADS, BUNCH) : 0, KV_BUNCHES = ceil_div(Op::KV_HEADS, BUNCH);
+  static constexpr int Q_BUNCHES = Op::PREPARES_Q ? ceil_div(Op::HEADS, BUNCH) : 0,
+      KV_BUNCHES = ceil_div(Op::KV_HEADS, BUNCH);
   static constexpr int BUNCHES = Q_BUNCHES + 2 * KV_BUNCHES;
 
   static INLINE int tasks(const Block& block, const PlacedOp&) { return ceil_div(block.rows() * BUNCHES, WARPS); }

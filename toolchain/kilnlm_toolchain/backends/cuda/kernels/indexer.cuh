@@ -56,7 +56,8 @@ template <int COUNT> struct Selection {
     u32 threshold = room.threshold, below = (1u << lane()) - 1;
     int share = round_up(ceil_div(count, WARPS), 32), first = warp() * share, end = min(first + share, count);
     int above = 0, level = 0, ties = room.wanted;
-    _Pragma("unroll 4") for (int i = first + lane(); i < end; i += 32) above += at(i) > threshold, level += at(i) == threshold;
+    _Pragma("unroll 4") for (int i = first + lane(); i < end; i += 32)
+      above += at(i) > threshold, level += at(i) == threshold;
     above = lanes_sum<32>(above), level = lanes_sum<32>(level);
     if (lane() == 0) room.totals[0][warp()] = above, room.totals[1][warp()] = level;
     sync_workers();
@@ -65,7 +66,8 @@ template <int COUNT> struct Selection {
     _Pragma("unroll 4") for (; first < end; first += 32) {
       int i = first + lane();
       u32 own = at(min(i, end - 1));
-      u32 higher = __ballot_sync(ALL_LANES, i < end && own > threshold), equal = __ballot_sync(ALL_LANES, i < end && own == threshold);
+      u32 higher = __ballot_sync(ALL_LANES, i < end && own > threshold),
+          equal = __ballot_sync(ALL_LANES, i < end && own == threshold);
       int earlier_ties = level + __popc(equal & below), place = above + __popc(higher & below) + min(earlier_ties, ties);
       if (i < end && place < COUNT && (own > threshold || (own == threshold && earlier_ties < ties))) out[place] = i;
       above += __popc(higher), level += __popc(equal);

@@ -39,7 +39,8 @@ template <class Op> struct Ask : Stage {
     int* tokens = (int*)(block.control().mailbox + MAILBOX_TOKENS);
     block.wait();
     NO_UNROLL for (int i = thread(); i < block.rows() * Op::WIDTH; i += THREADS)
-      tokens[i] = max(0, (int)__ldcg(block.activation(op.out[0], Op::WIDTH, block.first_row + i / Op::WIDTH) + i % Op::WIDTH));
+      tokens[i] =
+          max(0, (int)__ldcg(block.activation(op.out[0], Op::WIDTH, block.first_row + i / Op::WIDTH) + i % Op::WIDTH));
     sync_workers();
     if (thread() == 0)
       asm volatile("st.release.sys.s32 [%0], %1;" ::"l"(asked_rows(block)), "r"(block.rows()) : "memory");
@@ -59,7 +60,8 @@ struct Q8_0 {
     return half_at(rows + i / 32 * 34) * (signed char)__ldcv(rows + i / 32 * 34 + 2 + i % 32);
   }
 };
-struct Q4_0 { static INLINE float at(const u8* rows, int i) { return half_at(rows + i / 32 * 18) * (nibble(rows, i) - 8); } };
+struct Q4_0 { static INLINE float at(const u8* rows,
+    int i) { return half_at(rows + i / 32 * 18) * (nibble(rows, i) - 8); } };
 struct IQ4_NL {
   static INLINE float at(const u8* rows, int i) {
     int code = nibble(rows, i);

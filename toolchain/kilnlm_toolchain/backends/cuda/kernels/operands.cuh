@@ -109,7 +109,8 @@ template <class Format> struct SpanProduct {
   }
 
   static INLINE Float2 from_lane(Float2 scale, int t) {
-    return {__shfl_sync(ALL_LANES, scale.low, t, 4), Format::Codes::ZERO == 0 ? __shfl_sync(ALL_LANES, scale.high, t, 4) : 0};
+    return {__shfl_sync(ALL_LANES, scale.low, t, 4),
+        Format::Codes::ZERO == 0 ? __shfl_sync(ALL_LANES, scale.high, t, 4) : 0};
   }
 };
 

@@ -108,7 +108,8 @@ template <class Op> struct Prepare : Stage {
       int f = quad % 2, j = quad / 2 % 2, upper = quad / 4 % 2, h = quad / 8 % 2;
       uint2 pairs = rounded_four<Pair>(x);
       u32 traded = __shfl_xor_sync(ALL_LANES, j ? pairs.x : pairs.y, 2);
-      u8* chunk = rows + (u64)(quad / QUADS) * (input_rows<Op>(memory) * SPAN_ROW_BYTES) + chunk_offset(row, 4 * h + 2 * f + j);
+      u8* chunk = rows + (u64)(quad / QUADS) * (input_rows<Op>(memory) * SPAN_ROW_BYTES) +
+          chunk_offset(row, 4 * h + 2 * f + j);
       if (real) ((uint2*)chunk)[upper] = j ? uint2{traded, pairs.y} : uint2{pairs.x, traded};
     }
   }

@@ -123,7 +123,8 @@ template <class Op> struct Sink<Op, true> {
     const Control& control = block.control();
     if (Op::BOUNDED) vocabulary = control.vocabulary;
     if (control.result == LOGITS) logits = (float*)block.output, first_row = control.skip, stride = VOCAB;
-    else if (!Op::BOUNDED && !control.is_plain()) logits = block.logits(0), first_row = block.first_row, stride = 2 * PADDED_VOCAB;
+    else if (!Op::BOUNDED && !control.is_plain())
+      logits = block.logits(0), first_row = block.first_row, stride = 2 * PADDED_VOCAB;
   }
 
   INLINE float* row(int, int row) const { return logits + (u64)(row - first_row) * stride; }

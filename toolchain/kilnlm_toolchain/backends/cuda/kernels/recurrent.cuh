@@ -152,7 +152,8 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
 
       // Guesses that start a run follow those of an earlier turn in the log.
       NO_UNROLL for (int first = run.first, end; first < run.end; first = end) {
-        if (Op::ROWS == 1 || part != staged_part || first >= staged + BATCH) stage(block, op, staged_part = part, staged = first);
+        if (Op::ROWS == 1 || part != staged_part || first >= staged + BATCH)
+          stage(block, op, staged_part = part, staged = first);
         sync_workers();  // and the log has been read
         end = min(staged + BATCH, run.end);
         float* out = block.activation(op.out[0], Op::HEADS * SIZE, 0) + head * SIZE + element;
@@ -184,7 +185,8 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
     INLINE void load(const Memory& memory, const PlacedOp& op, int row, int head, int first_element) {
       constexpr int ALL_KEYS = Op::KEY_HEADS * KEYS, VALUES = Op::HEADS * SIZE;
       const float* qkv = memory.activation(op.in[0], 2 * ALL_KEYS + VALUES, row);
-      const float* keys = qkv + (Op::SCANS ? VALUES + head / (Op::HEADS / Op::KEY_HEADS) * KEYS : ALL_KEYS + head % Op::KEY_HEADS * KEYS);
+      const float* keys = qkv +
+          (Op::SCANS ? VALUES + head / (Op::HEADS / Op::KEY_HEADS) * KEYS : ALL_KEYS + head % Op::KEY_HEADS * KEYS);
       UNROLL for (int k = 0; k < 2 * EACH; k++) {
         int i = k % EACH * 32 + lane();
         x[k / EACH][k % EACH] = i < KEYS ? __ldcg(keys + (k / EACH ? 0 : Op::SCANS ? ALL_KEYS : -ALL_KEYS) + i) : 0;
@@ -219,7 +221,8 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
     block.wait();
     if (warp() >= rows) return;
     Loaded own[OWN];
-    UNROLL for (int n = 0; n < OWN; n++) own[n].load(block, op, first_row + min(warp() + n * WARPS, rows - 1), head, part % PARTS * 32);
+    UNROLL for (int n = 0; n < OWN; n++)
+      own[n].load(block, op, first_row + min(warp() + n * WARPS, rows - 1), head, part % PARTS * 32);
     UNROLL for (int n = 0; n < OWN; n++) own[n].store(rate, bias, positions()[warp() + n * WARPS]);
   }
 
@@ -236,7 +239,8 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
     if (Op::SCANS) sums[0] = lanes_sum<CREW>(sums[0]);
     else lanes_sums<CREW>(sums);
     float change = (Op::SCANS ? value : fmaf(-decay, sums[1], value)) * at.strength;
-    UNROLL for (int i = 0; i < 4 * EACH; i++) state[i / 4][i % 4] = fmaf(keys[i / 4][i % 4], change, state[i / 4][i % 4] * decay);
+    UNROLL for (int i = 0; i < 4 * EACH; i++)
+      state[i / 4][i % 4] = fmaf(keys[i / 4][i % 4], change, state[i / 4][i % 4] * decay);
     float result = fmaf(change, at.overlap, decay * sums[0]);
     if (guess) {
       if (thread() < 32 * EACH) guess->key[thread()] = at.key[thread()];
@@ -250,7 +254,8 @@ template <class Op> struct DeltaRule : Recurrence<Op::HEADS * ceil_div(Op::SIZE,
   static INLINE void catch_up(const Guess& guess, float (&state)[EACH][4]) {
     float keys[EACH][4], change = __ldcg(guess.changes + thread() / CREW), decay = __ldcg(&guess.decay);
     UNROLL for (int n = 0; n < EACH; n++) load_four(guess.key + 32 * n + own_keys(), keys[n]);
-    UNROLL for (int i = 0; i < 4 * EACH; i++) state[i / 4][i % 4] = fmaf(keys[i / 4][i % 4], change, state[i / 4][i % 4] * decay);
+    UNROLL for (int i = 0; i < 4 * EACH; i++)
+      state[i / 4][i % 4] = fmaf(keys[i / 4][i % 4], change, state[i / 4][i % 4] * decay);
   }
 };
 

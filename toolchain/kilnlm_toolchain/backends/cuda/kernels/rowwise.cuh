@@ -85,7 +85,8 @@ template <class Op> struct Multiply : Elementwise<Op, Multiply<Op>> {
       x[n] = __ldcg(block.activation(op.in[0], Op::X_WIDTH, row) + op.window() + i);
       by[n] = __ldcg(block.activation(op.in[1], Op::BY_WIDTH, row) + (Op::BY_WIDTH > 1 ? i : 0));
     }
-    UNROLL for (int n = 0; n < Op::FOLDS; n++) sum = n ? fmaf(x[n], opened<Op::GATE>(by[n]), sum) : x[n] * opened<Op::GATE>(by[n]);
+    UNROLL for (int n = 0; n < Op::FOLDS; n++)
+      sum = n ? fmaf(x[n], opened<Op::GATE>(by[n]), sum) : x[n] * opened<Op::GATE>(by[n]);
     return sum;
   }
 };

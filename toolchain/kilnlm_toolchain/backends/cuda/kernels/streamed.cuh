@@ -87,7 +87,8 @@ template <class Op> struct StreamedGemv : Stage {
 
   template <class Use> static INLINE void for_each_task(const Block& block, int first_task, Use use) {
     for_each_row_group<FEW_ROWS>(block, [&](int first_row) {
-      NO_UNROLL for (int index = first_task, end = P::template needed_groups<TILES>(block) * SPLITS; index < end; index += block.blocks) {
+      NO_UNROLL for (int index = first_task, end = P::template needed_groups<TILES>(block) * SPLITS; index < end;
+          index += block.blocks) {
         Task task{index / SPLITS, index % SPLITS, first_row};
         P::template locate<TILES>(task.group, task.part, task.first_tile);
         task.rounds = ceil_div(ROUNDS - task.split, SPLITS);

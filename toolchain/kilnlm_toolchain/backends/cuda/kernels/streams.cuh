@@ -80,7 +80,8 @@ template <class Op> struct ReadStreams : Stage {
     bool is_share = Op::SHARES && tile == S::RANK_TILES;
     auto through = [&](auto format) {
       using Format = decltype(format);
-      const u8* from = memory.matrix((&op)[is_share ? 1 : 1 + Op::SHARES].matrix[0]) + (is_share ? task % S::COUNT : task) * (SPANS * Format::BYTES);
+      const u8* from = memory.matrix((&op)[is_share ? 1 : 1 + Op::SHARES].matrix[0]) +
+          (is_share ? task % S::COUNT : task) * (SPANS * Format::BYTES);
       NO_UNROLL for (int span = 0; span < SPANS; span += WARPS * STRIP<Format>)
         use(format, from + span * Format::BYTES, span, min(WARPS * STRIP<Format>, SPANS - span));
     };
@@ -163,7 +164,8 @@ template <class Op> struct MixStreams : Stage {
         block.activation(op.out[0], Op::WIDTH, block.first_row + row)[s * S::RUN + column] = streams[s];
       }
       block.activation((&op)[UP + 1].out[0], S::RUN, block.first_row + row)[column] = folded;
-      if (Op::SHARES && column < S::COUNT) block.activation((&op)[1].out[0], S::COUNT, block.first_row + row)[column] = share;
+      if (Op::SHARES && column < S::COUNT)
+        block.activation((&op)[1].out[0], S::COUNT, block.first_row + row)[column] = share;
     }
   }
 
@@ -199,7 +201,8 @@ template <class Op> struct MixStreams : Stage {
     if constexpr (HAS_RING) tile = block.ring.take(PIECE_BYTES) + stream * TILE_BYTES;
     typename Inputs::Sums sums;
     _Pragma("unroll 3") for (int n = 0; n < ceil_div(SPANS, PARTS); n++)
-      if (int span = n * PARTS + warp() / S::COUNT; span < SPANS) multiply_span<Format, Inputs>(tile + span * Format::BYTES, span, sums);
+      if (int span = n * PARTS + warp() / S::COUNT; span < SPANS)
+        multiply_span<Format, Inputs>(tile + span * Format::BYTES, span, sums);
     if constexpr (HAS_RING) block.ring.give_back();
     float* partial = (float*)(work_area() + Inputs::BYTES);
     Inputs::spill(sums, partial + warp() * ROWS * TILE);

@@ -33,7 +33,8 @@ KERNEL(LOAD_THREADS) load_texts(const int* tokens, const int* lengths, u8* state
       memory.aheads()[row] = length - 1 - position, memory.line(MARKS)[row] = segment;
     }
     for (int position = lane() * SEGMENT_ROWS; position < length; position += 32 * SEGMENT_ROWS)
-      memory.segments()[atomicAdd(&control.segments, 1)] = {start + position, min(SEGMENT_ROWS, length - position), start, position};
+      memory.segments()[atomicAdd(&control.segments, 1)] =
+          {start + position, min(SEGMENT_ROWS, length - position), start, position};
   }
   good = __syncthreads_and(good);
   if (threadIdx.x > 0) return;
