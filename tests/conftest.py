@@ -22,6 +22,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "large: slow, as it installs, emulates or exports much; runs only with --large"
     )
+    config.addinivalue_line("markers", "thorough: too slow for a software Vulkan device, unless asked for")
 
 
 def pytest_runtest_setup(item):

@@ -91,6 +91,9 @@ def export(
         _check_length("context", context, MAX_CONTEXT)
     if schedule is not None and kernels == "stock":
         raise UsageError("A schedule tunes the custom kernels. Drop --schedule or --kernels stock.")
+    for target in chosen_targets:
+        if kernels == "stock" and not traits_of(target.device).runs_stock_kernels:
+            raise UsageError(f"The target {target.name} has only custom kernels. Drop --kernels stock.")
     rules = EMPTY if schedule is None else read_schedule(Path(schedule))
     if cache_type == "q8_0" and (
         kernels == "stock"

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from kilnlm_runtime.bundle.manifest import Module
     from kilnlm_runtime.devices.interface import Device
 
-NAMES = ("cpu", "cuda")
+NAMES = ("cpu", "cuda", "vulkan")
 
 
 def device_name(architecture: str) -> str:

@@ -57,6 +57,10 @@ class Device(ABC):
     def add_ngrams(self, parameters: Any, ngrams: NGramFile) -> None:
         """Let the module reach the table, with no copy of it."""
 
+    def modules(self, instance: Any) -> list[Any]:
+        """Those that the module imports, besides IREE's."""
+        return []
+
     @abstractmethod
     def calling(self) -> AbstractContextManager[object]:
         """Surrounds each call of the module."""

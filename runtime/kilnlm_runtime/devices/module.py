@@ -52,7 +52,9 @@ class LoadedModule:
                 rt.create_io_parameters_module(instance, provider),
                 rt.create_hal_module(instance, owner.hal),
             )
-            self._context = Held(rt.VmContext(instance, [*imported, module]), owner)
+            self._context = Held(
+                rt.VmContext(instance, [*imported, *self.device.modules(instance), module]), owner
+            )
         except (*IREE_ERRORS, OSError) as error:
             if isinstance(error, PermissionError):
                 raise BundleError(f"Cannot read {error.filename}. Ask its owner for permission.") from None

@@ -24,7 +24,7 @@ class Pool:
         self.state, self._start, self._addresses = module.device.open_pool(
             lambda units: module.call("new_pool", units, int(lean))
         )
-        self._end = module.size_of(self.state) // UNIT
+        self._end = self._addresses.size // UNIT
         self._gaps = [(self._start, self._end)]  # in order
         self._pages: dict[int, tuple[int, list[float]]] = {}  # each one's units and claims
         self._pieces: Counter[int] = Counter()  # those that have memory, and how many pages lie in each

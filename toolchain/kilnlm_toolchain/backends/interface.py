@@ -78,6 +78,7 @@ class Traits:
     rounding: Callable[[Sequence[str]], Rounding]  # from a target's features
     missing_kernels: Callable[[Sequence[Op]], list[str]] = lambda ops: []
     compilers: tuple[str, ...] = ()  # the packages besides IREE that a module depends on
+    runs_stock_kernels: bool = True
 
 
 class Backend(Protocol):

@@ -69,6 +69,7 @@ _File = msgspec.defstruct(
     "File",
     [("format_version", int), *((device, tuple[Rule, ...], ()) for device in devices.NAMES)],
     forbid_unknown_fields=True,
+    omit_defaults=True,  # an earlier release would refuse a device that it does not know
 )
 
 

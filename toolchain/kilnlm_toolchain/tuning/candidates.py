@@ -63,6 +63,8 @@ def build_candidates(
         raise UsageError("Tuning times decoders only. For an encoder, compare schedules with `kilnlm bench`.")
     if manifest.kernels != "custom" or "kv" not in manifest.graphs:
         raise UsageError("Tuning times the custom kernels' KV graphs. Export with the default options.")
+    if "profile" not in bundle.module(target).plan.entry_points:
+        raise UsageError(f"The target {target} has no settings to tune. Name another with --target.")
     if compiler_version() != manifest.iree_version:
         raise UsageError(
             f"The bundle is for IREE {manifest.iree_version}. Run `kilnlm recompile` on it first."

@@ -14,7 +14,7 @@ from kilnlm_runtime.devices.addresses import GRANULE, Addresses
 from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.addresses import GpuAddresses
 from kilnlm_runtime.devices.interface import Device
-from kilnlm_runtime.devices.lifetime import Held, Owner
+from kilnlm_runtime.devices.lifetime import Held, Lent
 from kilnlm_runtime.devices.mailbox import Mailbox
 from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
@@ -23,18 +23,6 @@ _OLDEST_LEVEL = 70
 _DRIVER_BYTES = 512 << 20  # about what the driver takes for a context and its code
 _PINNED_BYTES = 8 << 20  # the logits of a few rows
 _ARGUMENT_BYTES = 64 << 10  # a chunk's rows, or a few rows' records or masks
-
-
-class _Lent(Held):
-    """A view of a pinned buffer, which goes back among the spare ones when the view is dropped."""
-
-    def __init__(self, view: Any, owner: Owner, buffer: Held, spare: list[Held]) -> None:
-        super().__init__(view, owner)
-        self._buffer, self._spare = buffer, spare
-
-    def __del__(self) -> None:
-        super().__del__()
-        self._spare.append(self._buffer)
 
 
 class Cuda(Device):
@@ -110,7 +98,7 @@ class Cuda(Device):
         buffer = spare.pop() if spare else self._pin(_ARGUMENT_BYTES)
         np.frombuffer(buffer.object.map(), np.int32, array.size)[:] = array.ravel()
         view = rt.HalBufferView(buffer.object, array.shape, rt.HalElementType.INT_32)
-        return _Lent(view, self.owner, buffer, spare)
+        return Lent(view, self.owner, buffer, spare)
 
     def readable(self, view: Any) -> Any:
         driver.bind_thread()

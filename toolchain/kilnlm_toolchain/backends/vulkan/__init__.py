@@ -1,0 +1,1 @@
+"""Kernels for any GPU with a Vulkan driver, in GLSL."""
