@@ -10,7 +10,7 @@ from kilnlm_toolchain.backends.target import Target
 # A device's name stands for this machine's.
 _LISTS = {device: import_module(f"kilnlm_toolchain.backends.{device}.targets") for device in devices.NAMES}
 _FIXED = {target.name: target for own in _LISTS.values() for target in own.TARGETS}
-TARGET_NAMES = (*_LISTS, *_FIXED)
+TARGET_NAMES = tuple(_LISTS | _FIXED)
 
 
 def resolve_target(name: str) -> Target:
