@@ -60,8 +60,9 @@ struct Q8_0 {
     return half_at(rows + i / 32 * 34) * (signed char)__ldcv(rows + i / 32 * 34 + 2 + i % 32);
   }
 };
-struct Q4_0 { static INLINE float at(const u8* rows,
-    int i) { return half_at(rows + i / 32 * 18) * (nibble(rows, i) - 8); } };
+struct Q4_0 {
+  static INLINE float at(const u8* rows, int i) { return half_at(rows + i / 32 * 18) * (nibble(rows, i) - 8); }
+};
 struct IQ4_NL {
   static INLINE float at(const u8* rows, int i) {
     int code = nibble(rows, i);
