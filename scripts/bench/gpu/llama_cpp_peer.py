@@ -6,7 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 _ON_THE_GPU = ("-ngl", "99", "-fa", "on")
+_CALL = re.compile(r"(\d+)\.(\d+)\.(\d+)\.(\d+) I batch_decode: n_tokens = (\d+)")
 
 
 def rates(
@@ -25,24 +28,16 @@ def rates(
 
 
 def embedding_rates(llama_embedding: Path, model: Path, texts: list[str]) -> dict[int, int]:
-    """Tokens/s by its own clock, for each size of call. The texts come four times, to hide its start."""
+    """Tokens/s for each size of call: the median, from the times at which it logs the start of each."""
     found = {}
     with tempfile.NamedTemporaryFile("w") as file:
-        print("\n".join(texts * 4), end="", file=file, flush=True)
+        print("\n".join(texts * 2), end="", file=file, flush=True)
         for size in (2048, 4096, 8192):
-            sizes = "-c", size, "-b", size, "-ub", size
-            log = _output(
-                llama_embedding,
-                model,
-                "-f",
-                file.name,
-                *sizes,
-                "-v",
-                "--embd-output-format",
-                "array",
-                log=True,
-            )
-            found[size] = round(float(re.findall(r"prompt eval time.* ([\d.]+) tokens per second", log)[-1]))
+            options = f"-c {size} -b {size} -ub {size} -lv 3 --log-timestamps --embd-output-format none"
+            log = _output(llama_embedding, model, "-f", file.name, *options.split(), log=True)
+            calls = np.array(_CALL.findall(log), float)
+            seconds = np.diff(calls[:, :4] @ [60, 1, 1e-3, 1e-6])
+            found[size] = round(np.median(calls[:-1, 4] / seconds))
     return found
 
 
