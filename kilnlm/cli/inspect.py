@@ -70,7 +70,7 @@ def _bundle(report: "BundleReport") -> Lines:
     for name, target in report.targets.items():
         plan = target.plan
         yield "", ""
-        yield "Target", f"{name} ({' '.join(target.features)})"
+        yield "Target", f"{name} ({' '.join(target.features)})" if target.features else name
         yield "Runs here", f"no. {target.obstacle}" if target.obstacle else "yes"
         yield from _types(target.types)
         yield (
