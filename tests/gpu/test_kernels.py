@@ -33,6 +33,9 @@ def tolerance(op, kind, cache_type):
     by_pair = {"Half2": 2e-3, "Brain2": 6e-3 if stages & {"Gemm", "MixCopies"} else 5e-5}
     if "MixStreams" in stages and not isinstance(op, Inject):
         return sum(by_pair.get(kind.constants[each], 2e-5) for each in ("DownPair", "UpPair"))
+    if "Gemm" in stages and kind.constants["SIDES"] == 2:
+        # Where the inputs' mean is not 0, Q4_K's rounded minimums gave 2.5e-3, as `as_in_a_gemm` predicts.
+        by_pair["Half2"] = 3e-3
     halves = kind.constants.values() if isinstance(op, Experts) else [kind.constants]
     return sum(by_pair.get(half.get("Pair"), 2e-5) for half in halves)
 

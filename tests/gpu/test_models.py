@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kilnlm
-from kilnlm_exporter.bundling.precision import stored_source
+from kilnlm_exporter.bundling.precision import StoredSource
 from kilnlm_exporter.verify.checks import verify
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.folder import Bundle
@@ -216,19 +216,15 @@ def test_blocks_that_never_come_end_in_an_error(load, name):
     built = load(name)
     engine = open_engine(built.bundle)
     expected = engine.decode([Row(1, 0, 0)], 3)
-    state = scratch_of(engine)
-    blocks = slice(at := built.program.state.places["control"], at + 4)
-    multiprocessors = state[blocks].view(np.int32)
+    at, memory = built.program.state.places["control"] + 8, engine.slots.pool._addresses  # Control::blocks
+    multiprocessors = scratch_of(engine)[at : at + 4].view(np.int32)
     if multiprocessors[0] >= built.program.gpu.blocks:
         pytest.skip("this GPU keeps the whole grid resident")
     assert multiprocessors[0] == torch.cuda.get_device_properties(0).multi_processor_count
-    multiprocessors[0] += 1000
-    engine.slots.pool._addresses.write(state)
+    memory.write(at, multiprocessors + 1000)
     with pytest.raises(kilnlm.DeviceError, match="gave up waiting"):
         engine.decode([Row(1, 0, 0)], 3)  # in a single step, idle blocks would end and make room for the rest
-    state = scratch_of(engine)
-    state[blocks].view(np.int32)[0] -= 1000
-    engine.slots.pool._addresses.write(state)
+    memory.write(at, multiprocessors)
     np.testing.assert_array_equal(engine.decode([Row(1, 0, 0)], 3), expected)
 
 
@@ -247,7 +243,7 @@ def test_without_scratch_the_direct_kernels_run(load, lean_engine, name):
 
 def changed_engine(built, folder, name, change):
     """An engine whose tensor `name` is `change` of the original, and the source of its weights."""
-    source = stored_source(built.model.source, backend.NATIVE_TYPES)
+    source = StoredSource(built.model.source, backend.NATIVE_TYPES)
     read, type = source.read, source.tensors[name].type
     source.read = lambda tensor, *rows: (
         quantize(change(dequantize(read(tensor, *rows), type)), type)

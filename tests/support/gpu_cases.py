@@ -96,7 +96,6 @@ _HYBRID = qwen35_keys(2, 4) | {"full_attention_interval": 2, "expert_shared_feed
 _SMALL_HYBRID = _HYBRID | qwen35_keys(2, 4, size=40) | _experts(5, 2, 96)
 _QWEN4 = _SMALL_HYBRID | qwen4_keys(64, 9, 48, 32) | ngram_keys(500, 2, 64)
 _WIDE_QWEN4 = _HYBRID | _experts(12, 3, 256) | qwen4_keys(320, 8, 256, 64) | ngram_keys(500, 4, 64)
-_WIDE_QWEN4["expert_shared_feed_forward_length"] = 256
 _PER_OP = [{"use": {"launch": "per_op"}}]
 _GEMMA4 = {
     **{

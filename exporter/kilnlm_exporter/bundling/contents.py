@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from kilnlm_exporter.bundling.modules import ModuleMaker, backend_for, file_for
-from kilnlm_exporter.bundling.precision import WIDENED_TYPE, stored_source
+from kilnlm_exporter.bundling.precision import WIDENED_TYPE, StoredSource
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import File, Module, NGramArchive
 from kilnlm_runtime.bundle.ngrams import NGrams
@@ -43,7 +43,7 @@ class Contents:
         for target in targets:
             backend = backend_for(target, kernels)
             if backend.ARCHIVE not in layouts:
-                stored = stored_source(source, backend.NATIVE_TYPES, self._weights)
+                stored = StoredSource(source, backend.NATIVE_TYPES, self._weights)
                 _tell_of_widening(stored.widened, target.device if kernels == "custom" else kernels)
                 step, own = step_of(stored.tensors), dict[str, list[Parameter]]()
                 for parameter in [*backend.parameters(step, stored), self._end_tokens]:

@@ -1,7 +1,7 @@
 """Decide the type in which each tensor is stored, and convert those that change."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 import numpy as np
@@ -38,8 +38,14 @@ def stored_type(tensor: Weight, native_types: Collection[str], weights: str = "n
 class StoredSource:
     """A source's tensors, in the types that a backend will store."""
 
-    def __init__(self, source: WeightSource, native_types: Collection[str], weights: str) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: WeightSource,
+        native_types: Collection[str],
+        weights: str = "native",
+        expand: Callable[[np.ndarray, str], np.ndarray] = dequantize,
+    ) -> None:
+        self._source, self._expand = source, expand
         self.tensors: Mapping[str, Weight] = {
             name: msgspec.structs.replace(tensor, type=stored_type(tensor, native_types, weights))
             for name, tensor in source.tensors.items()
@@ -60,7 +66,7 @@ class StoredSource:
         import ml_dtypes  # slow to import, and `inspect` never gets here
 
         floats = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-        values = dequantize(raw, given)
+        values = self._expand(raw, given)
         try:
             with np.errstate(over="raise"):
                 return values.astype(floats[wanted], copy=False).view(np.uint8)
@@ -68,12 +74,6 @@ class StoredSource:
             raise ExportError(
                 f"The tensor {name!r} has values too large for {wanted}. Export with --weights bf16."
             ) from None
-
-
-def stored_source(
-    source: WeightSource, native_types: Collection[str], weights: str = "native"
-) -> StoredSource:
-    return StoredSource(source, native_types, weights)
 
 
 def default_cache_type(tensors: Mapping[str, Weight]) -> CacheType:

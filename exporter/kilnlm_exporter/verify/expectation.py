@@ -10,7 +10,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from kilnlm_exporter.bundling.precision import stored_source
+from kilnlm_exporter.bundling.precision import StoredSource
 from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.verify.reference import Reference
 from kilnlm_exporter.verify.rounding import round_inputs
@@ -65,7 +65,7 @@ class Expectation:
         chooses = any(isinstance(op, Route | Index) for op in model.ops)
         self._quantile = 1 - _REROUTED_SHARE if chooses else 1.0
         if rounding.exact_types:
-            stored = stored_source(stored, rounding.exact_types)
+            stored = StoredSource(stored, rounding.exact_types, expand=rounding.expand)
         self._exact = Reference(model.config, model.source).trace(tokens, positions, drafts=drafts)
         noisy = Reference(
             model.config, stored, rounding=cache_type, round_input=partial(round_inputs, rounding)

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from kilnlm_exporter.bundling.precision import (
+    StoredSource,
     default_cache_type,
     is_table,
     is_vector,
-    stored_source,
     stored_type,
 )
 from kilnlm_exporter.gguf.file import GGUFFile
@@ -96,7 +96,7 @@ def inspect_gguf(path: Path) -> GGUFReport:
 
 def _memory(file: GGUFFile, blueprint: Blueprint, traits: Traits) -> Memory:
     context = min(blueprint.config.context, SLOT_CONTEXT)
-    tensors = stored_source(blueprint.survey.source(file), traits.native_types).tensors
+    tensors = StoredSource(blueprint.survey.source(file), traits.native_types).tensors
     state = traits.paging.state(blueprint.ops, default_cache_type(tensors))
     sizes = (
         each.size if is_vector(each) else traits.packed_bytes(each)

@@ -1,6 +1,6 @@
 """What a decoder's checks and an encoder's both do with the GGUF that a bundle came from."""
 
-from kilnlm_exporter.bundling.precision import stored_source
+from kilnlm_exporter.bundling.precision import StoredSource
 from kilnlm_exporter.models.architectures import SourceModel
 from kilnlm_exporter.verify.report import Report
 from kilnlm_runtime.bundle.manifest import Manifest
@@ -25,4 +25,4 @@ def check_origin(model: SourceModel, manifest: Manifest, report: Report, same_sh
 def as_stored(model: SourceModel, manifest: Manifest, step: Step) -> WeightSource:
     """The model's tensors, in the types that the bundle holds."""
     kept_types = {tensor.type for tensor in step.tensors if tensor.rows > 1}
-    return stored_source(model.source, kept_types, manifest.weights)
+    return StoredSource(model.source, kept_types, manifest.weights)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kilnlm_exporter.bundling.precision import stored_source
+from kilnlm_exporter.bundling.precision import StoredSource
 from kilnlm_exporter.convert.sources import find_source
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.models.ops import Call
@@ -48,7 +48,7 @@ def check_tower(
     if bundle.module(report.target).architecture == "x86_64" and types != {"F32"}:
         own = rounding.bits  # there a tower multiplies 16-bit integers, in attention too
         rounding = dataclasses.replace(rounding, bits=lambda type: min(own(type), 10))
-    stored = stored_source(tower.source, types, bundle.manifest.weights)
+    stored = StoredSource(tower.source, types, bundle.manifest.weights)
     span = sample_span(tower.images)
     wanted = reference_rows(tower.ops, tower.source, span)
     noise = _size(reference_rows(step.ops, stored, span, partial(round_inputs, rounding)) - wanted)

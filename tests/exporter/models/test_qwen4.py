@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import kilnlm
-from kilnlm_exporter.bundling.precision import stored_source
+from kilnlm_exporter.bundling.precision import StoredSource
 from kilnlm_exporter.convert.to_gguf import convert
 from kilnlm_exporter.gguf.file import GGUFFile
 from kilnlm_exporter.gguf.writer import Uint64s, write_gguf
@@ -143,7 +143,7 @@ def test_a_table_of_any_type_and_with_padding_is_kept_or_widened(tiny):
     for type, kept in [("BF16", "BF16"), ("Q4_0", "Q4_0"), ("Q5_1", "F16")]:
         raw = quantize(values, type)
         source = open_model(rewritten(tiny, tensors={TABLE: (type, values.shape, raw)})).source
-        stored = stored_source(source, ["F16"], "bf16")
+        stored = StoredSource(source, ["F16"], "bf16")
         assert stored.tensors["ngrams"].type == kept
         assert np.allclose(read_floats(stored, "ngrams"), dequantize(raw, type)[:-7], rtol=1e-3)
 

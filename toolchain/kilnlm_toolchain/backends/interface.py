@@ -15,7 +15,7 @@ from kilnlm_toolchain.backends.target import Target
 from kilnlm_toolchain.ir.paging import Paging
 from kilnlm_toolchain.ir.schedule import Overrides, Schedule, Shape
 from kilnlm_toolchain.ir.step import CacheType, Op, Step
-from kilnlm_toolchain.ir.tensors import Weight, WeightSource
+from kilnlm_toolchain.ir.tensors import Weight, WeightSource, dequantize
 
 SLOT_CONTEXT = 4096
 MAX_CONTEXT = 1 << 20
@@ -64,7 +64,8 @@ class Rounding:
     bits: Callable[[str], int]  # that are kept, for a type of matrix
     slack: float  # how many times that error a correct module may have; docs/verify.md has the measurements
     block: Callable[[str], int] | None = None  # if quantised matrices take integers: how many share a scale
-    exact_types: Collection[str] | None = None  # if not all; the rest are multiplied as F16
+    exact_types: Collection[str] | None = None  # if not all; the rest are multiplied as F16,
+    expand: Callable[[np.ndarray, str], np.ndarray] = dequantize  # from these values of their rows
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from kilnlm_exporter.bundling.precision import stored_source
+from kilnlm_exporter.bundling.precision import StoredSource
 from kilnlm_exporter.bundling.trace import trace_step
 from kilnlm_exporter.models.architectures import open_model
 from kilnlm_toolchain.backends.cuda import backend
@@ -16,7 +16,7 @@ def traced(tmp_path_factory):
     @functools.cache
     def trace(name, cache_type="f32"):
         model = open_model(EVERY_CASE[name].write(tmp_path_factory.mktemp(name) / "model.gguf"))
-        source = stored_source(model.source, backend.NATIVE_TYPES)
+        source = StoredSource(model.source, backend.NATIVE_TYPES)
         return model.config, source, trace_step(model.config, source.tensors, 32, cache_type)
 
     return trace

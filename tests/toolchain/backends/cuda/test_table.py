@@ -30,6 +30,14 @@ def test_packing_loses_nothing(type):
     np.testing.assert_array_equal(unpack(packed, matrix), dequantize(raw, type))
 
 
+@pytest.mark.parametrize("type", ["Q2_K", "Q4_K", "Q5_K"])
+def test_verify_expects_the_rounding_of_scales_and_minimums(type):
+    raw = random_rows(type, 37, 512, 0.1, np.random.default_rng(0))
+    exact = dequantize(raw, type)
+    rounded, plain = (np.std(each - exact) for each in (formats.as_in_a_gemm(raw, type), exact.astype("f2")))
+    assert plain < rounded < 3 * plain
+
+
 @pytest.mark.parametrize(
     "name", ["k_quants", "awkward", "gemma", "per_op", "sm_80", "hybrid_sm_80", "wide_heads", "qwen4_sm_70"]
 )

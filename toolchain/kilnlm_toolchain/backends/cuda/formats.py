@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.ir.tensors import Weight, dequantize
 from kilnlm_toolchain.weights import blocks
 from kilnlm_toolchain.weights.blocks import EACH_BYTE
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
@@ -44,6 +44,22 @@ def pack(matrix: Weight, raw: np.ndarray) -> np.ndarray:
     return np.concatenate(
         [np.ascontiguousarray(p).reshape(*p.shape[:2], -1).view(np.uint8) for p in planes], 2
     )
+
+
+def as_in_a_gemm(raw: np.ndarray, type: str) -> np.ndarray:
+    """GGML's rows as floats. A K-quant's scale and minimum are first rounded to f16, and nearly cancel."""
+    if type not in ("Q2_K", "Q4_K", "Q5_K"):
+        return dequantize(raw, type)
+    layout = blocks.LAYOUTS[type]
+    fields = layout.split(raw)
+    packed = fields["steps"]
+    steps = (packed & 15, packed >> 4) if type == "Q2_K" else blocks.steps_and_minimums(packed)
+    scales, minimums = (
+        (fields[name].view(np.float16) * own.astype(np.float16)).astype(np.float32)[..., None]
+        for name, own in zip(("scale", "minimum"), steps, strict=True)
+    )
+    codes = np.ascontiguousarray(layout.codes(fields)).view(np.uint8).reshape(*scales.shape[:3], -1)
+    return (codes * scales - minimums).reshape(len(raw), -1)
 
 
 def _arranged(rows: np.ndarray, axes: str, order: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kilnlm_runtime.bundle.abi import MAX_DRAFT
-from kilnlm_toolchain.backends.cuda.formats import FORMATS, packed_size
+from kilnlm_toolchain.backends.cuda.formats import FORMATS, as_in_a_gemm, packed_size
 from kilnlm_toolchain.backends.interface import FLOAT_TYPES, SUMMED_BITS, Rounding, Traits
 from kilnlm_toolchain.ir.paging import Paging
 from kilnlm_toolchain.ir.step import Attend, Convolve, DeltaRule, Experts, Index, Op, Scan, is_encoder
@@ -15,9 +15,9 @@ def _log_floats(keys: int, values: int) -> int:
 
 
 PAGING = Paging(64, head_multiple=16, rewind=MAX_DRAFT, log_floats=_log_floats)
-# As for many rows, which is the coarser. Those round a K-quant's scale and minimum too, which costs a bit.
-_BITS = {"F32": SUMMED_BITS, "BF16": 8, "Q2_K": 10, "Q4_K": 10, "Q5_K": 10}
-_ROUNDING = Rounding(lambda type: _BITS.get(type, 11), 1.4, exact_types=FLOAT_TYPES)
+# As for many rows, which is the coarser.
+_BITS = {"F32": SUMMED_BITS, "BF16": 8}
+_ROUNDING = Rounding(lambda type: _BITS.get(type, 11), 1.4, exact_types=FLOAT_TYPES, expand=as_in_a_gemm)
 MAX_HEAD_SIZE = 512  # a warp holds a head, 16 elements to a lane
 _MAX_USED_EXPERTS = 32  # a lane holds a choice
 _MAX_DELTA_SIZE = 256
