@@ -197,7 +197,7 @@ def test_qwen4_takes_its_streams_in_two_stages_and_opens_its_experts_early():
         kinds = [program.kind(index, m) for index in range(len(step.ops))]
         assert sum(kind.stages == ("ReadStreams", "MixStreams") for kind in kinds) == 9
         experts = next(kind.constants for kind in kinds if "Opening" in kind.constants)
-        assert experts["Opening"]["OVERLAPS"] and experts["Closing"]["COPIES"] == (8 if m == "1" else 64)
+        assert experts["Opening"]["OVERLAPS"] and not experts["Closing"]["OVERLAPS"]
 
 
 def test_mixtral_fits_the_shared_memory_of_every_target():
@@ -205,4 +205,4 @@ def test_mixtral_fits_the_shared_memory_of_every_target():
     step = trace_step(config, weights.tensors, 32, "f16")
     index = next(index for index, op in enumerate(step.ops) if isinstance(op, Experts))
     kinds = {level: Program(spec(step, level)).kind(index, "1") for level in CUDA_LEVELS}
-    assert [level for level, kind in kinds.items() if kind.constants["Closing"]["COPIES"] == 1] == [70, 75]
+    assert [level for level, kind in kinds.items() if not kind.constants["Closing"]["HOLDS_ALL"]] == [70, 75]

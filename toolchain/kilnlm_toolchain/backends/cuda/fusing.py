@@ -19,10 +19,9 @@ def fuse(table: Table, kinds: list[Kinds], gpu: Gpu) -> None:
     ops = [placed.op for placed in table.ops]
     for at, op in enumerate(ops):
         if isinstance(op, Experts) and _gives_only_the_residual(table.ops[at - 1], op):
-            for m in GEMV_ROWS:
-                opening = kinds[at][m].constants["Opening"]
-                assert isinstance(opening, dict)
-                opening["OVERLAPS"] = True
+            opening = kinds[at]["1"].constants["Opening"]  # which 2 to 8 rows share
+            assert isinstance(opening, dict)
+            opening["OVERLAPS"] = True
         if isinstance(op, Inject):
             _fuse_streams(op, ops[at + 1 :], kinds[at:], gpu)
         if at and _is_prepared(op, kinds[at]["9+"], ops[at - 1], kinds[at - 1]["9+"]):

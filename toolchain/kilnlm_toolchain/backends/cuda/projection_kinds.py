@@ -15,7 +15,6 @@ from kilnlm_toolchain.ir.step import Activation, Experts, Head, Linear, Project,
 GEMV_ROWS: dict[Rows, int] = {"1": 1, "2-8": FEW_ROWS}
 _MOST_SPLIT_TILES = 8
 _FEW_TILES = 4  # such a matrix runs beside a large one, which leaves it only a few blocks
-_MOST_HELD_COPIES = 64  # each has a bit in a mask
 _SMALL_GROUP = 20  # rows for each expert, on average, that nearly always fit a task of half the size
 _TASK_START_TILES = 0.5  # starting a streamed task takes about as long as so many tiles of weights
 
@@ -50,45 +49,32 @@ def expert_kinds(op: Experts, step: Step, chunk: int, gpu: Gpu, schedule: Schedu
         "Opening": Project(outs=(hidden,), x=op.x, norm=op.norm, linears=tuple(opening), gate=op.gate),
         "Closing": Project(outs=(op.out,), x=hidden, linears=(down,)),
     }
-    constants: dict[str, Constants] = {}
-    for name, half in halves.items():
-        constants[name] = _projection(half, choose(half, "9+", gpu, schedule), gpu)
-        constants[name].update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual))
-    input_bytes = {
-        name: formats.spans(half.x.width) * formats.SPAN * (2 if constants[name]["Pair"] == "Half2" else 4)
-        for name, half in halves.items()
-    }
-    kinds = {}
-    for m, rows in GEMV_ROWS.items():
-        held: Constants = {
-            name: own | {"COPIES": _held_copies(op, name, input_bytes[name], rows, gpu), "OVERLAPS": False}
-            for name, own in constants.items()
-        }
-        kinds[m] = Kind(("RowExperts.Opening", "RowExperts.Closing"), held, TYPICAL_BLOCKS)
-    exact = {name: "Float" * (own["Pair"] == "Float2") for name, own in constants.items()}
-    small = not any(exact.values()) and chunk * op.used <= _SMALL_GROUP * op.count
-    sizes: Constants = {"GROUP_ROWS": memory.GROUP_ROWS // (1 + small), "FIXED_SPLITS": 1}
-    gemms = (stage for name in halves for stage in (f"Prepare.{name}", f"Grouped{exact[name]}Gemm.{name}"))
-    many = Kind(
-        ("GroupRows.Opening", *gemms, "MixCopies.Closing"),
-        {name: own | sizes for name, own in constants.items()},
-        input_bytes=memory.grouped_rows(step, chunk) * max(input_bytes.values()),
-    )
-    return kinds | {"9+": many}
-
-
-def _held_copies(op: Experts, half: str, input_bytes: int, rows: int, gpu: Gpu) -> int:
-    """For how many choices of up to `rows` rows the inputs lie in shared memory together."""
-    # The rest of it is for a piece of weights, the sums and the scales.
+    # The rest of shared memory is for a piece of weights, the sums and the scales.
     room = gpu.shared_bytes - (48 if gpu.roomy else 40 if gpu.tensor_cores else 4) * KIB
-    if input_bytes > room:
+    knobs = {name: choose(half, "9+", gpu, schedule) for name, half in halves.items()}
+    exact = {name: "Float" * (own.arithmetic == "f32") for name, own in knobs.items()}
+    small = not any(exact.values()) and chunk * op.used <= _SMALL_GROUP * op.count
+    constants: Constants = {}
+    grouped, row_bytes = ["GroupRows.Opening"], {}
+    for name, half in halves.items():
+        constants[name] = own = _projection(half, knobs[name], gpu)
+        own.update(ROUTING=name.upper(), COUNT=op.count, USED=op.used, ADDS=bool(op.residual), FIXED_SPLITS=1)
+        own.update(GROUP_ROWS=memory.GROUP_ROWS // (1 + small), OVERLAPS=False)
+        grouped += [f"Prepare.{name}", f"Grouped{exact[name]}Gemm.{name}"]
+        row_bytes[name] = formats.spans(half.x.width) * formats.SPAN * (2 if own["Pair"] == "Half2" else 4)
+        own["HOLDS_ALL"] = row_bytes[name] * op.used <= room
+    if max(row_bytes.values()) > room:
         raise UnsupportedModelError(
             f"This model's experts are too wide for the shared memory of sm_{gpu.level}. "
             "Export it for a CPU (--target cpu)."
         )
-    row_bytes = input_bytes * (op.used if half == "Closing" else 1)
-    together = min(rows, gpu.panel_bytes // row_bytes, _MOST_HELD_COPIES // op.used)
-    return max(together, 1) * op.used if row_bytes <= room else 1
+    few = Kind(("RowExperts.Opening", "RowExperts.Closing"), constants, TYPICAL_BLOCKS)
+    input_bytes = memory.grouped_rows(step, chunk) * max(row_bytes.values())
+    return {
+        "1": few,
+        "2-8": few,
+        "9+": Kind((*grouped, "MixCopies.Closing"), constants, input_bytes=input_bytes),
+    }
 
 
 def _outputs(op: Project | Head) -> list[int]:

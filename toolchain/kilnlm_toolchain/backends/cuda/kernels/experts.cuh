@@ -1,14 +1,10 @@
-// One half of a mixture of experts, for up to 8 rows. A row has a copy for each of its choices, and the first copy that
-// chose an expert leads: the weights are fetched for it alone, and serve all that chose the same. Each product is
-// that of one row by itself, so it has the same bits beside any others.
-//
-// An opening task is one tile for one copy. A closing task is one tile for all copies, of which a team takes one at a time.
-// A piece in the ring has a run of spans for each team, cut into strips for its warps. A copy that does not lead leaves
-// its run empty, so the pieces are the same for any routes, and no warp can wait for one that never comes.
+// One half of a mixture of experts, a row at a time. To a row, its experts are one wide feed-forward layer: the
+// opening half has the tiles of them all, and a tile of the closing half goes through the columns of them all.
 //
 // The fetching warp must wait for the routes. From then on it runs ahead again, into the closing half.
+// A piece in the ring is a run of one expert's spans. It is cut into strips, which are dealt out to the warps.
 //
-// Work area: the panel | squares[ROWS][WARPS] | partial sums [2 turns][INPUTS][SIDES][TEAM][TILE]
+// Work area: the panel | squares[WARPS] | partial sums [2 turns][SIDES][WARPS][TILE]
 #pragma once
 #include "code_product.cuh"
 #include "gemm.cuh"
@@ -20,54 +16,20 @@
 template <class Op> using GroupedGemm = OverGroups<TensorGemm<Op, Op::GROUP_ROWS, 2>>;
 template <class Op> using GroupedFloatGemm = OverGroups<FloatGemm<Op>>;
 
-// The choices of up to Op::COPIES copies, from the block's `first` on. A whole warp asks.
-template <class Op> struct Choices {
-  static constexpr int EACH = ceil_div(Op::COPIES, 32);
-  int first, count, experts[EACH];  // a lane has every 32nd copy's; -1 past the last
-  float shares[EACH];
-
-  INLINE Choices(const Block& block, const PlacedOp& op, int first)
-      : first(first), count(min(Op::COPIES, block.rows() * Op::USED - first)) {
-    UNROLL for (int n = 0, own = lane(); n < EACH; n++, own += 32) {
-      int copy = first + min(own, count - 1), row = block.first_row + copy / Op::USED;
-      int expert = chosen_expert<Op>(block, op, row, copy % Op::USED);
-      experts[n] = own < count ? expert : -1, shares[n] = chosen_share<Op>(block, op, row, copy % Op::USED);
-    }
-  }
-
-  INLINE int expert(int copy) const { return of(experts, copy); }
-  INLINE float share(int copy) const { return of(shares, copy); }
-
-  // A bit for each copy that this one leads.
-  INLINE u64 led_by(int copy) const {
-    if (Op::COPIES <= Op::USED) return copy < count ? 1u << copy : 0;
-    int chosen = expert(copy);
-    u64 alike = 0;
-    UNROLL for (int n = 0; n < EACH; n++) alike |= (u64)__ballot_sync(ALL_LANES, experts[n] == chosen) << 32 * n;
-    return copy < count && __ffsll(alike) == copy + 1 ? alike : 0;
-  }
-
- private:
-  template <class T> static INLINE T of(const T (&values)[EACH], int copy) {
-    T low = __shfl_sync(ALL_LANES, values[0], copy), high = EACH > 1 ? __shfl_sync(ALL_LANES, values[EACH - 1], copy) : low;
-    return copy < 32 ? low : high;
-  }
-};
-
 template <class Op> struct RowExperts : Stage {
   using P = Projection<Op>;
   static constexpr bool CLOSES = Op::ROUTING == CLOSING, OVERLAPS = Op::OVERLAPS;
-  static constexpr int SIDES = P::SIDES, SPANS = P::SPANS, TILES = P::tiles(0), USED = Op::USED;
-  // The panel holds the inputs of Op::COPIES copies: those of whole rows, or of just one if a row's would not fit.
-  static constexpr int ROWS = ceil_div(Op::COPIES, USED), ROW_INPUTS = CLOSES ? least(Op::COPIES, USED) : 1;
-  static constexpr int TEAM = most(1, WARPS / power_of_two_above(ROW_INPUTS)), TEAMS = WARPS / TEAM;
-  static constexpr int INPUTS = ROWS * ROW_INPUTS, PARTIALS = INPUTS * SIDES * TEAM * TILE;
-  using Inputs = Panel<typename Op::Pair, 1, INPUTS * SPANS>;
+  static constexpr int SIDES = P::SIDES, SPANS = P::SPANS, TILES = P::tiles(0);
+  static constexpr int INPUTS = CLOSES ? Op::USED : 1, ROW_TASKS = CLOSES ? TILES : Op::USED * TILES;
+  static constexpr int HELD = Op::HOLDS_ALL ? INPUTS : 1;  // in the panel; the others are staged again for each tile
+  using Inputs = Panel<typename Op::Pair, 1, HELD * SPANS>;
+  using Sums = typename Inputs::Sums;
+  static constexpr int LANE_SUMS = is_one_row_of_halves<Inputs> ? 4 : 1;  // the splits of code_product.cuh cost the least
 
   template <class Format> static constexpr int STRIP = least(4, power_of_two_below(Op::WARP_PIECE_BYTES / Format::BYTES));
-  template <class Format> static constexpr int PIECE = TEAMS * least(TEAM * STRIP<Format>, SPANS) * Format::BYTES;
+  template <class Format> static constexpr int PIECE = least(WARPS * STRIP<Format>, SPANS) * Format::BYTES;
   static constexpr int PIECE_BYTES = most(PIECE<typename Op::Format0>, PIECE<typename Op::Format1>);
-  static constexpr int WORK_BYTES = Inputs::BYTES + (ROWS * WARPS + 2 * PARTIALS) * 4;
+  static constexpr int WORK_BYTES = Inputs::BYTES + 4 * WARPS + 2 * SIDES * WARPS * TILE * 4;
 
   // Every block takes a share, so that each fetching warp has seen the routes before the closing half.
   static INLINE int tasks(const Block& block, const PlacedOp&) { return block.blocks; }
@@ -76,157 +38,147 @@ template <class Op> struct RowExperts : Stage {
     P::prefetch_norm(block, op);
     if (!CLOSES && lane() == 0) block.poll();
     __syncwarp();
-    for_each_batch(block, share, [&](int first) {
-      Choices<Op> choices(block, op, first);
-      for_each_task(block, share, choices, [&](int tile, int from, int to) {
-        for_each_piece(from, to, [&](auto format, int side, int copy, int span, int spans) {
-          using Format = decltype(format);
-          int expert = choices.expert(copy + lane() % TEAMS);
-          u32 leaders = 0;
-          UNROLL for (int team = 0; team < TEAMS; team++) leaders |= (choices.led_by(copy + team) != 0) << team;
-          block.ring.gather<TEAMS>(P::template tile_at<Format>(block, op, side, tile) + span * Format::BYTES,
-                                   (u64)TILES * SPANS * Format::BYTES, spans * Format::BYTES, {leaders, expert});
+    for_each_row(block, share, [&](int row, int task, int end) {
+      Routes routes(block, op, row);
+      NO_UNROLL for (; task < end; task++)
+        for_each_piece(block, op, routes, task, [&](auto format, int, const u8* from, int, int spans) {
+          block.ring.fetch<1>(from, 0, spans * decltype(format)::BYTES, 1, 1, RING_SLOTS);
         });
-      });
     });
   }
 
   static INLINE void run(Block& block, const PlacedOp& op, int share) {
-    int turn = 0;
-    if (!has_tasks(share)) block.wait();  // it may not arrive early
-    for_each_batch(block, share, [&](int first) {
-      block.wait();
-      Choices<Op> choices(block, op, first);
-      stage(block, op, choices);
-      for_each_task(block, share, choices, [&](int tile, int from, int to) {
-        float* partial = warp_squares() + ROWS * WARPS + (turn ^= 1) * PARTIALS;
-        for_each_piece(from, to, [&](auto format, int side, int copy, int span, int spans) {
-          using Format = decltype(format);
-          int team = TEAMS > 1 ? warp() / TEAM : 0, seat = (warp() + side * TEAM / 2) % TEAM;  // for narrow inputs
-          const u8* run;
-          if constexpr (HAS_RING) run = block.ring.take(TEAMS * spans * Format::BYTES) + team * spans * Format::BYTES;
-          else run = P::template tile_at<Format>(block, op, side, tile, choices.expert(copy + team)) + span * Format::BYTES;
-          NO_UNROLL for (u64 led = choices.led_by(copy + team); led; led = ROWS > 1 ? led & led - 1 : 0) {
-            int input = (ROWS > 1 ? __ffsll(led) - 1 : copy + team) / (CLOSES ? 1 : USED);
-            auto sums = multiply<Format>(run, input * SPANS + span, spans, seat);
-            Inputs::spill(sums, partial + ((input * SIDES + side) * TEAM + seat) * TILE, span > 0);
-          }
-          if constexpr (HAS_RING) block.ring.give_back();
+    int turn = 0, dealt = 0;
+    for_each_row(block, share, [&](int row, int task, int end) {
+      Routes routes = stage(block, op, row, 0);
+      int held = 0;
+      NO_UNROLL for (; task < end; task++) {
+        Sums sums[SIDES];
+        int seat = warp() - dealt & WARPS - 1;  // so that the order of a task's sums does not follow earlier tasks
+        for_each_piece(block, op, routes, task, [&](auto format, int side, const u8* from, int span, int spans) {
+          if (HELD < INPUTS && span / SPANS != held) stage(block, op, row, held = span / SPANS);
+          multiply<decltype(format)>(block.ring, from, span - held * SPANS, spans, dealt, sums[side]);
         });
+        float* partial = warp_squares() + WARPS + (turn ^= 1) * SIDES * WARPS * TILE;
+        UNROLL for (int side = 0; side < SIDES; side++) {
+          if constexpr (LANE_SUMS > 1)
+            UNROLL for (int r = 0; r < 2; r++) sums[side].all[2 * r] = lanes_sum<4>(sums[side].all[2 * r]);
+          Inputs::spill(sums[side], partial + (side * WARPS + seat) * TILE);
+        }
         sync_workers();
-        if constexpr (CLOSES) close(block, op, choices, tile, partial);
-        else open(block, op, choices, tile, from, partial);
-      });
+        if (warp() == 0) finish(block, op, routes, row, task, partial);
+      }
     });
+    if (first_task(block, share) == first_task(block, share + 1)) block.wait();  // it may not arrive early
   }
 
  private:
+  // Lane c has choice c.
+  struct Routes {
+    int experts;
+    float shares;
+
+    INLINE Routes(const Memory& memory, const PlacedOp& op, int row)
+        : experts(chosen_expert<Op>(memory, op, row, min(lane(), Op::USED - 1))),
+          shares(chosen_share<Op>(memory, op, row, min(lane(), Op::USED - 1))) {}
+
+    INLINE int expert(int choice) const { return __shfl_sync(ALL_LANES, experts, choice); }
+    INLINE float share(int choice) const { return __shfl_sync(ALL_LANES, shares, choice); }
+  };
+
   static INLINE float* warp_squares() { return (float*)(work_area() + Inputs::BYTES); }
+  static INLINE int first_copy(const Block& block, int row) { return (row - block.first_row) * Op::USED; }
 
-  // ---- The order of the work, which the fetching warp and the workers must agree on
-
-  static INLINE bool has_tasks(int share) { return share < (CLOSES ? 1 : Op::COPIES) * TILES; }
-
-  template <class Use> static INLINE void for_each_batch(const Block& block, int share, Use use) {
-    NO_UNROLL for (int first = 0; has_tasks(share) && first < block.rows() * USED; first += Op::COPIES) use(first);
+  // A block takes neighbouring tasks, as those share their inputs.
+  static INLINE int first_task(const Block& block, int share) {
+    return (u32)(block.rows() * ROW_TASKS * share) / (u32)block.blocks;
   }
 
-  // Calls use(tile, first copy, end). A block meets many experts, as those differ in how many copies they serve.
-  template <class Use> static INLINE void for_each_task(const Block& block, int task, const Choices<Op>& choices, Use use) {
-    NO_UNROLL for (; task < (CLOSES ? 1 : choices.count) * TILES; task += block.blocks)
-      use(task % TILES, CLOSES ? 0 : task / TILES, CLOSES ? choices.count : task / TILES + 1);
+  // Calls use(row, first task, end), with the tasks counted within the row.
+  template <class Use> static INLINE void for_each_row(const Block& block, int share, Use use) {
+    int task = first_task(block, share), end = first_task(block, share + 1);
+    NO_UNROLL while (task < end) {
+      int done = task / ROW_TASKS * ROW_TASKS;
+      use(block.first_row + task / ROW_TASKS, task - done, min(end - done, ROW_TASKS));
+      task = done + ROW_TASKS;
+    }
   }
 
-  // Calls use(format, side, the first team's copy, first span, spans).
-  template <class Use> static INLINE void for_each_piece(int copy, int end, Use use) {
-    NO_UNROLL do {
-      UNROLL for (int side = 0; side < SIDES; side++) {
-        P::with_format(side, [&](auto format) {
-          constexpr int FULL = TEAM * STRIP<decltype(format)>;
+  // Calls use(format, side, weights, their first span among all inputs, spans).
+  template <class Use>
+  static INLINE void for_each_piece(const Memory& memory, const PlacedOp& op, const Routes& routes, int task, Use use) {
+    UNROLL for (int side = 0; side < SIDES; side++) {
+      P::with_format(side, [&](auto format) {
+        using Format = decltype(format);
+        constexpr int FULL = WARPS * STRIP<Format>;
+        NO_UNROLL for (int input = 0; input < INPUTS; input++) {
+          int expert = routes.expert(CLOSES ? input : task / TILES);
+          const u8* tile = P::template tile_at<Format>(memory, op, side, task % TILES, expert);
           NO_UNROLL for (int span = 0; span < SPANS; span += FULL)
-            use(format, side, copy, span, SPANS % FULL ? min(FULL, SPANS - span) : FULL);
-        });
-      }
-    } while (CLOSES && (copy += TEAMS) < end);
+            use(format, side, tile + span * Format::BYTES, input * SPANS + span, min(FULL, SPANS - span));
+        }
+      });
+    }
   }
 
-  // ---- The stages of a task
-
-  static INLINE void stage(const Block& block, const PlacedOp& op, const Choices<Op>& choices) {
-    constexpr int ALL = ROW_INPUTS * SPANS * QUADS, LOADS = ceil_div(ALL, THREADS);  // of a row
-    constexpr int BATCH = least(8, LOADS), TOGETHER = least(ROWS, most(1, 16 / LOADS));
-    const float* inputs = P::input(block, op, CLOSES ? choices.first : block.first_row + choices.first / USED);
-    int rows = ROWS == 1 ? 1 : choices.count / USED;
-    NO_UNROLL for (int first = 0; first < rows; first += TOGETHER) {
-      float squares[TOGETHER] = {};
-      NO_UNROLL for (int done = 0; done < ALL; done += BATCH * THREADS) {
-        float x[TOGETHER][BATCH][4], weights[BATCH][4] = {};
-        UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
-          if (Op::NORM) load_four_weights(block.vector(op.norm[0]) + min(i, ALL - 1) * 4, weights[n]);
-          UNROLL for (int r = 0; r < TOGETHER; r++)
-            load_four(inputs + (min(first + r, rows - 1) * ALL + min(i, ALL - 1)) * 4, x[r][n]);
-        }
-        UNROLL for (int r = 0; r < TOGETHER; r++) {
-          if (first + r >= rows) break;
-          UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
-            UNROLL for (int e = 0; e < 4; e++) x[r][n][e] = i < ALL ? x[r][n][e] : 0;
-            P::weigh(x[r][n], weights[n], min(i, ALL - 1) % (SPANS * QUADS) * 4, squares[r]);
-            Inputs::store(work_area(), 0, (first + r) * ALL + i, x[r][n], i < ALL);
-          }
-        }
+  // The closing half takes each expert's hidden values times its share.
+  static INLINE Routes stage(Block& block, const PlacedOp& op, int row, int first_input) {
+    constexpr int ROW_QUADS = SPANS * QUADS, ALL = HELD * ROW_QUADS, BATCH = least(8, ceil_div(ALL, THREADS));
+    const float* inputs = P::input(block, op, CLOSES ? first_copy(block, row) + first_input : row);
+    block.wait();
+    Routes routes(block, op, row);
+    float squares = 0;
+    NO_UNROLL for (int done = 0; done < ALL; done += BATCH * THREADS) {
+      float x[BATCH][4], weights[BATCH][4] = {};
+      UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
+        load_four(inputs + min(i, ALL - 1) * 4, x[n]);
+        if (Op::NORM) load_four_weights(block.vector(op.norm[0]) + min(i, ALL - 1) * 4, weights[n]);
       }
-      UNROLL for (int r = 0; Op::NORM && r < TOGETHER; r++)
-        if (float sum = lanes_sum<32>(squares[r]); lane() == 0 && first + r < rows)
-          warp_squares()[(first + r) * WARPS + warp()] = sum;
+      UNROLL for (int n = 0, i = done + thread(); n < BATCH; n++, i += THREADS) {
+        float share = CLOSES ? routes.share(first_input + min(i / ROW_QUADS, HELD - 1)) : 1;
+        UNROLL for (int e = 0; e < 4; e++) x[n][e] = i < ALL ? x[n][e] * share : 0;
+        P::weigh(x[n], weights[n], min(i, ALL - 1) % ROW_QUADS * 4, squares);
+        Inputs::store(work_area(), 0, i, x[n], i < ALL);
+      }
     }
+    if (Op::NORM && (squares = lanes_sum<32>(squares), lane() == 0)) warp_squares()[warp()] = squares;
     sync_workers();
+    return routes;
   }
 
-  template <class Format> static INLINE typename Inputs::Sums multiply(const u8* run, int first_span, int spans, int seat) {
-    typename Inputs::Sums sums;
-    int own = seat * STRIP<Format>;
+  template <class Format>
+  static INLINE void multiply(Ring& ring, const u8* piece, int first_span, int spans, int& dealt, Sums& sums) {
+    if constexpr (HAS_RING) piece = ring.take(spans * Format::BYTES);
+    int own = (warp() - dealt & WARPS - 1) * STRIP<Format>;
+    dealt += ceil_div(spans, STRIP<Format>);
     if (own + STRIP<Format> <= spans) {
-      multiply_spans<Format, Inputs, STRIP<Format>, 1>(run + own * Format::BYTES, first_span + own, sums);
+      multiply_spans<Format, Inputs, STRIP<Format>, 1, LANE_SUMS>(piece + own * Format::BYTES, first_span + own, sums);
     } else if (SPANS % STRIP<Format>) {
-      NO_UNROLL for (; own < spans; own++) multiply_span<Format, Inputs>(run + own * Format::BYTES, first_span + own, sums);
+      NO_UNROLL for (; own < spans; own++)
+        multiply_span<Format, Inputs, LANE_SUMS>(piece + own * Format::BYTES, first_span + own, sums);
     }
-    return sums;
+    if constexpr (HAS_RING) ring.give_back();
   }
 
-  static INLINE float total(const float* partial, int input, int side) {
-    float sum = 0;
-    UNROLL for (int seat = 0; seat < TEAM; seat++)
-      sum += partial[((input * SIDES + side) * TEAM + seat) * TILE + lane() % TILE];
-    return sum;
-  }
-
-  // A warp takes a row, if that has a copy which `leader` leads.
-  static INLINE void open(const Block& block, const PlacedOp& op, const Choices<Op>& choices, int tile, int leader,
-                          const float* partial) {
-    int row = warp(), n = tile * TILE + lane() % TILE;
-    if (row >= ROWS) return;
-    u32 own = choices.led_by(leader) >> row * USED & (1ull << USED) - 1;
-    if (!own) return;
-    float squares = 0, sums[SIDES];
-    UNROLL for (int w = 0; Op::NORM && w < WARPS; w++) squares += warp_squares()[row * WARPS + w];
-    UNROLL for (int side = 0; side < SIDES; side++) sums[side] = total(partial, row, side) * P::norm_scale(squares);
-    float value = P::value(block, op, 0, min(n, Op::N0 - 1), sums, choices.expert(leader));
-    if (lane() < TILE && n < Op::N0) P::output(block, op, 0, choices.first + row * USED + __ffs(own) - 1)[n] = value;
-  }
-
-  // Half a warp takes a row, and adds its copies in the order of its choices.
-  static INLINE void close(const Block& block, const PlacedOp& op, const Choices<Op>& choices, int tile,
-      const float* partial) {
-    int rows = ROWS == 1 ? 1 : choices.count / USED, row = min(thread() / TILE, rows - 1), n = tile * TILE + lane() % TILE;
-    if (2 * warp() >= rows) return;
-    float sum = 0;
-    UNROLL for (int choice = 0, copy = row * ROW_INPUTS; choice < ROW_INPUTS; choice++, copy++) {
-      float bias = Op::BIAS ? P::bias(block, op, 0, min(n, Op::N0 - 1), choices.expert(copy)) : 0;
-      sum = fmaf(total(partial, copy, 0) + bias, choices.share(copy), sum);
+  static INLINE void finish(const Block& block, const PlacedOp& op, const Routes& routes, int row, int task,
+                            const float* partial) {
+    int n = task % TILES * TILE + lane() % TILE, safe = min(n, Op::N0 - 1);
+    bool real = lane() < TILE && n < Op::N0;
+    float squares = 0, sums[SIDES] = {};
+    UNROLL for (int w = 0; Op::NORM && w < WARPS; w++) squares += warp_squares()[w];
+    UNROLL for (int side = 0; side < SIDES; side++) {
+      UNROLL for (int w = 0; w < WARPS; w++) sums[side] += partial[(side * WARPS + w) * TILE + lane() % TILE];
+      sums[side] *= P::norm_scale(squares);
     }
-    float* out = block.activation(op.out[0], Op::N0, block.first_row + choices.first / USED + row) + n;
-    if (thread() >= rows * TILE || n >= Op::N0) return;
-    if (Op::ADDS || choices.first % USED) atomicAdd(out, sum);
-    else *out = sum;
+    if constexpr (CLOSES) {
+      UNROLL for (int choice = 0; Op::BIAS && choice < Op::USED; choice++)
+        sums[0] += routes.share(choice) * P::bias(block, op, 0, safe, routes.expert(choice));
+      float* out = block.activation(op.out[0], Op::N0, row) + n;
+      if (real && Op::ADDS) atomicAdd(out, sums[0]);
+      else if (real) *out = sums[0];
+    } else {
+      float value = P::value(block, op, 0, safe, sums, routes.expert(task / TILES));
+      if (real) P::output(block, op, 0, first_copy(block, row) + task / TILES)[n] = value;
+    }
   }
 };

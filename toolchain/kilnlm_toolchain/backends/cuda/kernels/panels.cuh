@@ -2,7 +2,6 @@
 //
 // `store` takes a quad, four neighbouring inputs of a row; whole warps call it, each with two spans.
 // `multiply` adds one span's products to a warp's sums, and `spill` writes those as float[SPLITS][ROWS][TILE].
-// One row's can be added to what is there.
 // Rows that were never stored give rubbish in their own sums only.
 #pragma once
 #include "operands.cuh"
@@ -20,10 +19,9 @@ template <int ROWS, int SPANS> struct TensorPanel {
   static constexpr int PLANE_BYTES = ROWS * ROW_BYTES;
   struct Sums { float all[4] = {}; };
 
-  template <int SPLITS = 1> static INLINE void spill(const Sums& sums, float* to, bool adds = false) {
+  template <int SPLITS = 1> static INLINE void spill(const Sums& sums, float* to) {
     if (ROWS > 1) spill_fragment(sums.all, to);
-    else if (to += lane_quarter() * TILE + lane_row(); lane_quarter() < SPLITS)
-      UNROLL for (int r = 0; r < 2; r++) to[8 * r] = adds ? to[8 * r] + sums.all[2 * r] : sums.all[2 * r];
+    else if (to += lane_quarter() * TILE + lane_row(); lane_quarter() < SPLITS) to[0] = sums.all[0], to[8] = sums.all[2];
   }
 
   static INLINE void store_plane(u8* plane, int row, int quad, uint2 values) {
@@ -105,10 +103,10 @@ template <int ROWS, int SPANS> struct Panel<Float2, ROWS, SPANS> {
     }
   }
 
-  template <int SPLITS = 1> static INLINE void spill(const Sums& sums, float* to, bool adds = false) {
+  template <int SPLITS = 1> static INLINE void spill(const Sums& sums, float* to) {
     UNROLL for (int i = 0; i < 2 * ROWS; i++) {
-      float sum = lanes_sum<4>(sums.all[i / 2][i % 2]), &own = to[i / 2 * TILE + lane_row() + i % 2 * 8];
-      if (lane_quarter() == 0) own = adds ? own + sum : sum;
+      float sum = lanes_sum<4>(sums.all[i / 2][i % 2]);
+      if (lane_quarter() == 0) to[i / 2 * TILE + lane_row() + i % 2 * 8] = sum;
     }
   }
 };

@@ -13,24 +13,6 @@ constexpr int RING_SLOTS = 16, WORK_AREA_AT = 1024;  // wgmma's operands need th
 
 INLINE u8* work_area() { return shared + WORK_AREA_AT; }
 
-// Which runs of a piece are fetched, and how many strides into memory each lies. A whole warp asks for a `place`.
-struct FirstRuns {
-  int count;
-
-  INLINE bool has(int run) const { return run < count; }
-  INLINE int place(int run) const { return run; }
-  INLINE int among(int first, int step) const { return ceil_div(count - first, step); }
-};
-
-struct ChosenRuns {  // for one fetching warp
-  u32 bits;
-  int own_place;  // in lane i: that of run i
-
-  INLINE bool has(int run) const { return bits >> run & 1; }
-  INLINE int place(int run) const { return __shfl_sync(ALL_LANES, own_place, run); }
-  INLINE int among(int, int) const { return __popc(bits); }
-};
-
 struct Ring {
   u32 number, start, capacity;
   int fetchers;  // warps, from the first after the workers, that share the runs of each piece
@@ -76,22 +58,9 @@ struct Ring {
   // What is read only ONCE leaves the activations and the KV cache in L2.
   template <int MOST, bool ONCE = true>
   INLINE void fetch(const u8* from, u64 stride, u32 bytes, int runs, int room, u32 in_flight) {
-    u8* to = make_room(room * bytes, in_flight);
-    copy<MOST, ONCE>(to, from, stride, bytes, FirstRuns{uniform(runs)}, filled(piece));
-    piece++;
-  }
-
-  template <int ROOM> INLINE void gather(const u8* from, u64 stride, u32 bytes, ChosenRuns runs) {
-    u8* to = make_room(ROOM * bytes, RING_SLOTS);
-    copy<ROOM, true>(to, from, stride, bytes, ChosenRuns{uniform(runs.bits), runs.own_place}, filled(piece));
-    piece++;
-  }
-
- private:
-  INLINE u8* make_room(u32 bytes, u32 in_flight) {
-    if (head + bytes > capacity) travelled += capacity - head;
-    u8* to = place(bytes);
-    u32 end = travelled + bytes;
+    if (head + room * bytes > capacity) travelled += capacity - head;
+    u8* to = place(room * bytes);
+    u32 end = travelled + room * bytes;
     NO_UNROLL while (oldest < piece && (piece - oldest == RING_SLOTS ||
                               end - __shfl_sync(ALL_LANES, begun, oldest % RING_SLOTS) > capacity)) {
       await(emptied(oldest), oldest);
@@ -101,9 +70,11 @@ struct Ring {
     if (lane() == piece % RING_SLOTS) begun = travelled;
     travelled = end;
     __syncwarp();
-    return to;
+    copy<MOST, ONCE>(to, from, stride, bytes, runs, filled(piece));
+    piece++;
   }
 
+ private:
   INLINE u32 filled(u32 piece) const {
     return shared_address(shared) + (2 * number * RING_SLOTS + piece % RING_SLOTS) * 8;
   }
@@ -131,35 +102,33 @@ struct Ring {
 #if __CUDA_ARCH__ >= 900
 #define MBARRIER_WAIT "mbarrier.try_wait"
   // A copy takes uniform registers. In a loop, or in a lane that was not elected, each would take 100 ns to start.
-  template <int MOST, bool ONCE, class Runs>
-  INLINE void copy(u8* first_to, const u8* first_from, u64 stride, u32 bytes, Runs runs, u32 barrier) const {
+  template <int MOST, bool ONCE>
+  INLINE void copy(u8* first_to, const u8* first_from, u64 stride, u32 bytes, int runs, u32 barrier) const {
     u32 to = uniform(shared_address(first_to)), elected;
     u64 from = uniform((u64)first_from), policy;
-    int first = first_run(), places[MOST];
-    barrier = uniform(barrier), bytes = uniform(bytes);
-    UNROLL for (int n = 0; n < MOST; n++) places[n] = runs.place(first + n * fetchers);
+    int first = first_run();
+    barrier = uniform(barrier), bytes = uniform(bytes), runs = uniform(runs);
     if (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
     if (!elected) return;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                 ::"r"(barrier), "r"(runs.among(first, fetchers) * bytes) : "memory");
+                 ::"r"(barrier), "r"(ceil_div(runs - first, fetchers) * bytes) : "memory");
     UNROLL for (int n = 0; n < MOST; n++) {
-      if (int run = first + n * fetchers; n * fetchers < MOST && runs.has(run))
+      if (int run = first + n * fetchers; n * fetchers < MOST && run < runs)
         asm volatile(BULK_COPY ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], %4;"
-                     ::"r"(to + run * bytes), "l"(from + places[n] * stride), "r"(bytes), "r"(barrier),
+                     ::"r"(to + run * bytes), "l"(from + run * stride), "r"(bytes), "r"(barrier),
                          "l"(policy) : "memory");
     }
   }
 #else
 #define MBARRIER_WAIT "mbarrier.test_wait"
-  template <int MOST, bool ONCE, class Runs>
-  INLINE void copy(u8* to, const u8* from, u64 stride, u32 bytes, Runs runs, u32 barrier) const {
-    NO_UNROLL for (int run = first_run(); run < MOST; run += fetchers) {
-      if (!runs.has(run)) continue;
-      const u8* own = from + runs.place(run) * stride;
-      _Pragma("unroll 4") for (u32 i = lane() * 16; i < bytes; i += 512) start_copy(to + run * bytes + i, own + i);
+  template <int MOST, bool ONCE>
+  INLINE void copy(u8* to, const u8* from, u64 stride, u32 bytes, int runs, u32 barrier) const {
+    NO_UNROLL for (int run = first_run(); run < runs; run += fetchers) {
+      _Pragma("unroll 4") for (u32 i = lane() * 16; i < bytes; i += 512)
+        start_copy(to + run * bytes + i, from + run * stride + i);
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
   }
