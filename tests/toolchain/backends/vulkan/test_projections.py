@@ -21,7 +21,7 @@ TYPES = list(formats.FORMATS)
 WIDTH = 512
 
 
-@pytest.mark.parametrize("type", [type for type in TYPES if not type.startswith(("IQ1", "IQ2", "IQ3"))])
+@pytest.mark.parametrize("type", TYPES)
 def test_weights_stay_packed(type):
     matrix = Weight("matrix", 4096, 4096, type)
     assert formats.packed_size(matrix) <= 1.03 * matrix.size
@@ -39,7 +39,7 @@ def attending(builder):
 def every_format(tmp_path_factory):
     """A gated pair has two formats in one shader. The weights lie in many pieces."""
     builder, pairs = Builder(90, WIDTH), zip(TYPES[::2], [*TYPES[1::2], "Q4_0"], strict=True)
-    x = builder.embed("Q6_K")
+    x = builder.embed("IQ3_S")
     for first, second in pairs:
         builder.add(*builder.project(x, [(72, first), (72, second)], norm=True, gate="silu"))
     with pytest.MonkeyPatch.context() as patch:

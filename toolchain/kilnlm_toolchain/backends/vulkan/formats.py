@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kilnlm_toolchain.backends.vulkan import grids
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.weights import blocks
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
@@ -36,6 +37,11 @@ class Format(NamedTuple):
     scale_bits: int = 16  # an exponent, a half, or a half and the minimum's
     levels: tuple[int, ...] = ()  # if codes pick from a table
     unit: float = 1.0  # of the levels
+    grid: grids.Grid = grids.Grid(8, 0, 0, 0, 0)  # if that has all of a block's bits
+
+    @property
+    def step_bits(self) -> int:
+        return self.grid.bits or self.steps.bits
 
     @property
     def span(self) -> int:
@@ -61,7 +67,13 @@ FORMATS = {
     "IQ4_XS": Format(4, steps=Steps.ONE, levels=blocks.IQ4_LEVELS),
     "MXFP4": Format(4, scale_bits=8, levels=blocks.FP4_LEVELS, unit=0.5),
     **{
-        book.name: Format(4, steps=Steps.TWO, levels=tuple(x - book.zero for x in book.table), unit=book.unit)
+        book.name: Format(
+            0,
+            steps=Steps(book.scales),
+            levels=grids.levels(book.name),
+            unit=book.unit,
+            grid=grids.GRIDS[book.name],
+        )
         for book in CODEBOOKS
     },
 }
@@ -73,7 +85,7 @@ def block_count(columns: int) -> int:
 
 def packed_size(matrix: Weight) -> int:
     format, count = FORMATS[matrix.type], block_count(matrix.columns)
-    row_bits = count * (BLOCK * (format.low + format.high) + format.steps.bits)
+    row_bits = count * (BLOCK * (format.low + format.high) + format.step_bits)
     return -(-matrix.rows // TILE) * TILE * (row_bits + count // format.span * format.scale_bits) // 8
 
 
@@ -86,6 +98,10 @@ def pack(matrix: Weight, raw: np.ndarray) -> np.ndarray:
         return _plane(rows, 16)
     layout = blocks.LAYOUTS[matrix.type]
     fields = layout.split(blocks.widened(matrix.type, rows))
+    if format.grid.bits:
+        bits = grids.block_bits(matrix.type, fields).reshape(-1, TILE, count, format.grid.bits).swapaxes(1, 2)
+        packed = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
+        return np.concatenate([packed, _plane(fields["scale"], 2)], 1)
     codes = layout.codes(fields).reshape(len(rows), count, 8)
     planes = [_plane(_bits(codes, format.low), min(4 * format.low, 16))]
     if format.high:
@@ -102,12 +118,23 @@ def declarations(types: list[str]) -> dict[str, str]:
     for type in dict.fromkeys(types):
         format = FORMATS[type]
         table = len(levels) if format.levels else -1
-        levels += [level & 255 for level in format.levels]
+        levels += _table(type)
         values = format.low, format.high, str(type == "BF16").lower(), format.zero, table, format.steps.value
-        sizes = format.steps.bits, format.scale_bits, format.span, format.unit
+        sizes = format.step_bits, format.scale_bits, format.span, format.unit, f"Grid{tuple(format.grid)}"
         constants.append(f"const Format {type} = Format({', '.join(map(str, [*values, *sizes]))});")
-    table_settings = {"LEVELS": f"{{{', '.join(map(str, levels))}}}"} if levels else {}
+    table_settings = {"LEVELS": f"{{{', '.join(map('{}u'.format, levels))}}}"} if levels else {}
     return {"FORMATS": " ".join(constants), **table_settings}
+
+
+def table_bytes(types: list[str]) -> int:
+    """The shared memory that their levels and grids take."""
+    return 4 * sum(len(_table(type)) for type in set(types))
+
+
+def _table(type: str) -> list[int]:
+    return [level & 255 for level in FORMATS[type].levels] + (
+        grids.words(type) if type in grids.GRIDS else []
+    )
 
 
 def _plane(rows: np.ndarray, item_bytes: int) -> np.ndarray:

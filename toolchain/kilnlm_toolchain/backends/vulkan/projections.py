@@ -10,7 +10,7 @@ from kilnlm_toolchain.backends.vulkan.places import TURN, Mode, Places
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
 from kilnlm_toolchain.ir.step import Experts, Head, Linear, Norm, Project
 
-_KEPT_BLOCKS = 560  # of a rounded input, that shared memory holds
+_KEPT_BLOCKS, _ROUNDED_BYTES = 560, 48  # of a rounded input, that shared memory holds
 _BLOCKS_AT_ONCE = 4  # that a thread has asked for, while it works on as many
 _MANY_OUTPUTS = 8192  # from here on, workgroups of twice the size still fill a GPU
 _GEMM_TILES, _GEMM_SUBGROUPS = 8, 4  # with eight subgroups, an H200 takes 1.7 times as long
@@ -118,7 +118,7 @@ def _launches(product: _Product, places: Places, mode: Mode) -> list[Launch]:
     common |= {"IN_HEAD": product.settings.get("IN_HEAD", 0)}
     common |= places.fields(product.norm, "norm") if product.norm else {}
     launches = []
-    if mode.rows > 1 or joined * blocks > _KEPT_BLOCKS:
+    if mode.rows > 1 or joined * blocks + formats.table_bytes(types) // _ROUNDED_BYTES > _KEPT_BLOCKS:
         each = product.closing if gemm and product.closing else 1
         common["prepared"] = places.area("prepared", blocks * (16 if gemm else 12 * joined), each)
         common["factors"] = Lines(places.area("factors", each).place, 1)

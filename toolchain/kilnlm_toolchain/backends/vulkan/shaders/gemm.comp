@@ -7,7 +7,8 @@ const uint SUBGROUPS = THREADS / SUBGROUP, DOWN = SUBGROUPS > 8 ? 4 : 2, ACROSS 
 const uint HIGH = ROWS / DOWN / SIZE, WIDE = WIDTH / ACROSS / SIZE;  // the matrices of one subgroup
 const uint PASS_ROWS = 32, PASS_STRIDE = WIDTH / 4 + 1, EACH = CEIL_DIV(4 * ROWS, THREADS);
 
-const uint BUFFER = (WIDTH + ROWS) * STRIDE, BUFFERS = ROWS <= 64 ? 2 : 1;  // a second saves a barrier
+// A second buffer saves a barrier, but leaves no room for a grid.
+const uint BUFFER = (WIDTH + ROWS) * STRIDE, BUFFERS = ROWS <= 64 && LEVEL_WORDS <= 32 ? 2 : 1;
 shared uvec4 tiles[max(BUFFERS * BUFFER, PASS_ROWS * PASS_STRIDE)];
 
 void keep_rounded(uint row, uint block, uint part, uvec4 words) {}
