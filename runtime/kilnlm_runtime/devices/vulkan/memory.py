@@ -8,7 +8,6 @@ import numpy as np
 from kilnlm_runtime.devices.addresses import Addresses
 from kilnlm_runtime.devices.lifetime import IREE_ERRORS, Held, Lent, Owner, out_of_memory
 
-_ON_HOST = rt.MemoryType.HOST_VISIBLE | rt.MemoryType.HOST_COHERENT | rt.MemoryType.DEVICE_VISIBLE
 _SMALL_BYTES = 256 << 10
 
 
@@ -19,8 +18,9 @@ class Copier:
         self._spare: list[Held] = []
 
     def on_host(self, size: int) -> Any:
+        memory = rt.MemoryType.HOST_VISIBLE | rt.MemoryType.HOST_COHERENT | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
-        return self.owner.hal.allocator.allocate_buffer(_ON_HOST, usage, size)
+        return self.owner.hal.allocator.allocate_buffer(memory, usage, size)
 
     def staged(self, data: np.ndarray, type: Any = rt.HalElementType.INT_8) -> Held:
         """A view in the host's memory. A driver is slow to allocate that, so small buffers are used again."""
