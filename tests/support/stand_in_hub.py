@@ -17,7 +17,10 @@ def _commit(revision):
 
 @contextmanager
 def serving(repositories):
-    """`repositories[name][revision][path]` is a file's bytes. The owners `gated` and `busy` act as such."""
+    """`repositories[name][revision][path]` is a file's bytes.
+
+    The owners `gated` and `busy` act as such. `stale` lists another commit than the one it serves.
+    """
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -47,11 +50,8 @@ def serving(repositories):
                 return 200, {}, json.dumps(tree).encode()
             if is_api:
                 siblings = [{"rfilename": path} for path in files]
-                return (
-                    200,
-                    {},
-                    json.dumps({"id": name, "sha": _commit(revision), "siblings": siblings}).encode(),
-                )
+                commit = _commit("earlier" if name.startswith("stale/") else revision)
+                return 200, {}, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
             if name.startswith("gated/"):
                 return 403, {"X-Error-Code": "GatedRepo"}, b""
             if (data := files.get(unquote(path))) is None:

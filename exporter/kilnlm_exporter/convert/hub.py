@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kilnlm_exporter.convert.hub_names import Address, choose_gguf, choose_projector, parse_address
@@ -48,13 +49,10 @@ def list_files(address: Address) -> list[str]:
 
 def download_gguf(address: Address, files: list[str] | None = None) -> Path:
     """Fetch the file that is named or chosen, and the other shards if it is one of several."""
-    from huggingface_hub import hf_hub_download
-
     name = address.path if address.names_file else choose_gguf(address, files or list_files(address))
     with _explained(address._replace(path=name)):
         shards = shard_names(name) or [name]
-        paths = [hf_hub_download(address.repository, shard, revision=address.revision) for shard in shards]
-    return Path(paths[0])
+        return _download(address, shards) / shards[0]
 
 
 def download_projector(address: Address, model: Path) -> Path | None:
@@ -70,10 +68,22 @@ def download_projector(address: Address, model: Path) -> Path | None:
 
 def download_files(address: Address, patterns: list[str]) -> Path:
     """Fetch the files that match, and return their folder."""
-    from huggingface_hub import snapshot_download
-
+    files = list_files(address)
+    if not (names := [name for name in files if any(fnmatchcase(name, each) for each in patterns)]):
+        raise ModelFileError(f"{address.repository} has no {patterns[0]}, so it is no model. Check the name.")
     with _explained(address):
-        return Path(snapshot_download(address.repository, revision=address.revision, allow_patterns=patterns))
+        return _download(address, names)
+
+
+def _download(address: Address, names: list[str]) -> Path:
+    """All come from the first one's commit. `snapshot_download` fails on a mirror that lists another."""
+    from huggingface_hub import hf_hub_download
+
+    first = Path(hf_hub_download(address.repository, names[0], revision=address.revision))
+    folder = first.parents[names[0].count("/")]
+    for name in names[1:]:
+        hf_hub_download(address.repository, name, revision=folder.name)
+    return folder
 
 
 def downloaded_files(name: str) -> list[Path]:

@@ -47,7 +47,8 @@ def answers(tiny_gguf, tmp_path_factory):
     checkpoint = {"config.json": b'{"architectures": ["Novel"]}', "model.safetensors": b"", "m.gguf": b""}
     repositories = {f"{owner}/repo": {"main": files} for owner in ("owner", "gated", "busy")}
     repositories["owner/repo"]["refs/pr/1"] = {"m.Q4_K_M.gguf": b"proposed"}
-    repositories["owner/checkpoint"] = {"v2": checkpoint}
+    repositories["owner/checkpoint"] = repositories["stale/checkpoint"] = {"v2": checkpoint}
+    repositories["owner/pictures"] = {"main": {"cat.png": b""}}
     modules = b'[{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]'
     config = {"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1}
@@ -78,6 +79,8 @@ ERRORS = {
     "gated/repo": "gated. Accept its terms",
     "hf://busy/repo/m.Q4_K_M.gguf": "answered 418",
     "owner/checkpoint@v2": "(?s)UnsupportedModelError: .*Novel",
+    "stale/checkpoint@v2": "(?s)UnsupportedModelError: .*Novel",
+    "owner/pictures": "has no config.json",
     "owner/embedder": "the module 'Dense'",
 }
 
