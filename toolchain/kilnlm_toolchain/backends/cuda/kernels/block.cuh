@@ -16,7 +16,7 @@ struct Bindings : Memory {
 
 struct Block : Bindings {
   Ring ring, input_ring;
-  Header pool;
+  Header held_pool;
   int blocks, segment_count;
   bool repeatable;               // whether many rows may not be summed in an order that suits their count
   int first_row = 0, end_row = 0, step = 0;
@@ -32,10 +32,13 @@ struct Block : Bindings {
       : Bindings(bindings),
         ring(0, WORK_AREA_AT + round_up(work_bytes, 128), SHARED_BYTES, fetchers),
         input_ring(1, WORK_AREA_AT, WORK_AREA_AT + INPUT_RING_BYTES),
-        pool(header()), blocks(min(control().blocks, gridDim.x)), segment_count(control().segments),
+        held_pool(header()), blocks(min(control().blocks, gridDim.x)), segment_count(control().segments),
         repeatable(control().arithmetic == AS_PROMPT) {
     room = room_for(control().rows);
   }
+
+  // Holding it spares a load, but only Hopper's kernels have the registers.
+  INLINE Header pool() const { return WARPGROUPS ? held_pool : header(); }
 
   INLINE int rows() const { return end_row - first_row; }
 

@@ -28,9 +28,9 @@ template <class Op> struct Heads {
     int to_value;  // from a key
 
     INLINE Keys(const Block& block, const PlacedOp& op, int slot, int head)
-        : pages(block.pages(block.pool, op.cache, slot)),
+        : pages(block.pages(block.pool(), op.cache, slot)),
           start(ENCODES ? block.place(ENTRIES) + slot * PADDED * CACHE_BYTES : block.state + op.page_offset()),
-          lowest(block.pool.pool_start), highest(block.pool.pool_end - op.page_units()),
+          lowest(block.pool().pool_start), highest(block.pool().pool_end - op.page_units()),
           to_value(Op::KV_HEADS * head_elements(block)) {
       start += head * head_elements(block) * CACHE_BYTES;
     }

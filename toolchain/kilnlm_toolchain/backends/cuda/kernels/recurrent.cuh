@@ -48,8 +48,8 @@ template <int PARTS, bool HELPED = false> struct Recurrence : Stage {
   }
 
   static INLINE float* state_of(const Block& block, const PlacedOp& op, int slot) {
-    u32 page = block.pages(block.pool, op.cache, slot)[0];
-    page = min(max(page, block.pool.pool_start), block.pool.pool_end - op.page_units());
+    u32 page = block.pages(block.pool(), op.cache, slot)[0];
+    page = min(max(page, block.pool().pool_start), block.pool().pool_end - op.page_units());
     return (float*)(block.state + (u64)page * UNIT + op.page_offset());
   }
 

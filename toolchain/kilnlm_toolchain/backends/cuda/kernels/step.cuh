@@ -57,6 +57,8 @@ template <class... Kind> struct Kinds {
 // ROWS is 1, FEW_ROWS or CHUNK.
 template <class All, int ROWS> struct Stepper {
   static constexpr bool MANY = ROWS > FEW_ROWS, DRAFTS = ROWS == FEW_ROWS && DRAFT_OPS > 0;
+  // Many rows leave few blocks idle, and only Hopper has a register to spare for the dealing.
+  static constexpr bool DEALS = !MANY || WARPGROUPS;
   static constexpr int WEIGHT_FETCHERS = MANY && WARPGROUPS ? 3 : 1;
 
   Block block;
@@ -147,7 +149,7 @@ template <class All, int ROWS> struct Stepper {
       kind.for_each(extent.stage, [&](auto* stage) {
         bool waits = op.waits || kind.COUNT > 1 || stage->SPLITS_SUMS;  // stages share scratch memory too
         if (waits && !stage->OVERLAPS) block.needed = block.expected;
-        int tasks = stage->tasks(block, op), task = block.deal(tasks);
+        int tasks = stage->tasks(block, op), task = DEALS ? block.deal(tasks) : blockIdx.x;
         if (extent.stage == ALL_STAGES) block.expected += min(tasks, block.blocks);
         if (task >= tasks) return;
         if constexpr (DUTY == FETCH_WEIGHTS) stage->fetch(block, op, task);
