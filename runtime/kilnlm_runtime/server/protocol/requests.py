@@ -4,12 +4,14 @@ import dataclasses
 import hashlib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from kilnlm_runtime.errors import ContextFullError, PromptError
 from kilnlm_runtime.generation.job import Job
 from kilnlm_runtime.generation.options import ChatOptions, OptionError, Options, checked, checked_options
 from kilnlm_runtime.generation.prompts import Check, Prompt
@@ -193,6 +195,17 @@ def content_of(
         else:
             parts.append({"type": "text", "text": text_of(list(run), field, between)})
     return parts
+
+
+@contextmanager
+def prompt_in(field: str) -> Iterator[None]:
+    """Names the field when a prompt or an image is refused."""
+    try:
+        yield
+    except ContextFullError:
+        raise
+    except PromptError as error:
+        raise OptionError(str(error), field) from None
 
 
 def hosted_tool(kind: str) -> OptionError:

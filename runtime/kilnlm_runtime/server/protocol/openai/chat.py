@@ -61,7 +61,8 @@ class _Body(ChoicesBody, kw_only=True):
 
 def read(fields: Json, served: Served) -> Reply:
     body, request = translated(fields)
-    return _Reply(served, request.jobs(served), body)
+    with requests.prompt_in("messages"):
+        return _Reply(served, request.jobs(served), body)
 
 
 def translated(fields: Json) -> tuple[_Body, Request]:

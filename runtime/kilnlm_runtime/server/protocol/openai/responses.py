@@ -79,7 +79,8 @@ def read(fields: Json, served: Served) -> Reply:
     request = Request(given, _conversation(body), chat, format=body.text.format, format_field="text")
     repeated = {name: getattr(body, name) for name in _REPEATED}
     repeated |= {"tools": fields.get("tools") or [], "tool_choice": fields.get("tool_choice") or "auto"}
-    return ResponseReply(served, request.jobs(served), offer, body.stream, repeated)
+    with requests.prompt_in("input"):
+        return ResponseReply(served, request.jobs(served), offer, body.stream, repeated)
 
 
 def _conversation(body: _Body) -> list[Json]:
