@@ -51,7 +51,8 @@ def test_a_refusal_prints_no_result(run, tiny_encoder, tmp_path, monkeypatch, ar
 def test_inspect_list_and_bench(run, tiny_encoder, tmp_path, monkeypatch):
     folder = tiny_encoder("bert-reranker")
     monkeypatch.setenv("KILNLM_CACHE", str(tmp_path))
-    assert "no kernel for encoder step: use --target cpu" in run("inspect", folder / "model.gguf")[1]
+    shown = run("inspect", folder / "model.gguf")[1]
+    assert all(f"{device}: " in shown for device in ("cpu", "cuda", "vulkan")) and "no kernel" not in shown
     assert "rerank, with cls pooling" in run("inspect", folder / "bundle")[1]
     assert run("pull", f"mine={folder / 'bundle'}")[0] == 0
     assert run("list")[1].splitlines()[1].split()[-2] == "rerank"
