@@ -33,12 +33,17 @@ from kilnlm_runtime.bundle.manifest import encode_manifest, parse_manifest
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.devices.module import runtime_version
 from kilnlm_toolchain.backends.cpu import backend as cpu
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, Field, Format
 from kilnlm_toolchain.backends.cuda import backend as cuda
 from kilnlm_toolchain.backends.cuda.program import Program
-from kilnlm_toolchain.backends.interface import ModuleSpec
+from kilnlm_toolchain.backends.interface import ModuleSpec, Packed, Parameter
 from kilnlm_toolchain.backends.targets import resolve_target
 from kilnlm_toolchain.ir.schedule import decode_schedule
 from kilnlm_toolchain.ir.step import decode_step
+from kilnlm_toolchain.tuning.candidates import build_candidates
+from kilnlm_toolchain.weights.archive import write_archive
+from kilnlm_toolchain.weights.blocks import widened
+from kilnlm_toolchain.weights.grids import GRIDS
 from tests.support.float64 import Builder
 from tests.support.needs import require
 
@@ -71,25 +76,59 @@ def fixed_bytes(step):
     return SimpleNamespace(tensors=tensors, read=read)
 
 
-@pytest.mark.parametrize(
-    ("backend", "types", "expected"),
-    [
-        (cpu, (*FLOATS_AND_COMMON, *FIRST_ON_CPU), "f99d996e13a73b42"),
-        (cuda, FLOATS_AND_COMMON, "635eef086197da41"),
-        (cpu, PACKED_IN_2, "be5182f43458a85c"),
-        (cuda, (*FIRST_ON_CPU, *PACKED_IN_2), "8ecbcf9d76e2bc6f"),
-    ],
-    ids=["cpu", "cuda", "cpu-2", "cuda-2"],
-)
-def test_weights_are_laid_out_as_released(backend, types, expected):
+def digest(backend, types):
     builder = Builder(70, 512)
     for type in types:
         builder.project(builder.stream, [(45, type)], norm=True, bias=True)
     builder.project(builder.stream, [(1100, "Q8_0"), (1100, "Q4_K")], gate="silu")
     step = builder.finish(context=8)
     (parameter,) = backend.parameters(step, fixed_bytes(step))
-    packed = b"".join(block.tobytes() for block in parameter.blocks)
-    assert hashlib.sha256(packed).hexdigest()[:16] == expected
+    return hashlib.sha256(b"".join(block.tobytes() for block in parameter.blocks)).hexdigest()[:16]
+
+
+@pytest.mark.parametrize(
+    ("backend", "types", "expected"),
+    [
+        (cpu, (*FLOATS_AND_COMMON, *FIRST_ON_CPU), "f99d996e13a73b42"),
+        (cuda, FLOATS_AND_COMMON, "635eef086197da41"),
+        (cuda, (*FIRST_ON_CPU, *PACKED_IN_2), "8ecbcf9d76e2bc6f"),
+        (cpu, PACKED_IN_2, "42d20f2b90a32deb"),
+    ],
+    ids=["cpu", "cuda", "cuda-2", "cpu-layout-2"],
+)
+def test_weights_are_laid_out_as_released(backend, types, expected):
+    assert digest(backend, types) == expected
+
+
+class Widened(Format):
+    """IQ1 to IQ3 in the CPU's first layout."""
+
+    def pack(self, raw, columns):
+        return super().pack(widened(self.name, raw), columns)
+
+
+def test_an_archive_with_widened_types_becomes_what_an_export_writes(tmp_path, monkeypatch):
+    builder, types = Builder(64, 512), list(GRIDS)
+    builder.add(builder.embed("IQ2_S"))
+    for first, second in zip(types, [*types[1:], "Q4_K"], strict=True):
+        builder.project(builder.stream, [(1056, first), (1056, second)], norm=True, bias=True, gate="silu")
+    step = builder.finish(context=8)
+
+    def write(name):
+        ends = Parameter("end_tokens", 64, [np.arange(16, dtype=np.int32)])
+        return write_archive(tmp_path / name, [*cpu.parameters(step, fixed_bytes(step)), ends])
+
+    today = write("today.irpa")
+    with monkeypatch.context() as patch:
+        for type in GRIDS:
+            fields = Field("scale", 2, unit=2), Field("steps", 8), Field("low", 128)
+            patch.setitem(FORMATS, type, Widened(type, 256, fields))
+        assert digest(cpu, PACKED_IN_2) == "be5182f43458a85c"
+        earlier = write("model.irpa")
+    (tmp_path / "original.irpa").hardlink_to(tmp_path / "model.irpa")
+    cpu.LAYOUT.upgrade(Packed(tmp_path / "model.irpa", step), 1, "It")
+    assert describe_file(tmp_path / "model.irpa") == today != earlier
+    assert describe_file(tmp_path / "original.irpa") == earlier
 
 
 def test_a_manifest_step_and_schedule_of_version_1_still_compile():
@@ -238,12 +277,18 @@ def test_what_a_later_release_wrote_is_refused_by_name(tiny_bundle, tmp_path, ch
         use(changed(tiny_bundle, tmp_path, **change))
 
 
+def test_tuning_needs_todays_layout(tiny_bundle, tmp_path):
+    bundle = Bundle(changed(tiny_bundle, tmp_path, module={"archives": {"model.irpa": {"layout": 1}}}))
+    with pytest.raises(kilnlm.UsageError, match="kilnlm recompile"):
+        build_candidates(bundle, "cpu", tmp_path, ["1"])
+
+
 def test_recompiling_migrates_an_earlier_layout(tiny_bundle, tmp_path, monkeypatch):
-    def pad(archive):
-        data = archive.read_bytes()
-        archive.unlink()
-        archive.write_bytes(data + bytes(4096))
-        return archive
+    def pad(packed):
+        data = packed.archive.read_bytes()
+        packed.archive.unlink()
+        packed.archive.write_bytes(data + bytes(4096))
+        return packed
 
     monkeypatch.setattr(cpu, "LAYOUT", Versioned("CPU weight layout", (*cpu.LAYOUT.migrations, pad)))
     bundle = Bundle(kilnlm.recompile(changed(tiny_bundle, tmp_path)))

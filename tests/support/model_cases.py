@@ -11,7 +11,7 @@ from kilnlm_toolchain.backends.cpu.formats import FORMATS
 from tests.support.tiny_models import PROJECTIONS
 
 EVERY_TYPE = [type.name for type in gguf.GGMLQuantizationType if can_dequantize(type.name)]
-# The CPU's formats, with two standing for the seven that share their code.
+# The CPU's formats, with two standing for the seven that look up points.
 KERNEL_TYPES = [type for type in FORMATS if type not in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S")]
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 512}
 # An odd vocabulary whose logits are all negative: a row that was added for tiling would win.

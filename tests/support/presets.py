@@ -136,6 +136,7 @@ PRESETS = {
     "ministral-3-8b": Preset(131072, 16384, 34, 4096, 14336, 32, 8, 1e6, False, 0, "mistral3"),
 }
 QUANTS = ("f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q3_k_m", "iq4_xs", "mxfp4_moe")
+QUANTS += ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")  # unmixed, but for the head
 # What llama-quantize uses when a row is not a whole number of K blocks.
 _NARROW_ROW_TYPES = {"Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -270,7 +271,7 @@ def _type(model: Preset, quant: str, name: str) -> str:
     """What llama-quantize gives a `llama`. The other families' mixes are close to it."""
     if quant == "mxfp4_moe":
         return "MXFP4" if "_exps" in name else "Q8_0"
-    type = quant.upper().removesuffix("_M")
+    type = quant.upper().replace("K_M", "K")
     if type in ("F16", "BF16", "Q8_0"):
         return type
     if name == "output.weight" or (model.tied and "token_embd" in name):

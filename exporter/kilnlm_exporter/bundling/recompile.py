@@ -15,10 +15,11 @@ from kilnlm_runtime.bundle.hashes import cache_folder
 from kilnlm_runtime.bundle.manifest import FORMAT_VERSION, Module
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import BundleError
-from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec
+from kilnlm_toolchain.backends.interface import MAX_CONTEXT, ModuleSpec, Packed
 from kilnlm_toolchain.bundles.atomic import link_or_copy
 from kilnlm_toolchain.bundles.stored import spec_of, tower_spec_of
 from kilnlm_toolchain.ir.schedule import Schedule, read_schedule, schedule_document
+from kilnlm_toolchain.ir.step import Step
 from kilnlm_toolchain.module.compiler import compiler_version
 
 
@@ -55,11 +56,11 @@ def _compile(
     specs = {name: spec_of(old, name, rules) for name in targets}
     maker = ModuleMaker(manifest.kernels, use_cache=True, stages=Stages(progress))
     with new_bundle(destination) as (folder, write_manifest):
-        layouts: dict[str, tuple[Versioned[Path], int]] = {}
+        layouts: dict[str, tuple[Versioned[Packed], int, Step]] = {}
 
         def compiled(spec: ModuleSpec, before: Module) -> Module:
             layout = backend_for(spec.target, manifest.kernels).LAYOUT
-            layouts.update({archive: (layout, stored.layout) for archive, stored in before.archives.items()})
+            layouts.update({name: (layout, each.layout, spec.step) for name, each in before.archives.items()})
             return maker.compile(spec, before.archives, folder)
 
         modules = {}
@@ -72,9 +73,9 @@ def _compile(
         old.check_hashes(*kept.keys() - {manifest.ngrams and manifest.ngrams.file})  # that would take minutes
         for name in kept:
             link(old.path / name, folder / name)
-        for archive, (layout, stored) in layouts.items():
+        for archive, (layout, stored, step) in layouts.items():
             if stored != layout.version:
-                layout.upgrade(folder / archive, stored, f"The bundle {old.path}")
+                layout.upgrade(Packed(folder / archive, step), stored, f"The bundle {old.path}")
                 del kept[archive]
         changed = msgspec.structs.replace(
             manifest,

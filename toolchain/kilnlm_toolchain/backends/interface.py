@@ -34,6 +34,14 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """An archive, and the step whose weights it holds."""
+
+    archive: Path
+    step: Step
+
+
+@dataclass(frozen=True)
 class ModuleSpec:
     """Everything that a module is compiled from. No weights are needed."""
 
@@ -86,7 +94,7 @@ class Backend(Protocol):
     """A layout for the weights, and MLIR for a step."""
 
     ARCHIVE: str  # the file that holds its layout
-    LAYOUT: Versioned[Path]  # a migration writes a new archive in place of the one that it is given
+    LAYOUT: Versioned[Packed]  # a migration writes a new archive in place of the one that it is given
     NATIVE_TYPES: frozenset[str]  # of matrices; the exporter widens the others first
 
     def parameters(self, step: Step, source: WeightSource) -> list[Parameter]:

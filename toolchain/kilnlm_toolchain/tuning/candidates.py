@@ -71,6 +71,8 @@ def build_candidates(
         )
     spec = spec_of(bundle, target)
     backend = custom_backend(spec.target)
+    if any(each.layout != backend.LAYOUT.version for each in bundle.module(target).archives.values()):
+        raise UsageError("The bundle's weights have another layout. Run `kilnlm recompile` on it first.")
     groups: dict[bytes, Candidate] = {}
     for shape in dict.fromkeys(shape_of(op, m) for op in spec.step.ops if linears(op) for m in rows):
         for settings in trials or backend.candidates(shape):

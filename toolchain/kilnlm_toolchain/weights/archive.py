@@ -40,6 +40,14 @@ def write_archive(
     return File(size, digest.hexdigest())
 
 
+def stored_parameters(path: Path) -> list[tuple[str, int, int]]:
+    """Each one's name, its place in the file, and its size."""
+    import iree.runtime as rt
+
+    (index := rt.ParameterIndex()).load(str(path), "irpa")
+    return [(name, entry.file_storage[1], entry.length) for name, entry in index.items()]
+
+
 def _contents(parameters: Sequence[Parameter]) -> Iterator[bytes | memoryview]:
     entries, names, stored = b"", b"", 0
     for parameter in parameters:

@@ -1,36 +1,17 @@
-"""The IQ1, IQ2 and IQ3 types, widened without loss to 4.3 bits a weight.
+"""The IQ1, IQ2 and IQ3 types, widened without loss to 4.3 bits a weight, for kernels with no room for a grid.
 
-Their blocks hold indices into large codebooks, which a kernel could only gather. But every weight is
-`scale * unit * (2 * step + 1) * level`, with at most 16 levels, and those fit one byte shuffle.
+Every weight is `scale * unit * (2 * step + 1) * level`, with at most 16 levels.
 
     block of 256: [scale f16][for each slice, the step of each half as a nibble][for each slice, 16 bytes]
 
 Byte j of a slice has the indices of the levels of its columns j and j + 16.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import gguf
 import numpy as np
 
-from kilnlm_toolchain.ir.tensors import dequantize
-
-_ONE = np.float16(1).view(np.uint16)
-_QUARTERS = np.arange(0, 16, 4, dtype=np.uint16)
-
-
-def _leading_scale(words: np.ndarray) -> np.ndarray:
-    """Returns each block's scale, and puts 1 in its place."""
-    scales, words[:, 0] = words[:, 0].copy(), _ONE
-    return scales
-
-
-def _spread_scale(words: np.ndarray) -> np.ndarray:
-    """The same, for a scale in the top nibbles of the last four words."""
-    scales = np.bitwise_or.reduce(words[:, -4:] >> 12 << _QUARTERS, axis=1)
-    words[:, -4:] = words[:, -4:] & 0x0FFF | _ONE >> _QUARTERS << 12
-    return scales
+from kilnlm_toolchain.weights import grids
 
 
 @dataclass(frozen=True)
@@ -38,9 +19,11 @@ class Codebook:
     name: str
     magnitudes: tuple[int, ...]
     unit: float
-    steps: Callable[[np.ndarray], np.ndarray]  # from blocks as 16-bit words
-    scales: int  # steps in a slice
-    take_scale: Callable[[np.ndarray], np.ndarray] = _leading_scale
+
+    @property
+    def scales(self) -> int:
+        """Steps in a slice."""
+        return grids.GRIDS[self.name].steps
 
     @property
     def zero(self) -> int:
@@ -52,37 +35,24 @@ class Codebook:
         levels = [self.zero + sign * magnitude for sign in (-1, 1) for magnitude in self.magnitudes]
         return levels + [0] * (16 - len(levels))
 
+    @property
+    def indices(self) -> list[int]:
+        """In `table`, of each of `grids.levels`. Those that no weight has are 16."""
+        found = (level + self.zero for level in grids.levels(self.name))
+        return [self.table.index(each) if each in self.table else 16 for each in found]
+
     def widen(self, raw: np.ndarray) -> np.ndarray:
-        _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.name]]
-        words = raw.reshape(-1, block_bytes).copy().view(np.uint16)
-        steps = self.steps(words).reshape(-1, 8, self.scales).repeat(2 // self.scales, 2).astype(np.uint8)
-        scales = self.take_scale(words)
-        values = dequantize(words.view(np.uint8), self.name).reshape(-1, 8, 2, 16)
-        values /= (2 * steps[..., None] + 1) * np.float32(self.unit)
-        index_of = np.zeros(2 * self.zero + 1, np.uint8)
-        index_of[self.table[::-1]] = range(16)[::-1]
-        indices = index_of[(values + self.zero).astype(np.uint8)]
-        fields = [
-            scales[:, None].view(np.uint8),
-            steps[..., 0] | steps[..., 1] << 4,
-            (indices[:, :, 0] | indices[:, :, 1] << 4).reshape(len(words), -1),
-        ]
-        return np.concatenate(fields, 1).reshape(len(raw), -1)
+        scale, points, flags, steps = grids.read(self.name, raw)
+        coordinates = grids.points(self.name).astype(np.uint8).take(points, 0).ravel()
+        codes = (coordinates | np.unpackbits(flags, bitorder="little") * 8).tobytes()
+        indices = np.frombuffer(codes.translate(bytes(self.indices * 16)), np.uint64).reshape(-1, 2, 2)
+        nibbles = (indices[:, 0] | indices[:, 1] << 4).view(np.uint8).reshape(len(scale), -1)
+        return np.concatenate([scale, steps[..., 0] | steps[..., -1] << 4, nibbles], 1).reshape(len(raw), -1)
 
 
-def _last_nibbles(count: int) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda words: words[:, -count // 4 :, None] >> _QUARTERS & 15
-
-
-_IQ1, _IQ2 = (1, 7, 9), (8, 25, 43)
 CODEBOOKS = (
-    Codebook("IQ1_S", _IQ1, 1 / 8, lambda words: words[:, -8:] >> 12 & 7, 1),
-    Codebook(
-        "IQ1_M", _IQ1, 1 / 8, lambda words: words[:, -4:, None] >> np.arange(0, 12, 3) & 7, 2, _spread_scale
-    ),
-    Codebook("IQ2_XXS", _IQ2, 1 / 8, lambda words: words[:, 4::4] >> 12, 1),
-    Codebook("IQ2_XS", _IQ2, 1 / 8, _last_nibbles(16), 2),
-    Codebook("IQ2_S", _IQ2, 1 / 8, _last_nibbles(16), 2),
-    Codebook("IQ3_XXS", (4, 12, 20, 28, 36, 44, 52, 62), 1 / 4, lambda words: words[:, 34::2] >> 12, 1),
-    Codebook("IQ3_S", (1, 3, 5, 7, 9, 11, 13, 15), 1, _last_nibbles(8), 1),
+    *(Codebook(name, (1, 7, 9), 1 / 8) for name in ("IQ1_S", "IQ1_M")),
+    *(Codebook(name, (8, 25, 43), 1 / 8) for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S")),
+    Codebook("IQ3_XXS", (4, 12, 20, 28, 36, 44, 52, 62), 1 / 4),
+    Codebook("IQ3_S", (1, 3, 5, 7, 9, 11, 13, 15), 1),
 )

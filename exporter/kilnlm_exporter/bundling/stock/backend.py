@@ -10,7 +10,7 @@ from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.bundle.state import SequenceState
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import UnsupportedModelError
-from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Packed, Parameter
 from kilnlm_toolchain.ir.paging import Paging, scratch_start
 from kilnlm_toolchain.ir.schedule import Overrides, Shape
 from kilnlm_toolchain.ir.step import Index, LookUp, Recurrent, Scan, Step
@@ -19,7 +19,7 @@ from kilnlm_toolchain.module.entry_points import ROWS, STATE, STOP, entry_functi
 from kilnlm_toolchain.module.mlir_text import fill
 
 ARCHIVE = "model.irpa"
-LAYOUT = Versioned[Path]("stock weight layout")
+LAYOUT = Versioned[Packed]("stock weight layout")
 NATIVE_TYPES = frozenset({"F32", "F16", "BF16"})
 _CHUNK, _BATCH = 256, 64
 _PAGING = Paging(256)

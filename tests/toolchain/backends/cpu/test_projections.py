@@ -66,6 +66,19 @@ def test_every_format_gives_the_same_bits_for_any_count_of_rows(formats):
     assert_any_cut_gives_the_same_bits(formats.engine, len(TOKENS), rounds=2)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("target", ["x86-64-v4-bf16", "x86-64-v4", "x86-64-v3-vnni", "x86-64-v3"])
+def test_every_grid_by_each_way_of_looking_up(target, tmp_path):
+    builder = start(512)
+    for book in CODEBOOKS:
+        builder.add(builder.embed(book.name))
+    for book in CODEBOOKS:
+        builder.add(*builder.project(builder.stream, [(77, book.name)]), "F32")
+    compiled = Compiled(builder.finish(context=len(TOKENS)), tmp_path, target)
+    for rows in (1, 2, 9):
+        check_each_piece(compiled, rows)
+
+
 class Extremes(SeededSource):
     """A token's activations are all 127 or all -127, and a row's quants are all alike."""
 
@@ -129,7 +142,7 @@ def test_a_codebook_type_widens_without_loss(book):
 
 def test_packing_adds_only_padding():
     builder = Builder(64, 256)
-    for type in FORMATS.keys() - {book.name for book in CODEBOOKS}:
+    for type in FORMATS.keys() - {"IQ1_S", "IQ1_M"}:
         builder.project(builder.stream, [(64, type)])
     step = builder.finish(context=8)
     assert 0 <= WeightLayout(step).size - sum(tensor.size for tensor in step.tensors) <= 64

@@ -16,9 +16,10 @@ from kilnlm_toolchain.backends.cpu.kernels.forward import projection_of
 from kilnlm_toolchain.backends.cpu.kernels.tasks import COUNTER_BYTES
 from kilnlm_toolchain.backends.cpu.language import Library
 from kilnlm_toolchain.backends.cpu.machine import BATCH, MAX_ROW_TILE, SPARE_ROWS, Machine
+from kilnlm_toolchain.backends.cpu.migrations import pack_points
 from kilnlm_toolchain.backends.cpu.settings import candidates, knobs_for
 from kilnlm_toolchain.backends.cpu.weights import PARAMETER, WeightLayout
-from kilnlm_toolchain.backends.interface import FLOAT_TYPES, Emitted, ModuleSpec, Parameter
+from kilnlm_toolchain.backends.interface import FLOAT_TYPES, Emitted, ModuleSpec, Packed, Parameter
 from kilnlm_toolchain.ir.schedule import ROWS, Rule, shape_of
 from kilnlm_toolchain.ir.step import Attend, DeltaRule, Head, Op, Project, Scan, Step, linears
 from kilnlm_toolchain.ir.tensors import WeightSource
@@ -28,7 +29,7 @@ from kilnlm_toolchain.module.mlir_text import fill
 __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
 ARCHIVE = "model.irpa"
-LAYOUT = Versioned[Path]("CPU weight layout")
+LAYOUT = Versioned[Packed]("CPU weight layout", (pack_points,))
 NATIVE_TYPES = frozenset(FORMATS)
 # Nothing is worth hoisting, and the new globals make IREE walk the kernels many more times.
 _NO_HOISTING = "--iree-opt-const-expr-hoisting=false"

@@ -6,11 +6,11 @@ blocks of columns. `weights.py` says where the strips lie.
     strip: [block][field][unit of the field][row of the strip][2 or 4 bytes]
 
 That is GGML's own bytes, transposed so that one vector load takes the same unit from neighbouring rows.
-Quants of 3, 5 and 6 bits are also regrouped, as odd_bits.py describes.
-It loses nothing, adds nothing but padding, and is the same for every CPU and schedule.
-Only the types in codebooks.py are first rewritten as larger blocks.
+Quants of 3, 5 and 6 bits are also regrouped, as odd_bits.py describes, and IQ1 to IQ3 as points.py does.
+It loses nothing, and is the same for every CPU and schedule. It adds only padding, and a few bits to IQ1.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,10 +20,12 @@ import numpy as np
 
 from kilnlm_toolchain.backends.cpu import odd_bits
 from kilnlm_toolchain.backends.cpu.isa import Isa
+from kilnlm_toolchain.backends.cpu.points import Points
 from kilnlm_toolchain.backends.cpu.values import F32, I8, I16, I32, Value, constant, select
 from kilnlm_toolchain.ir.tensors import Weight
-from kilnlm_toolchain.weights.blocks import FP4_LEVELS, IQ4_LEVELS, LAYOUTS, Layout, widened
+from kilnlm_toolchain.weights.blocks import FP4_LEVELS, IQ4_LEVELS, LAYOUTS, Layout
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS, Codebook
+from kilnlm_toolchain.weights.grids import levels, read
 
 PANEL, STRIP = 32, 16  # rows
 SLICE = 32  # columns that share a scale of the activations
@@ -115,6 +117,7 @@ class Block:
     isa: Isa
     place: Strips
     row: Value | int
+    codes: dict[Value, list[Value]] = dataclasses.field(default_factory=dict)  # of points, by slice
 
     def _unit(self, name: str, index: Value | int) -> Value:
         fields = self.format.fields
@@ -154,9 +157,11 @@ class QuantFormat(Format):
     factors: Callable[[Block, Value], Factors]
     scales: int = 1  # in a slice
     steps: Callable[[Block, Value], Steps] | None = None
+    points: Points | None = None
 
     def pack(self, raw: np.ndarray, columns: int) -> np.ndarray:
-        return super().pack(widened(self.name, raw), columns)
+        own = self.points.pack(read(self.name, raw)).reshape(len(raw), -1) if self.points else raw
+        return super().pack(own, columns)
 
     @property
     def slices(self) -> int:
@@ -275,16 +280,21 @@ def _power_of_two(block: Block, _: Value) -> Factors:
     return Factors([(block.small("exponent") << 23).bits_as(F32) * 0.5])
 
 
-def _codebook_format(book: Codebook) -> QuantFormat:
-    def factors(block: Block, index: Value) -> Factors:
-        steps, scale = (
-            block.word("steps", index // 4) >> (index % 4 * 8).to(I32),
-            block.half("scale") * book.unit,
-        )
-        return Factors([scale * ((steps >> 4 * half & 15) * 2 + 1).to(F32) for half in range(book.scales)])
+def _grid_format(book: Codebook) -> QuantFormat:
+    points, table = Points(book.name), [level + book.zero for level in levels(book.name)]
 
+    def word(block: Block, index: Value, word: int) -> Value:
+        if index not in block.codes:
+            block.codes[index] = points.codes(block.isa, block.word, index)
+        return block.isa.look_up(table, block.codes[index][word])
+
+    def factors(block: Block, index: Value) -> Factors:
+        scale = block.half("scale") * book.unit
+        return Factors([scale * (step * 2 + 1).to(F32) for step in points.steps(block.word, index)])
+
+    fields = tuple(Field(name, size, min(size, 4)) for name, size in points.fields.items())
     bits = (2 * book.zero).bit_length()
-    return _quantised(book.name, bits, book.zero, _looked_up(book.table), factors, book.scales)
+    return QuantFormat(book.name, 256, fields, bits, book.zero, word, factors, book.scales, points=points)
 
 
 def _quantised(name: str, *arguments: Any, **options: Any) -> QuantFormat:
@@ -326,7 +336,7 @@ _ALL: tuple[FloatFormat | QuantFormat, ...] = (
     _quantised("Q4_K", 4, 0, _q4_k, _q4_k_factors, steps=_k_steps),
     _quantised("Q5_K", 5, 0, _odd_word(5), _k_factors, steps=_k_steps),
     _quantised("Q6_K", 6, 32, _odd_word(6), _k_factors, scales=2, steps=_q6_k_steps),
-    *map(_codebook_format, CODEBOOKS),
+    *map(_grid_format, CODEBOOKS),
 )
 FORMATS = {format.name: format for format in _ALL}
 

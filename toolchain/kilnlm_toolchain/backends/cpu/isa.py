@@ -100,6 +100,10 @@ class Isa:
     def spread(self, word: Value) -> Value:
         return word.splat(self.lanes)
 
+    def settled(self, value: Value) -> Value:
+        """`value`, computed by this point. On x86, LLVM would reorder the work, and spill what it needs."""
+        return value
+
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """Replace each byte of `indices` by its entry in a table of 16."""
         raise NotImplementedError
@@ -180,7 +184,6 @@ class X86(Isa):
         return intrinsic(_PAIR_SUMS[lanes], I16[2 * lanes], words.bits_as(I8), bytes_).bits_as(I32), 4 * lanes
 
     def settled(self, value: Value) -> Value:
-        """`value`, computed by this point. LLVM would reorder the sums, and spill what they need."""
         kind = "v" if self.lanes == 16 else "x"
         text = f'llvm.inline_asm has_side_effects "", "={kind},0" {value} : ({value.type}) -> {value.type}'
         return operation(text, value.type)

@@ -140,6 +140,16 @@ def stack_memory(size: int) -> Value:
     return entry_operation(text, POINTER)
 
 
+def constant_words(words: tuple[int, ...]) -> Value:
+    """The address of a table of 32-bit words, which the module holds once."""
+    library = LIBRARY.get()
+    if words not in library.symbols:
+        library.symbols[words] = (symbol := f"table_{len(library.symbols)}"), None
+        content, type = f"dense<{list(words)}> : tensor<{len(words)}xi32>", f"!llvm.array<{len(words)} x i32>"
+        library.definitions.append(f"llvm.mlir.global internal constant @{symbol}({content}) : {type}")
+    return operation(f"llvm.mlir.addressof @{library.symbols[words][0]} : {POINTER}", POINTER)
+
+
 class Variable:
     """A mutable value. LLVM keeps it in a register."""
 

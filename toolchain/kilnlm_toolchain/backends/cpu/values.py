@@ -190,6 +190,14 @@ class Value:
         statement(generic("llvm.store", [value, self], "()", "alignment = 1 : i64"))
 
 
+def vector_of(scalars: Sequence[Value]) -> Value:
+    type = scalars[0].type[len(scalars)]
+    vector = constant(0, type)
+    for lane, scalar in enumerate(scalars):
+        vector = operation(f"llvm.insertelement {scalar}, {vector}[{constant(lane)} : i64] : {type}", type)
+    return vector
+
+
 def pointer_to(address: Value) -> Value:
     return operation(f"llvm.inttoptr {address} : i64 to {POINTER}", POINTER)
 

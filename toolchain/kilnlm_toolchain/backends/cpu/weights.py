@@ -21,7 +21,7 @@ from kilnlm_toolchain.ir.tensors import Weight, WeightSource, row_blocks
 
 PARAMETER = "weights"
 _BAND = 32  # panels
-_SLACK = 64  # the embedding lookup loads a whole vector to get one lane
+SLACK = 64  # the embedding lookup loads a whole vector to get one lane
 
 
 def padded(width: int) -> int:
@@ -46,7 +46,8 @@ def _matrix_groups(op: Op) -> list[tuple[Weight, ...]]:
 class WeightLayout:
     def __init__(self, step: Step) -> None:
         self.offsets: dict[Weight, int] = {}
-        self._groups: list[tuple[Weight, ...]] = []  # a vector, a matrix, or matrices that alternate
+        # A vector, a matrix, or matrices that alternate, with their bytes.
+        self.groups: dict[tuple[Weight, ...], int] = {}
         self._heights: dict[Weight, int] = {}  # the rows of a matrix, or of each of its experts
         self._end = 0
         # A tied table lies with the head.
@@ -58,20 +59,23 @@ class WeightLayout:
             for group in groups:
                 self._heights[group[0]] = height = group[0].rows // count
                 self._place(group, count * padded(height) // STRIP * sum(map(strip_bytes, group)))
-        self.size = self._end + _SLACK
+        self.size = self._end + SLACK
 
     def _place(self, group: tuple[Weight, ...], size: int) -> None:
         if group[0] not in self.offsets:
             for index, tensor in enumerate(group):
                 self.offsets[tensor] = self._end + sum(map(strip_bytes, group[:index]))
-            self._groups.append(group)
+            self.groups[group] = size
             self._end += size
+
+    def is_matrix(self, group: tuple[Weight, ...]) -> bool:
+        return group[0] in self._heights
 
     def parameter(self, source: WeightSource) -> Parameter:
         return Parameter(PARAMETER, self.size, self._blocks(source))
 
     def _blocks(self, source: WeightSource) -> Iterator[np.ndarray]:
-        for group in self._groups:
+        for group in self.groups:
             first = group[0]
             if not (height := self._heights.get(first)):
                 yield np.pad(source.read(first.name, 0, 1)[0], (0, 4 * (-first.columns % PANEL)))
@@ -92,4 +96,4 @@ class WeightLayout:
                     place = strips.swapaxes(0, 1)[low // PANEL :][: len(packed[0])]
                     np.concatenate(packed, axis=2, out=place)
                 yield strips
-        yield np.zeros(_SLACK, np.uint8)
+        yield np.zeros(SLACK, np.uint8)

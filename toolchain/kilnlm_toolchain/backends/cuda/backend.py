@@ -1,7 +1,5 @@
 """The CUDA backend, as `kilnlm_toolchain.backends.interface.Backend`."""
 
-from pathlib import Path
-
 import msgspec
 
 from kilnlm_runtime.bundle import abi
@@ -12,7 +10,7 @@ from kilnlm_toolchain.backends.cuda.formats import FORMATS
 from kilnlm_toolchain.backends.cuda.program import ENCODER_CHUNK, Program
 from kilnlm_toolchain.backends.cuda.settings import candidates
 from kilnlm_toolchain.backends.cuda.weights import WeightLayout
-from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter, require_kernels
+from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Packed, Parameter, require_kernels
 from kilnlm_toolchain.ir.schedule import FEW_ROWS, shape_of
 from kilnlm_toolchain.ir.step import Step
 from kilnlm_toolchain.ir.tensors import WeightSource
@@ -21,7 +19,7 @@ from kilnlm_toolchain.module.entry_points import encoder_entry_functions, entry_
 __all__ = ["ARCHIVE", "LAYOUT", "NATIVE_TYPES", "candidates", "emit", "parameters"]
 
 ARCHIVE = "model-cuda.irpa"
-LAYOUT = Versioned[Path]("CUDA weight layout")
+LAYOUT = Versioned[Packed]("CUDA weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
 
 

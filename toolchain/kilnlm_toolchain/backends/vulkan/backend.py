@@ -1,14 +1,12 @@
 """The Vulkan backend, as `kilnlm_toolchain.backends.interface.Backend`."""
 
-from pathlib import Path
-
 import msgspec
 
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import EncoderPlan, Plan
 from kilnlm_runtime.bundle.versions import Versioned
 from kilnlm_runtime.errors import ExportError, ScheduleError
-from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Parameter, require_kernels
+from kilnlm_toolchain.backends.interface import Emitted, ModuleSpec, Packed, Parameter, require_kernels
 from kilnlm_toolchain.backends.vulkan import module
 from kilnlm_toolchain.backends.vulkan.formats import FORMATS
 from kilnlm_toolchain.backends.vulkan.places import TURN
@@ -21,7 +19,7 @@ from kilnlm_toolchain.module.compiler import compiler_version
 from kilnlm_toolchain.module.entry_points import encoder_entry_functions, entry_functions
 
 ARCHIVE = "model-vulkan.irpa"
-LAYOUT = Versioned[Path]("Vulkan weight layout")
+LAYOUT = Versioned[Packed]("Vulkan weight layout")
 NATIVE_TYPES = frozenset(FORMATS)
 _ENCODER_ROWS = 4096  # in a call, for the best speed
 

@@ -10,6 +10,7 @@ from kilnlm_toolchain.backends.vulkan import grids
 from kilnlm_toolchain.ir.tensors import Weight
 from kilnlm_toolchain.weights import blocks
 from kilnlm_toolchain.weights.codebooks import CODEBOOKS
+from kilnlm_toolchain.weights.grids import GRIDS, Grid, levels, read
 
 TILE, BLOCK = 16, 32  # rows, and columns
 
@@ -37,7 +38,7 @@ class Format(NamedTuple):
     scale_bits: int = 16  # an exponent, a half, or a half and the minimum's
     levels: tuple[int, ...] = ()  # if codes pick from a table
     unit: float = 1.0  # of the levels
-    grid: grids.Grid = grids.Grid(8, 0, 0, 0, 0)  # if that has all of a block's bits
+    grid: Grid = Grid(8, 0, 0, 0, 0)  # if that has all of a block's bits
 
     @property
     def step_bits(self) -> int:
@@ -70,9 +71,9 @@ FORMATS = {
         book.name: Format(
             0,
             steps=Steps(book.scales),
-            levels=grids.levels(book.name),
+            levels=levels(book.name),
             unit=book.unit,
-            grid=grids.GRIDS[book.name],
+            grid=GRIDS[book.name],
         )
         for book in CODEBOOKS
     },
@@ -96,12 +97,13 @@ def pack(matrix: Weight, raw: np.ndarray) -> np.ndarray:
     rows = np.pad(raw, ((0, -len(raw) % TILE), (0, row_bytes - raw.shape[1])))
     if format.low > 8:
         return _plane(rows, 16)
-    layout = blocks.LAYOUTS[matrix.type]
-    fields = layout.split(blocks.widened(matrix.type, rows))
     if format.grid.bits:
-        bits = grids.block_bits(matrix.type, fields).reshape(-1, TILE, count, format.grid.bits).swapaxes(1, 2)
+        parts = read(matrix.type, rows)
+        bits = grids.block_bits(matrix.type, parts).reshape(-1, TILE, count, format.grid.bits).swapaxes(1, 2)
         packed = np.packbits(bits.reshape(len(bits), -1), axis=1, bitorder="little")
-        return np.concatenate([packed, _plane(fields["scale"], 2)], 1)
+        return np.concatenate([packed, _plane(parts.scale.reshape(len(rows), -1, 2), 2)], 1)
+    layout = blocks.LAYOUTS[matrix.type]
+    fields = layout.split(rows)
     codes = layout.codes(fields).reshape(len(rows), count, 8)
     planes = [_plane(_bits(codes, format.low), min(4 * format.low, 16))]
     if format.high:
@@ -113,16 +115,16 @@ def pack(matrix: Weight, raw: np.ndarray) -> np.ndarray:
 
 def declarations(types: list[str]) -> dict[str, str]:
     """The settings that formats.glsl needs for those types."""
-    levels: list[int] = []
+    tables: list[int] = []
     constants = []
     for type in dict.fromkeys(types):
         format = FORMATS[type]
-        table = len(levels) if format.levels else -1
-        levels += _table(type)
+        table = len(tables) if format.levels else -1
+        tables += _table(type)
         values = format.low, format.high, str(type == "BF16").lower(), format.zero, table, format.steps.value
         sizes = format.step_bits, format.scale_bits, format.span, format.unit, f"Grid{tuple(format.grid)}"
         constants.append(f"const Format {type} = Format({', '.join(map(str, [*values, *sizes]))});")
-    table_settings = {"LEVELS": f"{{{', '.join(map('{}u'.format, levels))}}}"} if levels else {}
+    table_settings = {"LEVELS": f"{{{', '.join(map('{}u'.format, tables))}}}"} if tables else {}
     return {"FORMATS": " ".join(constants), **table_settings}
 
 
@@ -132,9 +134,7 @@ def table_bytes(types: list[str]) -> int:
 
 
 def _table(type: str) -> list[int]:
-    return [level & 255 for level in FORMATS[type].levels] + (
-        grids.words(type) if type in grids.GRIDS else []
-    )
+    return [level & 255 for level in FORMATS[type].levels] + (grids.words(type) if type in GRIDS else [])
 
 
 def _plane(rows: np.ndarray, item_bytes: int) -> np.ndarray:

@@ -167,7 +167,7 @@ def gemv(
         for index in loop(0, blocks):
             place = panel + index * format.block_bytes
             views = [Block(format, isa, place, start) for start in starts]
-            if isinstance(format, QuantFormat) and isa.registers == 16:
+            if isinstance(format, QuantFormat) and isa.registers == 16 and not format.points:
                 operands = [_operand(format, x, index, part, rows, row) for part in range(format.slices)]
                 _stream_block(format, views, operands, totals, ahead)
             elif isinstance(format, QuantFormat):

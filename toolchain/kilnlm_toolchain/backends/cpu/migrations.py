@@ -1,0 +1,87 @@
+"""From an archive's earlier layouts to today's."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from kilnlm_toolchain.backends.cpu.formats import FORMATS, STRIP, Format, QuantFormat, strip_bytes
+from kilnlm_toolchain.backends.cpu.weights import PARAMETER, SLACK, WeightLayout
+from kilnlm_toolchain.backends.interface import Packed, Parameter
+from kilnlm_toolchain.ir.tensors import Weight
+from kilnlm_toolchain.weights.archive import stored_parameters, write_archive
+from kilnlm_toolchain.weights.blocks import LAYOUTS, signed_steps
+from kilnlm_toolchain.weights.codebooks import CODEBOOKS
+from kilnlm_toolchain.weights.grids import GRIDS, Parts, points
+
+_STRIPS_AT_A_TIME = 16  # whole panels
+
+
+def pack_points(packed: Packed) -> Packed:
+    """Version 1 had IQ1, IQ2 and IQ3 as the widened blocks of `weights.codebooks`, in the same strips."""
+    if not any(tensor.type in GRIDS for tensor in packed.step.tensors):
+        return packed
+    layout, new = WeightLayout(packed.step), packed.archive.with_suffix(".new")
+    with packed.archive.open("rb") as file:
+
+        def parameter(name: str, start: int, size: int) -> Parameter:
+            if name == PARAMETER:
+                return Parameter(name, layout.size, _repacked(file, start, layout))
+            file.seek(start)
+            return Parameter(name, size, [np.frombuffer(file.read(size), np.uint8)])
+
+        write_archive(new, [parameter(*each) for each in stored_parameters(packed.archive)])
+    new.replace(packed.archive)
+    return packed
+
+
+def _repacked(file: BinaryIO, start: int, layout: WeightLayout) -> Iterator[np.ndarray]:
+    file.seek(start)
+    for group, size in layout.groups.items():
+        if not layout.is_matrix(group):
+            yield np.frombuffer(file.read(size), np.uint8)
+            continue
+        *ends, width = np.cumsum([_earlier_strip_bytes(matrix) for matrix in group])
+        count = size // sum(map(strip_bytes, group))
+        for done in range(0, count, _STRIPS_AT_A_TIME):
+            strips = np.frombuffer(file.read(min(count - done, _STRIPS_AT_A_TIME) * width), np.uint8)
+            yield np.concatenate([*map(_strips, group, np.split(strips.reshape(-1, width), ends, 1))], 1)
+    yield np.zeros(SLACK, np.uint8)
+
+
+def _earlier_strip_bytes(matrix: Weight) -> int:
+    if matrix.type not in GRIDS:
+        return strip_bytes(matrix)
+    return FORMATS[matrix.type].blocks(matrix.columns) * STRIP * sum(LAYOUTS[matrix.type].fields.values())
+
+
+def _strips(matrix: Weight, earlier: np.ndarray) -> np.ndarray:
+    format = FORMATS[matrix.type]
+    if not isinstance(format, QuantFormat) or not format.points:
+        return earlier
+    blocks = earlier.reshape(len(earlier), format.blocks(matrix.columns), -1)
+    scales, words = np.split(blocks, [2 * STRIP], 2)
+    fields = [
+        units.reshape(*blocks.shape[:2], -1, STRIP, size).transpose(0, 3, 1, 2, 4)
+        for units, size in ((scales, 2), (words, 4))
+    ]
+    rows = np.concatenate([each.reshape(*each.shape[:3], -1) for each in fields], 3)
+    own = format.points.pack(_parts(matrix.type, rows.reshape(-1, rows.shape[3])))
+    return Format.pack(format, own.reshape(len(earlier) * STRIP, -1), matrix.columns).reshape(
+        len(earlier), -1
+    )
+
+
+def _parts(type: str, widened: np.ndarray) -> Parts:
+    grid, book = GRIDS[type], next(each for each in CODEBOOKS if each.name == type)
+    fields, shape = LAYOUTS[type].split(widened), (len(widened), 8, -1)
+    code_of = np.zeros(17, np.uint8)
+    code_of[book.indices[::-1]] = range(16)[::-1]
+    codes = code_of[np.ascontiguousarray(LAYOUTS[type].codes(fields)).view(np.uint8)].reshape(shape)
+    places = (np.arange(grid.point_size) * grid.coordinate_bits).astype(np.uint16)
+    index_of = np.zeros(1 << 16, np.uint16)
+    index_of[(points(type) << places).sum(1)] = range(1 << grid.index_bits)
+    indices = index_of[((codes & 7).reshape(-1, grid.point_size) << places).sum(1, np.uint16)]
+    flags = np.packbits(codes >> 3, axis=2, bitorder="little")
+    steps = signed_steps(type, fields).reshape(shape)[..., : grid.steps] // 2
+    return Parts(fields["scale"], indices.reshape(shape), flags, steps)
