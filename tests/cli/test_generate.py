@@ -8,9 +8,10 @@ import sys
 import pytest
 from rich.console import Console
 
-from kilnlm_runtime.cli import terminal
+from kilnlm_runtime.cli import generation, terminal
 from kilnlm_runtime.cli.terminal import printable
 from kilnlm_runtime.cli.text_input import read_text
+from kilnlm_runtime.devices.cpu.device import Cpu
 from kilnlm_runtime.engine.batcher import Batcher
 from kilnlm_runtime.errors import PromptError
 from kilnlm_runtime.model import Model
@@ -227,6 +228,15 @@ def test_reasoning_is_dimmed_and_stays_off_stdout(run, tiny_bundle, tmp_path, mo
     (tmp_path / "template").write_text("{# </think> #}{{ messages[-1].content }}<think>")
     _, out, err = run("chat", tiny_bundle, "-n", 1, "--chat-template", tmp_path / "template", stdin=b"ONE")
     assert (out, "\x1b[2mA\x1b[0m" in err) == ("\n", True)
+
+
+@pytest.mark.parametrize(("is_gpu", "is_terminal"), [(True, True), (True, False), (False, True)])
+def test_a_terminal_is_told_why_a_gpu_is_slow_to_load(run, tiny_bundle, monkeypatch, is_gpu, is_terminal):
+    monkeypatch.setattr(Cpu, "is_gpu", is_gpu)
+    monkeypatch.setattr(generation, "console", Console(stderr=True, force_terminal=is_terminal))
+    monkeypatch.setenv("TERM", "xterm")
+    status, _, err = run("generate", tiny_bundle, "A", "-n", 1)
+    assert (status, "its driver may compile" in err) == (0, is_gpu and is_terminal)
 
 
 def test_chat_samples_as_the_file_says_unless_told_otherwise(run, tiny_bundle, model, monkeypatch):

@@ -56,7 +56,7 @@ def chat(
 
     options = shared.generation_options(locals())
     images = list(map(read_image, image_files or ()))
-    model = shared.recipe(locals()).load()
+    model = shared.load(locals())
     model.jobs.require_decoder()
     opening = [] if system is None else [{"role": "system", "content": system}]
     model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])  # fail before any typing

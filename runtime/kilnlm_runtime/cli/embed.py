@@ -24,7 +24,7 @@ def embed(
 ) -> None:
     """Print a vector for each text, as a line of JSON."""
     texts = many.given_texts(texts, file, "texts")
-    model = shared.recipe(locals()).load()
+    model = shared.load(locals())
     started = time.perf_counter()
     with many.counting("Embedding", len(texts)) as advance:
         vectors = model.embed(texts, truncate, prompt_name=prompt_name, progress=advance)

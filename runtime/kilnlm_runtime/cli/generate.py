@@ -72,7 +72,7 @@ def generate(
     if logprobs is not None and not as_json:
         raise UsageError("Log-probabilities appear only in the JSON result. Add --json.")
     _check_one_prompt(prompt, prompt_file)
-    model = shared.recipe(locals()).load()
+    model = shared.load(locals())
     if prompt is None or prompt == "-":
         prompt = _read_prompt(prompt_file or STDIN, model, checked, ids)
     if not prompt:

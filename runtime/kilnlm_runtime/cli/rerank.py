@@ -25,7 +25,7 @@ def rerank(
 ) -> None:
     """Print documents with their scores for a query, the best first."""
     documents = many.given_texts(documents, file, "documents")
-    model = shared.recipe(locals()).load()
+    model = shared.load(locals())
     with many.counting("Reranking", len(documents)) as advance:
         scores = model.rerank(query, documents, truncate, progress=advance).tolist()
     for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top]:

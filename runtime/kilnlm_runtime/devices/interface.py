@@ -1,5 +1,6 @@
 """All that differs between devices. Nothing else in the runtime knows which one it has."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -24,6 +25,7 @@ class Device(ABC):
     driver: ClassVar[str]  # IREE's name for it
     call_seconds: ClassVar[float]  # about what a call costs besides its work, with the engine's share
     readies_scratch: ClassVar[bool] = True  # whether `new_pool` writes more than the header
+    watchdog_seconds = math.inf  # after which the system ends a call
 
     @staticmethod
     @abstractmethod

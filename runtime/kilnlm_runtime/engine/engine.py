@@ -12,6 +12,7 @@ from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.bundle.state import DETAILED_ROWS
 from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.engine.details import Details
+from kilnlm_runtime.engine.pace import Pace
 from kilnlm_runtime.engine.slots import Slots
 from kilnlm_runtime.errors import (
     ContextFullError,
@@ -50,6 +51,7 @@ class Engine:
         self.short_context = short_context or 1 << 31
         self.long_slots: set[int] = set()
         self._arithmetic = abi.Arithmetic.FASTEST
+        self.pace = Pace(module.device.watchdog_seconds, plan.batch, self.chunk)
 
     @property
     def chunk(self) -> int:
@@ -232,7 +234,8 @@ class Engine:
     def _step(self, name: str, chunk: np.ndarray, *arguments: Any) -> Any:
         """Returns the call's first result."""
         self._require(name)
-        return self.slots.call(name, self.module.upload(chunk), *arguments)
+        with self.pace.timing(chunk.shape[1]):
+            return self.slots.call(name, self.module.upload(chunk), *arguments)
 
     def _require(self, name: str) -> None:
         if name not in self.plan.entry_points:
@@ -268,7 +271,7 @@ class Engine:
             raise UsageError(
                 f"Take at least one step of at most {self.chunk} rows, with {self.plan.batch} tokens."
             )
-        (chunk,) = self._chunks(rows, steps)
+        (chunk,) = self._chunks(rows, steps, whole=True)
         return chunk
 
     def _for_head(self, rows: Sequence[Row], steps: int) -> np.ndarray:
@@ -280,10 +283,12 @@ class Engine:
             raise UsageError(
                 f"A draft takes 1 to {abi.MAX_DRAFT} steps of at most {abi.DRAFT_ROWS} rows, in a slot each."
             )
-        (chunk,) = self._chunks(rows, steps, cached=False)
+        (chunk,) = self._chunks(rows, steps, whole=True, cached=False)
         return chunk
 
-    def _chunks(self, rows: Sequence[Row], steps: int = 1, cached: bool = True) -> Iterator[np.ndarray]:
+    def _chunks(
+        self, rows: Sequence[Row], steps: int = 1, whole: bool = False, cached: bool = True
+    ) -> Iterator[np.ndarray]:
         """Each has its memory when it comes."""
         self._check_tokens([row.token for row in rows])
         self.reserve(1)
@@ -297,8 +302,10 @@ class Engine:
             )
         if self.short_context < self.context:
             tokens += self.vocab * np.isin(slots, [*self.long_slots, *slots[positions >= self.short_context]])
-        for start in range(0, len(rows), self.chunk):
-            chunk = np.ascontiguousarray(columns[:, start : start + self.chunk], np.int32)
+        while columns.size:
+            # Only the caller knows where an image may be cut.
+            count = self.chunk if whole or self.details.images else self.pace.rows
+            chunk, columns = np.ascontiguousarray(columns[:, :count], np.int32), columns[:, count:]
             _, slots, positions = chunk.tolist()
             starts = dict(zip(slots[::-1], positions[::-1], strict=True))
             if not cached:  # the head's earlier steps may lie between

@@ -1,5 +1,7 @@
 """Loading for a GPU, against stand-ins for NVIDIA's driver and for a module."""
 
+import math
+
 import msgspec
 import pytest
 
@@ -8,6 +10,7 @@ from kilnlm_runtime.bundle.manifest import Module, Plan
 from kilnlm_runtime.bundle.state import Cache, SequenceState
 from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.device import Cuda
+from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
 from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
@@ -19,7 +22,7 @@ MODULE = Module("cuda", ("sm_90",), "a.mlir", "a.vmfb", "a.irpa", {}, {}, PLAN)
 
 @pytest.fixture
 def install(monkeypatch):
-    def install(status=0, level=90, version=12080, memory=80 << 30, shared=227 << 10):
+    def install(status=0, level=90, version=12080, memory=80 << 30, shared=227 << 10, times_out=0):
         def answer(pointer, value):
             pointer._obj.value = value
 
@@ -34,7 +37,7 @@ def install(monkeypatch):
                 name.value = b"Some GPU"
 
             def cuDeviceGetAttribute(self, pointer, attribute, device):
-                answer(pointer, {75: level // 10, 76: level % 10, 97: shared}[attribute])
+                answer(pointer, {75: level // 10, 76: level % 10, 97: shared, 17: times_out}[attribute])
 
             def cuDeviceTotalMem_v2(self, pointer, device):
                 answer(pointer, memory)
@@ -69,6 +72,13 @@ def test_each_obstacle_is_named(install, answers, message):
     install(**answers)
     with pytest.raises(DeviceError, match=message):
         Cuda.check(MODULE, 16 << 30)
+
+
+@pytest.mark.parametrize(("times_out", "seconds"), [(0, math.inf), (1, 2.0)])
+def test_the_driver_says_whether_there_is_a_watchdog(install, monkeypatch, times_out, seconds):
+    install(times_out=times_out)
+    monkeypatch.setattr(Device, "__init__", lambda *_: None)
+    assert Cuda(1).watchdog_seconds == seconds
 
 
 def test_a_module_with_wgmma_runs_only_on_its_own_level(install):

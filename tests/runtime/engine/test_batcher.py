@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kilnlm
+from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.generation.options import Options
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 2000).tolist()
@@ -19,10 +20,10 @@ def model(windowed_bundle):
 def spy(model, monkeypatch, after=lambda rows: None):
     calls, real = [], model.engine._chunks
 
-    def chunks(rows, steps=1):
+    def chunks(rows, steps=1, **options):
         calls.append(rows)
         after(len(rows) * steps)
-        return real(rows, steps)
+        return real(rows, steps, **options)
 
     monkeypatch.setattr(model.engine, "_chunks", chunks)
     return calls
@@ -50,6 +51,27 @@ def test_a_long_prompt_goes_in_beside_a_stream_in_short_pauses(model, monkeypatc
     chat.cancelled = True
     assert long.tokens == model.generate(TOKENS, 1, **options).tokens
     assert chat.tokens == model.generate([1], len(chat.tokens), **options).tokens
+
+
+@pytest.mark.parametrize(("row_seconds", "largest"), [(0.01, 64), (0.003, 128), (0.0001, 256)])
+def test_under_a_watchdog_a_call_has_as_many_rows_as_fit(
+    windowed_bundle, model, monkeypatch, row_seconds, largest
+):
+    """On a made-up clock."""
+    expected = model.generate(TOKENS, 4).tokens, model.logits(TOKENS[:600])
+    monkeypatch.setattr(Device, "watchdog_seconds", 2.0)
+    watched, sizes = kilnlm.load(windowed_bundle, threads=1), []
+    call = watched.engine.slots.call
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(sizes) * row_seconds)
+
+    def counted(name, rows, *arguments):
+        sizes.append(rows.object.shape[1])
+        return call(name, rows, *arguments)
+
+    monkeypatch.setattr(watched.engine.slots, "call", counted)
+    assert watched.generate(TOKENS, 4).tokens == expected[0]
+    assert np.array_equal(watched.logits(TOKENS[:600]), expected[1])
+    assert (sizes[0], max(sizes)) == (64, largest)
 
 
 def test_prompts_that_come_together_prefill_their_common_start_once(model, monkeypatch):

@@ -1,6 +1,7 @@
 """The first NVIDIA GPU as a device."""
 
 import ctypes
+import math
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,6 +21,7 @@ from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
 
 _OLDEST_LEVEL = 70
+_WATCHDOG_SECONDS = 2.0  # Windows' default
 _DRIVER_BYTES = 512 << 20  # about what the driver takes for a context and its code
 _PINNED_BYTES = 8 << 20  # the logits of a few rows
 _ARGUMENT_BYTES = 64 << 10  # a chunk's rows, or a few rows' records or masks
@@ -76,6 +78,7 @@ class Cuda(Device):
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
+        self.watchdog_seconds = _WATCHDOG_SECONDS if driver.first_gpu().has_watchdog else math.inf
         self._pinned: Held | None = None
         self._spare_arguments: list[Held] = []
         self._mailbox: Mailbox | None = None

@@ -12,7 +12,7 @@ from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NO_MEMORY, _NO_DEVICE = 2, 100  # of CUresult
-_MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # of CUdevice_attribute
+_MAJOR, _MINOR, _SHARED_BYTES, _TIMES_OUT = 75, 76, 97, 17  # of CUdevice_attribute
 _DEVICE_MAP = 2  # a flag of cuMemHostAlloc
 
 
@@ -22,6 +22,7 @@ class Gpu(NamedTuple):
     driver_version: int  # 12080 for CUDA 12.8
     memory_bytes: int
     shared_bytes: int  # the most for one block
+    has_watchdog: bool  # as on Windows, and wherever it drives an X display
 
 
 def call(function: str, *arguments: object) -> None:
@@ -45,10 +46,12 @@ def first_gpu() -> Gpu:
     call("cuInit", 0)
     device, name = ask("cuDeviceGet", 0), ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), device)
-    major, minor, shared = (ask("cuDeviceGetAttribute", a, device) for a in (_MAJOR, _MINOR, _SHARED_BYTES))
-    memory = ask("cuDeviceTotalMem_v2", device, type=ctypes.c_size_t)
+    major, minor, shared, times_out = (
+        ask("cuDeviceGetAttribute", each, device) for each in (_MAJOR, _MINOR, _SHARED_BYTES, _TIMES_OUT)
+    )
+    version, memory = ask("cuDriverGetVersion"), ask("cuDeviceTotalMem_v2", device, type=ctypes.c_size_t)
     return Gpu(
-        name.value.decode(errors="replace"), 10 * major + minor, ask("cuDriverGetVersion"), memory, shared
+        name.value.decode(errors="replace"), 10 * major + minor, version, memory, shared, bool(times_out)
     )
 
 
