@@ -205,7 +205,7 @@ def prompt_in(field: str) -> Iterator[None]:
     except ContextFullError:
         raise
     except PromptError as error:
-        raise OptionError(str(error), field) from None
+        raise OptionError(f"In `{field}`: {error}", field) from None
 
 
 def hosted_tool(kind: str) -> OptionError:

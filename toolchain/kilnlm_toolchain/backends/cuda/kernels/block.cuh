@@ -37,8 +37,8 @@ struct Block : Bindings {
     room = room_for(control().rows);
   }
 
-  // Holding it spares a load, but only Hopper's kernels have the registers.
-  INLINE Header pool() const { return WARPGROUPS ? held_pool : header(); }
+  // Holding it spares a load, but the other generations' kernels would spill.
+  INLINE Header pool() const { return __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200 ? held_pool : header(); }
 
   INLINE int rows() const { return end_row - first_row; }
 
