@@ -59,10 +59,13 @@ util.func private @settle(%tokens: tensor<?xi32>, %text: tensor<?xi32>, %known: 
   %count = tensor.dim %tokens, %c0 : tensor<?xi32>
   %stop = util.global.load @end_tokens : ${stop}
   %blank = tensor.empty(%count) : tensor<?xi32>
+  // An operand, as IREE pads the loop below and would not mask a `tensor.extract`.
+  %room = tensor.dim %text, %c0 : tensor<?xi32>
+  %guesses = flow.tensor.slice %text[%known for %count] : tensor<?xi32>{%room} -> tensor<?xi32>{%count}
   // Twice the tokens that a token makes void, plus 1 if it ends the answer.
-  %keys = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
-      ins(%tokens : tensor<?xi32>) outs(%blank : tensor<?xi32>) {
-  ^token(%token: i32, %unused: i32):
+  %keys = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      ins(%tokens, %guesses : tensor<?xi32>, tensor<?xi32>) outs(%blank : tensor<?xi32>) {
+  ^token(%token: i32, %guess: i32, %unused: i32):
     %at = linalg.index 0 : index
     %failed = arith.cmpi slt, %token, %zero : i32
     %ends = scf.for %index = %c0 to %c16 step %c1 iter_args(%so_far = %failed) -> i1 {
@@ -71,8 +74,6 @@ util.func private @settle(%tokens: tensor<?xi32>, %text: tensor<?xi32>, %known: 
       %either = arith.ori %so_far, %is_it : i1
       scf.yield %either : i1
     }
-    %place = arith.addi %known, %at : index
-    %guess = tensor.extract %text[%place] : tensor<?xi32>
     %differs = arith.cmpi ne, %token, %guess : i32
     %guessed = arith.cmpi ult, %at, %drafted : index
     %wrong = arith.andi %differs, %guessed : i1
