@@ -43,18 +43,6 @@ class Held:
         self._owner.leave(self)
 
 
-class Lent(Held):
-    """A view of a buffer, which goes back among the spare ones when the view is dropped."""
-
-    def __init__(self, view: Any, owner: Owner, buffer: Held, spare: list[Held]) -> None:
-        super().__init__(view, owner)
-        self._buffer, self._spare = buffer, spare
-
-    def __del__(self) -> None:
-        super().__del__()
-        self._spare.append(self._buffer)
-
-
 def reason(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:400].rstrip("; ")
 

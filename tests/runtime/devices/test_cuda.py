@@ -10,7 +10,6 @@ from kilnlm_runtime.bundle.manifest import Module, Plan
 from kilnlm_runtime.bundle.state import Cache, SequenceState
 from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.device import Cuda
-from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.engine.engine import Engine, sequence_rows
 from kilnlm_runtime.engine.loading import open_engine
 from kilnlm_runtime.errors import DeviceError, DeviceMemoryError
@@ -77,7 +76,7 @@ def test_each_obstacle_is_named(install, answers, message):
 @pytest.mark.parametrize(("times_out", "seconds"), [(0, math.inf), (1, 2.0)])
 def test_the_driver_says_whether_there_is_a_watchdog(install, monkeypatch, times_out, seconds):
     install(times_out=times_out)
-    monkeypatch.setattr(Device, "__init__", lambda *_: None)
+    monkeypatch.setattr(Cuda, "driver", "local-sync")
     assert Cuda(1).watchdog_seconds == seconds
 
 

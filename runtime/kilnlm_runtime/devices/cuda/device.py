@@ -15,7 +15,8 @@ from kilnlm_runtime.devices.addresses import GRANULE, Addresses
 from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.addresses import GpuAddresses
 from kilnlm_runtime.devices.interface import Device
-from kilnlm_runtime.devices.lifetime import Held, Lent
+from kilnlm_runtime.devices.lending import Lender
+from kilnlm_runtime.devices.lifetime import Held
 from kilnlm_runtime.devices.mailbox import Mailbox
 from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
@@ -80,7 +81,7 @@ class Cuda(Device):
         super().__init__(threads)
         self.watchdog_seconds = _WATCHDOG_SECONDS if driver.first_gpu().has_watchdog else math.inf
         self._pinned: Held | None = None
-        self._spare_arguments: list[Held] = []
+        self._arguments = Lender(self.owner)
         self._mailbox: Mailbox | None = None
 
     def add_ngrams(self, parameters: Any, ngrams: NGramFile) -> None:
@@ -97,11 +98,8 @@ class Cuda(Device):
         driver.bind_thread()
         if 4 * array.size > _ARGUMENT_BYTES or array.dtype == np.float32:
             return super().upload(array)
-        spare = self._spare_arguments
-        buffer = spare.pop() if spare else self._pin(_ARGUMENT_BYTES)
-        np.frombuffer(buffer.object.map(), np.int32, array.size)[:] = array.ravel()
-        view = rt.HalBufferView(buffer.object, array.shape, rt.HalElementType.INT_32)
-        return Lent(view, self.owner, buffer, spare)
+        words = array.astype(np.int32, copy=False)
+        return self._arguments.view_of(words, rt.HalElementType.INT_32, lambda: self._pin(_ARGUMENT_BYTES))
 
     def readable(self, view: Any) -> Any:
         driver.bind_thread()

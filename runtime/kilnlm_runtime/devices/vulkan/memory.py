@@ -6,7 +6,8 @@ import iree.runtime as rt
 import numpy as np
 
 from kilnlm_runtime.devices.addresses import Addresses
-from kilnlm_runtime.devices.lifetime import IREE_ERRORS, Held, Lent, Owner, out_of_memory
+from kilnlm_runtime.devices.lending import Lender
+from kilnlm_runtime.devices.lifetime import IREE_ERRORS, Held, Owner, out_of_memory
 
 _SMALL_BYTES = 256 << 10
 
@@ -15,7 +16,7 @@ class Copier:
     def __init__(self, owner: Owner) -> None:
         self.owner, self._copies = owner, 0
         self._timeline = Held(owner.hal.create_semaphore(0), owner)  # making one is slow
-        self._spare: list[Held] = []
+        self._small = Lender(owner)
 
     def on_host(self, size: int) -> Any:
         memory = rt.MemoryType.HOST_VISIBLE | rt.MemoryType.HOST_COHERENT | rt.MemoryType.DEVICE_VISIBLE
@@ -23,12 +24,10 @@ class Copier:
         return self.owner.hal.allocator.allocate_buffer(memory, usage, size)
 
     def staged(self, data: np.ndarray, type: Any = rt.HalElementType.INT_8) -> Held:
-        """A view in the host's memory. A driver is slow to allocate that, so small buffers are used again."""
+        """A view in the host's memory."""
         size = max(data.nbytes, _SMALL_BYTES)
-        spare = self._spare if size == _SMALL_BYTES else []
-        buffer = spare.pop() if spare else Held(self.on_host(size), self.owner)
-        np.frombuffer(buffer.object.map(), data.dtype, data.size)[:] = data.ravel()
-        return Lent(rt.HalBufferView(buffer.object, data.shape, type), self.owner, buffer, spare)
+        lender = self._small if size == _SMALL_BYTES else Lender(self.owner)
+        return lender.view_of(data, type, lambda: Held(self.on_host(size), self.owner))
 
     def copy(self, source: Any, start: int, target: Any, at: int, size: int) -> None:
         commands, timeline = rt.HalCommandBuffer(self.owner.hal), self._timeline.object
