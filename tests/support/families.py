@@ -130,7 +130,7 @@ CASES = {
     ),
 }
 COMPILED = [name for name in CASES if " " not in name]
-# conda-forge's llama.cpp cannot load these. llama-cpp-python judges them, where it is installed.
+# conda-forge's llama.cpp cannot load these. llama-cpp-python judges them.
 NEWER_THAN_LLAMA_CPP = ["qwen4exp", "nemotron-latent"]
 JUDGED_BY_BOTH = [name for name in COMPILED if name not in NEWER_THAN_LLAMA_CPP]
 WITH_A_HEAD = ["qwen35", "qwen35moe", "qwen4exp", "nemotron-latent"]

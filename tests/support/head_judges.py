@@ -3,12 +3,11 @@
 import ctypes
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from tests.support import llama_cpp_source
+from tests.support import llama_cpp
 from tests.support.checkpoints import SIZES, save_model
 from tests.support.families import GEMMA4
 
@@ -117,7 +116,7 @@ def assistant_drafts(folder, assistant_folder, tokens, drafted):
 
 def llama_cpp_drafts(gguf, tokens, drafted):
     """By llama-cpp-python, with one context for the model and one for its head."""
-    llama = pytest.importorskip("llama_cpp", llama_cpp_source.VERSION)
+    llama = llama_cpp.binding()
     loading = llama.llama_model_default_params()
     loading.load_mtp = True
     model = llama.llama_model_load_from_file(bytes(gguf), loading)

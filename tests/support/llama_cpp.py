@@ -1,12 +1,10 @@
 """The oracle: llama.cpp's own programs."""
 
+import importlib.util
 import json
 
-import pytest
-
 from kilnlm_toolchain.benchmark import llama_cpp_peer
-from tests.support import llama_cpp_source
-from tests.support.needs import require_program
+from tests.support.needs import require, require_program
 
 
 def logits(gguf, text, cache_type="f32"):
@@ -16,10 +14,14 @@ def logits(gguf, text, cache_type="f32"):
     return llama_cpp_peer.program_results(gguf, text, len(text.encode()) + 8, options)
 
 
+def binding():
+    require(importlib.util.find_spec("llama_cpp"), "llama-cpp-python, which the extra `bench` builds")
+    return llama_cpp_peer.binding()
+
+
 def newest_logits(gguf, tokens):
-    """By llama-cpp-python, for the families that conda-forge's programs lack. The extra `bench` builds it."""
-    binding = pytest.importorskip("llama_cpp", llama_cpp_source.VERSION)
-    model = binding.Llama(
+    """For the families that conda-forge's programs lack."""
+    model = binding().Llama(
         str(gguf),
         n_ctx=512,
         n_threads=1,

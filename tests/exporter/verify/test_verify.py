@@ -26,7 +26,8 @@ from kilnlm_toolchain.backends.interface import Rounding
 from kilnlm_toolchain.benchmark import llama_cpp_peer
 from kilnlm_toolchain.benchmark.agreement import shortfalls
 from kilnlm_toolchain.benchmark.encoding import measure_encoder
-from tests.support.needs import install_from_conda_forge, require_program
+from tests.support import llama_cpp
+from tests.support.needs import require_program
 from tests.support.tiny_models import write_tiny, write_tiny_qwen35
 
 
@@ -219,26 +220,13 @@ def test_a_bundle_with_only_the_redecode_graph(tiny_gguf, tmp_path):
     assert "redecode" in failures(verify(tmp_path / "bundle", write_tiny(tmp_path / "a.gguf", seed=1)))
 
 
-@pytest.fixture
-def binding(tmp_path, monkeypatch):
-    """conda-forge's llama-cpp-python, for one test only: its llama.cpp is too old for the newer families."""
-    prefix, packages = tmp_path / "conda", tmp_path / "packages"
-    install_from_conda_forge(prefix, "llama-cpp-python", "llama.cpp=*=cpu*")
-    for name in ("llama_cpp", "diskcache"):
-        shutil.copytree(next(prefix.glob(f"lib/python*/site-packages/{name}")), packages / name)
-    monkeypatch.syspath_prepend(packages)
-    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(prefix / "lib"))
-    yield
-    sys.modules.pop("llama_cpp", None)
-
-
 @pytest.mark.parametrize(
     "route", ["program_results", pytest.param("binding_results", marks=pytest.mark.large)]
 )
-def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, request, route):
+def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, route):
     require_program(llama_cpp_peer.PROGRAM)
     if route == "binding_results":
-        request.getfixturevalue("binding")
+        llama_cpp.binding()
     monkeypatch.setattr(llama_cpp_peer, "results", getattr(llama_cpp_peer, route))
     report = verify(bundle, tiny_gguf, "llama.cpp")
     assert failures(report) == [] and report.llama_cpp.kl < 1e-4
@@ -252,7 +240,8 @@ def test_against_llama_cpp(bundle, tiny_gguf, monkeypatch, request, route):
 
 
 @pytest.mark.large
-def test_an_encoder_is_verified_and_timed_against_llama_cpp(binding, tiny_encoder):
+def test_an_encoder_is_verified_and_timed_against_llama_cpp(tiny_encoder):
+    llama_cpp.binding()
     folder = tiny_encoder("nomic-bert")
     report = verify(folder / "bundle", against="llama.cpp")
     assert failures(report) == [] and any("llama.cpp" in check.name for check in report.checks)
@@ -260,8 +249,9 @@ def test_an_encoder_is_verified_and_timed_against_llama_cpp(binding, tiny_encode
     assert found.rates["llama.cpp"].tokens_per_s > 0
 
 
-def test_against_llama_cpp_with_an_odd_vocabulary_and_any_length_of_text(tmp_path):
+def test_against_llama_cpp_with_an_odd_vocabulary_and_any_length_of_text(tmp_path, monkeypatch):
     require_program(llama_cpp_peer.PROGRAM)
+    monkeypatch.setattr(llama_cpp_peer, "results", llama_cpp_peer.program_results)
     bundle = kilnlm.export(write_tiny(tmp_path / "a.gguf", vocab=259), tmp_path / "bundle", graphs=["kv"])
     for text in ("FIVE.", "SIXES.", "SEVENS."):
         assert failures(verify(bundle, against="llama.cpp", text=text, long=0)) == []

@@ -25,7 +25,7 @@ from kilnlm_runtime.errors import ModelFileError, UnsupportedModelError
 from kilnlm_runtime.images.attachments import image_part
 from kilnlm_toolchain.benchmark.llama_cpp_images import LlamaCppImages
 from kilnlm_toolchain.benchmark.seeing import asking, texts_around
-from tests.support import llama_cpp_source, smolvlm, stand_in_hub
+from tests.support import llama_cpp, llama_cpp_source, smolvlm, stand_in_hub
 from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.families import TOLERANCE
 from tests.support.needs import require
@@ -104,7 +104,7 @@ def test_llama_cpps_projector_is_the_same_tower(tiny_seeing, name, tmp_path):
 )
 def test_llama_cpp_gives_the_same_rows_and_logits(tiny_seeing, name, size):
     """With our projector's file, and an image that neither resizes."""
-    pytest.importorskip("llama_cpp", llama_cpp_source.VERSION)
+    llama_cpp.binding()
     folder, image = tiny_seeing(name), base64.b64decode(encoded(picture(*size)))
     files = resolve_model(folder), find_projector(folder, None)
     with kilnlm.load(folder / "bundle") as model, closing(LlamaCppImages(*files, 512, 1)) as peer:
