@@ -125,8 +125,8 @@ def _table(type: str) -> tuple[int, ...]:
 def _entries(isa: Isa, type: str, pairs: Value) -> list[Value]:
     """The points for the low and for the high half of each lane.
 
-    A gather is the fastest on recent Intel cores. It is reported to be slow on AMD's, and on those of Intel's
-    that have the microcode against Downfall, which share their tiers with recent ones.
+    A gather is the fastest on recent Intel cores. It is slower on Zen 3, and reported to be slow on those of
+    Intel's that have the microcode against Downfall, which share their tiers with recent ones.
     """
     table = _table(type)
     if isa.lanes == 16 and len(table) <= (1024 if isa.for_zen_4 else 512):
@@ -136,11 +136,12 @@ def _entries(isa: Isa, type: str, pairs: Value) -> list[Value]:
         return [_gathered(place, indices) for indices in (pairs & 0xFFFF, pairs >> 16)]
     (stack := stack_memory(pairs.type.size)).store(pairs)
     stack = opaque(stack)  # or LLVM would extract the lanes, which takes twice the instructions
+    fours = [(stack + at).load(I64) for at in range(0, pairs.type.size, 8)]  # as loads bound this
 
-    def loaded(at: int) -> Value:
-        return (place + 4 * (stack + at).load(I16).to(I64, signed=False)).load(I32)
+    def loaded(half: int) -> list[Value]:
+        return [(place + 4 * (four >> lane + half & 0xFFFF)).load(I32) for four in fours for lane in (0, 32)]
 
-    return [isa.settled(vector_of([loaded(4 * lane + half) for lane in range(isa.lanes)])) for half in (0, 2)]
+    return [isa.settled(vector_of(loaded(half))) for half in (0, 16)]
 
 
 def _gathered(table: Value, indices: Value) -> Value:
