@@ -19,6 +19,8 @@ from kilnlm_toolchain.android.cores import choose_cores
 from tests.support.emulation import CPUS, Emulated
 from tests.support.needs import require_program
 
+pytestmark = pytest.mark.large
+
 BASELINE = "Features\t: fp asimd evtstrm aes crc32"
 CORES = {
     "android-arm64": [BASELINE, f"{BASELINE} asimddp"],  # every core must have a feature
@@ -65,7 +67,6 @@ def bundle(every_format):
     return every_format.path
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("target", CORES)
 def test_the_phone_runs_its_best_tier_and_prints_text_and_a_rate(every_format, phone, tmp_path, target):
     phone.describe(target)
@@ -168,7 +169,6 @@ def test_the_little_cores_are_left_out(phone, speeds, count, chosen):
         choose_cores(Phone(), 9)
 
 
-@pytest.mark.large
 def test_a_chat_runs_on_the_fast_core(every_format, phone, tmp_path, capsys):
     phone.describe(speeds={"cpu_capacity": [200, 1024]})
     android(every_format.path, "HI", as_chat=True, max_tokens=6)

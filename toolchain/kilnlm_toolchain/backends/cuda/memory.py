@@ -3,7 +3,7 @@
 from kilnlm_runtime.bundle.state import SequenceState
 from kilnlm_toolchain.backends.cuda.gpu import MAX_BLOCKS
 from kilnlm_toolchain.backends.cuda.traits import PAGING
-from kilnlm_toolchain.backends.cuda.weights import aligned
+from kilnlm_toolchain.backends.tiles import aligned
 from kilnlm_toolchain.ir.paging import details_bytes, scratch_start
 from kilnlm_toolchain.ir.schedule import FEW_ROWS
 from kilnlm_toolchain.ir.step import Activation, CacheType, Experts, Index, Step

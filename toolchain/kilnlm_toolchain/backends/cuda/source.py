@@ -17,7 +17,7 @@ from kilnlm_toolchain.backends.cuda.memory import (
 )
 from kilnlm_toolchain.backends.cuda.program import Program
 from kilnlm_toolchain.backends.cuda.traits import PAGING
-from kilnlm_toolchain.backends.cuda.weights import ALIGNMENT
+from kilnlm_toolchain.backends.tiles import ALIGNMENT
 from kilnlm_toolchain.ir import step as ir
 from kilnlm_toolchain.ir.paging import ELEMENT_BYTES
 from kilnlm_toolchain.ir.schedule import FEW_ROWS, ROWS, Rows
