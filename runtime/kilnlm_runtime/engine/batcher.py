@@ -195,7 +195,7 @@ class Batcher:
         if (least := behind[0].least_rows) > self._engine.chunk - len(ready):
             self._call(self._parts(ready, len(ready)))
             ready = []
-        started, room = time.perf_counter(), max(self._engine.pace.rows - len(ready), least)
+        started, room = time.perf_counter(), max(self._engine.room - len(ready), least)
         allowed = min(room, max(self._prompt_rows, least)) if pause else room
         if behind[0].job.reads and not behind[0].job.tokens:
             self._call(self._parts(ready, len(ready)))

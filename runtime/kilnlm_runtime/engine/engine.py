@@ -51,12 +51,17 @@ class Engine:
         self.short_context = short_context or 1 << 31
         self.long_slots: set[int] = set()
         self._arithmetic = abi.Arithmetic.FASTEST
-        self.pace = Pace(module.device.watchdog_seconds, plan.batch, self.chunk)
+        self._pace = Pace(module.device.watchdog_seconds, plan.batch, self.chunk)
 
     @property
     def chunk(self) -> int:
         """The most rows in one call."""
         return min(self.plan.chunk, DETAILED_ROWS) if self.plan.details_at else self.plan.chunk
+
+    @property
+    def room(self) -> int:
+        """The rows of a prompt that the next call should have."""
+        return min(self.chunk, self._pace.rows)
 
     @property
     def longest_draft(self) -> int:
@@ -234,7 +239,7 @@ class Engine:
     def _step(self, name: str, chunk: np.ndarray, *arguments: Any) -> Any:
         """Returns the call's first result."""
         self._require(name)
-        with self.pace.timing(chunk.shape[1]):
+        with self._pace.timing(chunk.shape[1]):
             return self.slots.call(name, self.module.upload(chunk), *arguments)
 
     def _require(self, name: str) -> None:
@@ -304,7 +309,7 @@ class Engine:
             tokens += self.vocab * np.isin(slots, [*self.long_slots, *slots[positions >= self.short_context]])
         while columns.size:
             # Only the caller knows where an image may be cut.
-            count = self.chunk if whole or self.details.images else self.pace.rows
+            count = self.chunk if whole or self.details.images else self.room
             chunk, columns = np.ascontiguousarray(columns[:, :count], np.int32), columns[:, count:]
             _, slots, positions = chunk.tolist()
             starts = dict(zip(slots[::-1], positions[::-1], strict=True))
