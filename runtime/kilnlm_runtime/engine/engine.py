@@ -1,7 +1,8 @@
 """Calls into one compiled module, in terms of token ids and cache slots. Not thread-safe."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -51,7 +52,8 @@ class Engine:
         self.short_context = short_context or 1 << 31
         self.long_slots: set[int] = set()
         self._arithmetic = abi.Arithmetic.FASTEST
-        self._pace = Pace(module.device.watchdog_seconds, plan.batch, self.chunk)
+        watchdog = module.device.watchdog_seconds
+        self._pace = Pace(watchdog, plan.batch) if math.isfinite(watchdog) else None
 
     @property
     def chunk(self) -> int:
@@ -61,7 +63,7 @@ class Engine:
     @property
     def room(self) -> int:
         """The rows of a prompt that the next call should have."""
-        return min(self.chunk, self._pace.rows)
+        return min(self.chunk, self._pace.rows) if self._pace else self.chunk
 
     @property
     def longest_draft(self) -> int:
@@ -239,7 +241,7 @@ class Engine:
     def _step(self, name: str, chunk: np.ndarray, *arguments: Any) -> Any:
         """Returns the call's first result."""
         self._require(name)
-        with self._pace.timing(chunk.shape[1]):
+        with self._pace.timing(chunk.shape[1]) if self._pace else nullcontext():
             return self.slots.call(name, self.module.upload(chunk), *arguments)
 
     def _require(self, name: str) -> None:
