@@ -19,7 +19,6 @@ from kilnlm_runtime.devices.lifetime import IREE_ERRORS, Held, Owner, out_of_mem
 from kilnlm_runtime.devices.ngrams import NGramFile
 from kilnlm_runtime.errors import DeviceError
 
-DRIVER_BYTES = 512 << 20  # about what a GPU's driver takes for a context and its code
 _log = logging.getLogger(__name__)
 
 
@@ -29,6 +28,7 @@ class Device(ABC):
     is_gpu: ClassVar[bool]
     driver: ClassVar[str]  # IREE's name for it
     call_seconds: ClassVar[float]  # about what a call costs besides its work, with the engine's share
+    driver_bytes: ClassVar[int] = 0  # about what the driver takes for itself and the code
     readies_scratch: ClassVar[bool] = True  # whether `new_pool` writes more than the header
     watchdog_seconds = math.inf  # after which the system ends a call
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.manifest import Plan
 from kilnlm_runtime.devices import device_of, host
-from kilnlm_runtime.devices.interface import DRIVER_BYTES
 from kilnlm_runtime.devices.placement import Placement, place
 from kilnlm_runtime.errors import DeviceMemoryError
 from kilnlm_runtime.sizes import size_text
@@ -31,7 +30,8 @@ def fit(bundle: Bundle, target: str, context: int | None, limit: int | None) -> 
     module, longest = bundle.module(target), bundle.manifest.model.default_context
     if not (device := device_of(module)).is_gpu:
         return None
-    budget = device.spare_memory() if limit is None else min(device.spare_memory(), limit - DRIVER_BYTES)
+    spare = device.spare_memory()
+    budget = spare if limit is None else min(spare, limit - device.driver_bytes)
     weights, budget = bundle.weight_bytes(target), max(budget, 0)
     if not module.split:
         if weights > budget:

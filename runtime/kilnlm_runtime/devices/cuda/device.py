@@ -15,7 +15,7 @@ from kilnlm_runtime.bundle.manifest import Module
 from kilnlm_runtime.devices.addresses import GRANULE, Addresses
 from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.addresses import GpuAddresses
-from kilnlm_runtime.devices.interface import DRIVER_BYTES, Device
+from kilnlm_runtime.devices.interface import Device
 from kilnlm_runtime.devices.lending import Lender
 from kilnlm_runtime.devices.lifetime import Held
 from kilnlm_runtime.devices.mailbox import Mailbox
@@ -32,7 +32,8 @@ _MAPPING, _WORD = int(rt.BufferUsage.MAPPING), rt.HalElementType.INT_32
 
 class Cuda(Device):
     pinned = staticmethod(driver.pinned)
-    is_gpu, driver, call_seconds = True, "cuda", 2e-4
+    is_gpu, driver = True, "cuda"
+    call_seconds, driver_bytes = 2e-4, 512 << 20
 
     @staticmethod
     def describe() -> str:
@@ -66,7 +67,7 @@ class Cuda(Device):
                 f"It needs {shared >> 10} KiB of shared memory in a block, and the {gpu.name} has "
                 f"{gpu.shared_bytes >> 10}. {remedy}"
             )
-        needed = weight_bytes + plan.scratch_bytes + plan.state.bytes(1) + DRIVER_BYTES
+        needed = weight_bytes + plan.scratch_bytes + plan.state.bytes(1) + Cuda.driver_bytes
         if gpu.memory_bytes < needed:
             raise DeviceError(
                 f"It needs {needed / 2**30:.1f} GiB of GPU memory, and the {gpu.name} has "

@@ -23,13 +23,12 @@ from kilnlm_runtime.devices.vulkan.memory import Copier, GrowingState
 from kilnlm_runtime.errors import DeviceError
 
 NO_MATRICES = "KILNLM_VULKAN_NO_MATRICES"  # for a driver whose cooperative matrices are slow or wrong
-_DRIVER_BYTES = 256 << 20  # about what a driver takes for itself and the shaders
 _LARGEST_STATE = 1 << 35  # attend.comp counts 16 bytes in 32 bits
 
 
 class Vulkan(Device):
     is_gpu, driver = True, "vulkan"
-    call_seconds = 7e-4
+    call_seconds, driver_bytes = 7e-4, 256 << 20
 
     @staticmethod
     def describe() -> str:
@@ -43,7 +42,7 @@ class Vulkan(Device):
             plan.scratch_bytes + plan.state.bytes(1),
             "Export a smaller quantisation, or with --target cpu.",
         )
-        if (memory := gpu.memory()[0]) < (needed := weight_bytes + state + _DRIVER_BYTES):
+        if (memory := gpu.memory()[0]) < (needed := weight_bytes + state + Vulkan.driver_bytes):
             raise DeviceError(
                 f"It needs {needed / 2**30:.1f} GiB of GPU memory, "
                 f"and the {gpu.name} has {memory / 2**30:.1f}. {remedy}"
