@@ -30,6 +30,11 @@ def runtime_version() -> str:
     return metadata.version("iree-base-runtime")
 
 
+def _most_rows(arguments: tuple[Any, ...]) -> int:
+    """An entry point that runs steps has its rows, or its tokens, along its first argument's last axis."""
+    return arguments[0].object.shape[-1] if arguments and isinstance(arguments[0], Held) else 0
+
+
 class LoadedModule:
     def __init__(
         self,
@@ -110,7 +115,7 @@ class LoadedModule:
         with (
             self.ngrams.unchanged() if self.ngrams else _UNWATCHED,
             device.calling(),
-            self.placed.calling() if self.placed else _UNWATCHED,
+            self.placed.calling(_most_rows(arguments)) if self.placed else _UNWATCHED,
         ):
             given, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(3)
             for argument in arguments:

@@ -26,7 +26,7 @@ _CAN_STREAM = platform.system() == "Linux" and "microsoft" not in platform.relea
 
 
 class Placed:
-    """The GPU's memory starts with the books, which each call reads back: the traffic and the uses."""
+    """The GPU's memory starts with the books: the traffic, which each call reads back, and the uses."""
 
     def __init__(
         self, device: Device, archive: Path, start: int, placement: Placement, serve: Serve | None
@@ -71,14 +71,16 @@ class Placed:
         self._fill(list(self._held))
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self, rows: int) -> Iterator[None]:
+        """Surrounds a call of at most so many rows."""
         if self.traffic["spoiled"]:
             self._fill(list(self._on_host))
         with ExitStack() as stack:
             stack.callback(self._settle)
             if self._desk:
                 stack.enter_context(self._desk.serving())
-            if self._streamer:
+            if self._streamer and rows >= self.traffic["streamed_rows"][0]:
+                self._memory.read(0, self._books)
                 stack.enter_context(self._streamer.following())
             yield
 
@@ -89,7 +91,7 @@ class Placed:
         self._desk = None
 
     def _settle(self) -> None:
-        self._memory.read(0, self._books)
+        self._memory.read(0, self.traffic)
         self.traffic["arrived"] = 0  # a call may have ended before its last shipment
         self._share_by_rates()
         self._memory.write(0, self.traffic)

@@ -17,7 +17,7 @@ from kilnlm_runtime.bundle.folder import Bundle
 from kilnlm_runtime.bundle.split import ENTRY, SHARE_UNITS, TRAFFIC
 from kilnlm_runtime.devices import host
 from kilnlm_runtime.devices.cuda.device import Cuda
-from kilnlm_runtime.devices.placed import Placed
+from kilnlm_runtime.devices.placed import STREAMED_ROWS, Placed
 from kilnlm_runtime.devices.placement import Placement
 from kilnlm_runtime.engine.fitting import split_fit
 from kilnlm_toolchain.backends.cuda import backend, program
@@ -143,8 +143,10 @@ def test_a_long_prompt_gets_the_experts_that_are_not_cached_one_shipment_ahead(p
     shipments, traffic = placed.placement.shipments, placed._memory.bytes[: TRAFFIC.itemsize].view(TRAFFIC)
     entries = placed.directory[: (1 + len(placed._held)) * ENTRY.itemsize].view(ENTRY)
     mixture = next(each.group for each in shipments if each.group.count > 1)
-    placed._uses(mixture)["slot"] = -1, 1, 3, 0, -1
-    with placed.calling():
+    uses = placed._uses(mixture).copy()
+    uses["slot"] = -1, 1, 3, 0, -1
+    placed._memory.write(placed._uses_at[mixture], uses)
+    with placed.calling(STREAMED_ROWS):
         for number, (group, _, matrices) in enumerate(shipments):
             placed._streamer._reached[0], late = number + 1 << 32 | matrices[0].entry, time.monotonic() + 30
             wanted = {each.matrices[0].entry for each in shipments[number:][:2]}
@@ -165,7 +167,7 @@ def test_a_long_prompt_gets_the_experts_that_are_not_cached_one_shipment_ahead(p
 def test_the_hosts_share_follows_the_rates(placed, host_rate, share):
     placed = placed[0]
     for _ in range(10):
-        with placed.calling():
+        with placed.calling(1):
             traffic = placed.traffic.copy()
             traffic["tallies"][0, 1] = (1e7, 1e7), (1e7 * host_rate, 1e7)
             placed._memory.write(0, traffic)
