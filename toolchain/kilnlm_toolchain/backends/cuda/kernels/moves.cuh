@@ -60,8 +60,8 @@ template <class Self> struct Move : Stage {
  protected:
   static INLINE float* squares() { return (float*)work_area(); }
 
-  // Enough to fill the bus. More would only queue before the host's answers.
-  static INLINE int movers(const Block& block) { return min(24, max(block.blocks - 1, 1)); }
+  // Enough to fill the bus while the host's memory is busy. More would only queue before the host's answers.
+  static INLINE int movers(const Block& block) { return min(40, max(block.blocks - 1, 1)); }
 
   static INLINE u64 copy(const Block& block, int mover, u8* to, const u8* from, u64 bytes) {
     u32 count = bytes / 16, stride = movers(block) * THREADS;
