@@ -68,8 +68,8 @@ def sides(op: Op) -> Literal[1, 2]:
 
 def _default(shape: Shape, gpu: Gpu) -> Knobs:
     large, sixteen_bits = shape.n >= 4096, shape.format in _SIXTEEN_BITS
-    # Two pieces under way nearly fill the memory's pipes. More delay the barriers, which one row feels most.
-    prefetch: Prefetch = 2 if shape.m == "1" else 3
+    # Two large pieces under way nearly fill the memory's pipes. More delay the barriers, which one row feels.
+    prefetch: Prefetch = 2 if shape.m == "1" and gpu.roomy else 3
     knobs = Knobs(
         arithmetic="int8" if gpu.prefers_integers else "tensor",
         prefetch=prefetch,
