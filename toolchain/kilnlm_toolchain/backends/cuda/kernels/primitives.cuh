@@ -292,11 +292,9 @@ template <bool TRANSPOSED> INLINE uint4 load_matrices(const void* row) {
 
 INLINE void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
-// A warp shares out the lines of `bytes`, up to MOST of those.
-constexpr int PREFETCHED_BYTES = 128;
-template <int MOST> INLINE void prefetch_lines(const u8* from, int bytes) {
-  UNROLL for (int done = 0; done < MOST; done += 32 * PREFETCHED_BYTES)
-    if (int at = done + lane() * PREFETCHED_BYTES; at < min(bytes, MOST)) prefetch_line(from + at);
+// A warp shares out the lines.
+INLINE void prefetch_lines(const void* from, int bytes) {
+  NO_UNROLL for (int at = lane() * 128; at < bytes; at += 32 * 128) prefetch_line((const u8*)from + at);
 }
 
 // Orders ordinary accesses with those of bulk copies (sm_90).

@@ -80,8 +80,7 @@ template <class Op> struct Projection {
 
   // By a fetching warp. These weights would otherwise come from memory just when they are needed.
   static INLINE void prefetch_norm(const Memory& memory, const PlacedOp& op) {
-    NO_UNROLL for (int i = lane() * 32; Op::NORM && i < Op::K; i += 32 * 32)
-      prefetch_line(memory.vector(op.norm[0]) + i);
+    if (Op::NORM) prefetch_lines(memory.vector(op.norm[0]), 4 * Op::K);
   }
 
   static INLINE float norm_scale(float squares) {

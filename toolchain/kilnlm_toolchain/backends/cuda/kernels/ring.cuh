@@ -92,9 +92,7 @@ struct Ring {
 
   INLINE void prefetch(const u8* from, u64 stride, int bytes, int runs) {
     NO_UNROLL while ((int)(piece - given_back()) * runs * bytes > BYTES_AHEAD) __nanosleep(100);
-    NO_UNROLL for (int run = 0; run < runs; run++)
-      NO_UNROLL for (int at = lane() * PREFETCHED_BYTES; at < bytes; at += 32 * PREFETCHED_BYTES)
-        prefetch_line(from + run * stride + at);
+    NO_UNROLL for (int run = 0; run < runs; run++) prefetch_lines(from + run * stride, bytes);
     piece++;
     __syncwarp();
   }

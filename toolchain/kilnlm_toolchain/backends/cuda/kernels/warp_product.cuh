@@ -25,7 +25,7 @@ template <class Pair, int ROWS, int SPANS> struct WarpProduct {
     auto prefetch = [&](int span) {
       for_each_strip([&](auto& strip, auto&, auto format) {
         constexpr int BYTES = decltype(format)::BYTES;
-        if (span % 4 == 0) prefetch_lines<4 * BYTES>(strip.tile + span * BYTES, (end - span) * BYTES);
+        if (span % 4 == 0) prefetch_lines(strip.tile + span * BYTES, min(end - span, 4) * BYTES);
       });
     };
     Copy copy{inputs, stride, end};
