@@ -134,12 +134,16 @@ def rates(step: Step, engine: Engine) -> dict[str, float]:
             / median_seconds(lambda: engine.choose(rows, len(rows), NEW_TOKENS, **options), 3)
         )
 
+    def masked() -> None:
+        for position in range(PROMPT, PROMPT + NEW_TOKENS):
+            engine.choose([Row(1, 0, position)], 1, masks=[mask])
+
     found = {
         "decode": decoding(batch[:1]),
         **{f"{count} sequences": decoding(batch[:count]) for count in BATCHES},
         "sampled": decoding(batch[:1], records=[record]),
         "logprobs": decoding(batch[:1], alternatives=5),
-        "a mask for each token": 1 / median_seconds(lambda: engine.choose(batch[:1], 1, masks=[mask]), 30),
+        "a mask for each token": NEW_TOKENS / median_seconds(masked),
         "prefill": PREFILL / median_seconds(lambda: engine.prefill(prompt)),
     }
     with on_few_blocks(step, engine, SMALL_GPU):

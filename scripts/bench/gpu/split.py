@@ -41,8 +41,8 @@ class Model(NamedTuple):
 
 _CACHED = "-cmoe --moe-cache-mib 4500 --moe-cache-cpu-share 0.5 -ub 512"
 MODELS = {
-    "35b": Model("qwen3.5-35b-a3b", 8, 64, (512, 4096), ("-ncmoe 36", _CACHED)),
-    "27b": Model("qwen3.5-27b", 12, 12, (512,), ("-ncffn 36 -ub 512", "-ngl auto --fit-target 256 -ub 512")),
+    "35b": Model("qwen3.5-35b-a3b", 8, 64, (512, 4096), ("-ncmoe 30 -ub 512", "-ncmoe 35", _CACHED)),
+    "27b": Model("qwen3.5-27b", 12, 12, (512,), ("-ncffn 30 -ub 128",)),
     "8b": Model("llama-3-8b", 6.3, 64, (512,)),
 }
 QUANT, ROUNDS = "q4_k_m", 3
