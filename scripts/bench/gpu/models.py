@@ -100,7 +100,7 @@ def check(step: Step, engine: Engine, tokens: list[int]) -> None:
         errors = np.linalg.norm(engine.residual(rows, mixtures[3] + 1) - wanted, axis=1)
         error, limit = np.median((errors / np.linalg.norm(wanted, axis=1))[-PREFILL:]), 2e-2
     else:
-        # Inputs in int8 gave 1.0e-3.
+        # Inputs in int8 give 0.9e-3 to 1.0e-3, and in f16 3e-5.
         error, limit = compare_logits(engine.logits(rows, last=FEW_ROWS), few).kl, 2e-3
     if not error < limit:
         raise RuntimeError(f"The kernels for {FEW_ROWS} and for {len(rows)} rows differ by {error:.2g}")

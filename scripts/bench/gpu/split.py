@@ -41,7 +41,7 @@ class Model(NamedTuple):
 
 _CACHED = "-cmoe --moe-cache-mib 4500 --moe-cache-cpu-share 0.5 -ub 512"
 MODELS = {
-    "35b": Model("qwen3.5-35b-a3b", 8, 64, (512, 4096), ("-ncmoe 30 -ub 512", "-ncmoe 35", _CACHED)),
+    "35b": Model("qwen3.5-35b-a3b", 8, 64, (512, 4096), (_CACHED, "-ncmoe 30 -ub 512", "-ncmoe 34")),
     "27b": Model("qwen3.5-27b", 12, 12, (512,), ("-ncffn 30 -ub 128",)),
     "8b": Model("llama-3-8b", 6.3, 64, (512,)),
 }
