@@ -1,5 +1,6 @@
 """Compile a bare step for a GPU on one machine, and run it with seeded weights on another."""
 
+import ctypes
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 from kilnlm_exporter.bundling.contents import ngram_parameter
 from kilnlm_runtime.bundle import abi
 from kilnlm_runtime.bundle.manifest import Plan
+from kilnlm_runtime.devices.cuda import driver
 from kilnlm_runtime.devices.cuda.device import Cuda
 from kilnlm_runtime.devices.module import LoadedModule
 from kilnlm_runtime.devices.ngrams import NGramFile
@@ -75,6 +77,12 @@ def load_seeded(
 ) -> tuple[Step, Engine]:
     step, plan, module = load_bare(folder, name, backend, source)
     return step, Engine(module, plan, step.vocab, step.context, _SEQ)
+
+
+def leave_free(gib: float) -> float:
+    """Hold the rest of the GPU's memory until this process ends. Returns the GiB that are then free."""
+    driver.ask("cuMemAlloc_v2", ctypes.c_size_t(Cuda.spare_memory() - int(gib * 2**30)), type=ctypes.c_uint64)
+    return Cuda.spare_memory() / 2**30
 
 
 @contextmanager

@@ -7,7 +7,6 @@ A plain allocation holds back the rest of the GPU's memory, from kilnlm and llam
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import statistics
 import tempfile
@@ -27,7 +26,7 @@ from kilnlm_runtime.generation.options import Options
 from kilnlm_runtime.generation.sampling import Sampler
 from scripts.bench.gpu import llama_cpp_peer
 from scripts.bench.gpu.models import CONTEXT, SMALL_GPU, fill
-from tests.support.bare_modules import HOST_THREADS, compile_step, load_seeded, on_few_blocks
+from tests.support.bare_modules import HOST_THREADS, compile_step, leave_free, load_seeded, on_few_blocks
 from tests.support.presets import preset, write_preset
 
 
@@ -90,9 +89,8 @@ def measure(folder: Path, name: str) -> None:
     model, (step, engine) = MODELS[name], load_seeded(folder, f"{name}-split")
     assert engine.module.placed
     print(engine.module.placed.placement, flush=True)
-    print_medians(
-        name, [rates(engine, model) for _ in range(2 + ROUNDS)][2:]
-    )  # the first find the host's share
+    # The first two rounds find the host's share.
+    print_medians(name, [rates(engine, model) for _ in range(2 + ROUNDS)][2:])
     with on_few_blocks(step, engine, SMALL_GPU):
         print_medians(f"  on {SMALL_GPU} blocks", [rates(engine, model)])
     token = engine.prefill(sequence_rows(range(step.context - 256)))
@@ -105,12 +103,8 @@ def measure(folder: Path, name: str) -> None:
 
 def run(folder: Path, name: str, llama_bench: Path | None) -> None:
     model = MODELS[name]
-    driver.ask(
-        "cuMemAlloc_v2",
-        ctypes.c_size_t(Cuda.spare_memory() - int(model.free_gib * 2**30)),
-        type=ctypes.c_uint64,
-    )
-    print(f"{driver.first_gpu().name}, with {Cuda.spare_memory() / 2**30:.2f} GiB free", flush=True)
+    free = leave_free(model.free_gib)
+    print(f"{driver.first_gpu().name}, with {free:.2f} GiB free", flush=True)
     # In a process of its own, so that the driver's memory for it counts too.
     (ours := multiprocessing.get_context("spawn").Process(target=measure, args=(folder, name))).start()
     ours.join()
